@@ -1,0 +1,31 @@
+//! What the `sel4-virt` kernel module shares with the bridge and with the service VM's VMM.
+//! A test checks `sel4_virt.h` against this file.
+
+use core::mem::offset_of;
+
+use crate::link::{Half, Link};
+
+/// The module's devices are `/dev/sel4-virt/NAME/link` and `/dev/sel4-virt/NAME/window`.
+pub const DEVICE_DIRECTORY: &str = "/dev/sel4-virt";
+
+/// The argument of both ioctls. A binding lasts until the link is closed.
+#[repr(C)]
+pub struct Binding {
+    pub signal: u32,
+    pub eventfd: i32,
+}
+
+pub const IOCTL_TYPE: u8 = 0xb8;
+/// The module writes to the eventfd when the front raises the signal.
+pub const IOCTL_BIND_KICK: u8 = 1;
+/// The module raises the signal when the eventfd is written.
+pub const IOCTL_BIND_CALL: u8 = 2;
+
+/// `hvc` with this in x7 wakes the peer whose number is in x0. seL4's own calls are negative.
+pub const HYPERCALL_DOORBELL: u64 = 0x7472;
+
+/// Offsets in the link page of the only words that the module touches.
+pub const KICKS_RAISED: usize = offset_of!(Link, front) + offset_of!(Half, raised);
+pub const KICKS_TAKEN: usize = offset_of!(Link, bridge) + offset_of!(Half, taken);
+pub const CALLS_RAISED: usize = offset_of!(Link, bridge) + offset_of!(Half, raised);
+pub const CALLS_TAKEN: usize = offset_of!(Link, front) + offset_of!(Half, taken);

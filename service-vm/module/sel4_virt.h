@@ -1,0 +1,24 @@
+/* SPDX-License-Identifier: GPL-2.0-only WITH Linux-syscall-note */
+/* The sel4-virt-sys crate defines this ABI, and its tests check this file. */
+#ifndef SEL4_VIRT_H
+#define SEL4_VIRT_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+#define SEL4_VIRT_KICKS_RAISED 4
+#define SEL4_VIRT_CALLS_TAKEN 8
+#define SEL4_VIRT_CALLS_RAISED 2052
+#define SEL4_VIRT_KICKS_TAKEN 2056
+
+#define SEL4_VIRT_HYPERCALL_DOORBELL 0x7472
+
+struct sel4_virt_binding {
+	__u32 signal;
+	__s32 eventfd;
+};
+
+#define SEL4_VIRT_BIND_KICK _IOW(0xb8, 1, struct sel4_virt_binding)
+#define SEL4_VIRT_BIND_CALL _IOW(0xb8, 2, struct sel4_virt_binding)
+
+#endif
