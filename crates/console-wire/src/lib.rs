@@ -1,0 +1,18 @@
+//! How the VMs' consoles, their agents and their VMMs' logs share one serial line.
+//!
+//! Bytes travel from a UART in a VM through a [`Port`] to the console PD, whose [`Mux`] puts them
+//! on the board's UART.
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+pub mod agent;
+pub mod event;
+mod framing;
+mod mux;
+mod port;
+
+pub use framing::{Decoded, Decoder, Encoder, HELLO, StreamId};
+pub use mux::{Mux, SWITCH_KEY, Serial};
+pub use port::{Duplex, Port, Ring, Stream};

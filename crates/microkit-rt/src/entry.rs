@@ -1,0 +1,130 @@
+//! A PD's entry point and event loop.
+
+use core::arch::global_asm;
+
+use crate::Channel;
+use crate::ipc::{self, FAST_WORDS, Message};
+
+const BADGE_IS_CALL: u64 = 1 << 63;
+const BADGE_IS_FAULT: u64 = 1 << 62;
+
+// The tool puts the IPC buffer one guard page above the stack, and patches the `microkit_`
+// symbols, which must exist although nothing here reads them.
+global_asm!(
+    ".section .text._start, \"ax\"",
+    ".global _start",
+    "_start:",
+    "    add x0, sp, #0x1000",
+    "    adrp x1, {buffer}",
+    "    str x0, [x1, :lo12:{buffer}]",
+    "    b microkit_main",
+    ".section .data.microkit, \"awR\"",
+    ".macro patched name, size",
+    "    .global \\name",
+    "    .balign 8",
+    "    \\name: .zero \\size",
+    "    .size \\name, \\size",
+    ".endm",
+    "patched microkit_name, 64",
+    "patched microkit_passive, 1",
+    "patched microkit_irqs, 8",
+    "patched microkit_notifications, 8",
+    "patched microkit_pps, 8",
+    "patched microkit_ioports, 8",
+    buffer = sym ipc::BUFFER,
+);
+
+/// Makes the value of `$init`, a [`Handler`], the PD's program.
+#[macro_export]
+macro_rules! protection_domain {
+    ($init:expr) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn microkit_main() -> ! {
+            $crate::run($init)
+        }
+    };
+}
+
+/// Why a vCPU or a child PD stopped.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Memory {
+        pc: u64,
+        address: u64,
+        syndrome: u64,
+    },
+    Vcpu {
+        syndrome: u64,
+    },
+    UnknownSyscall {
+        pc: u64,
+        number: u64,
+        argument: u64,
+    },
+    VgicMaintenance {
+        slot: u64,
+    },
+    VirtualPpi,
+    /// A capability fault or an undefined instruction.
+    Other {
+        pc: u64,
+    },
+}
+
+impl Fault {
+    fn decode(message: &Message) -> Self {
+        let [first, second, _, fourth] = message.fast;
+        match message.label() {
+            2 => Self::UnknownSyscall {
+                pc: message.word(8),
+                number: message.word(7),
+                argument: first,
+            },
+            6 => Self::Memory { pc: first, address: second, syndrome: fourth },
+            7 => Self::VgicMaintenance { slot: first },
+            8 => Self::Vcpu { syndrome: first },
+            9 => Self::VirtualPpi,
+            _ => Self::Other { pc: first },
+        }
+    }
+}
+
+pub enum Reply {
+    /// Leave the sender blocked. The next receive cancels its wait.
+    None,
+    Empty,
+    Words([u64; FAST_WORDS]),
+}
+
+pub trait Handler {
+    /// `channels` has one bit for each channel that was signalled.
+    fn notified(&mut self, channels: u64);
+
+    fn called(&mut self, _channel: Channel, _label: u64, _argument: u64) -> Reply {
+        Reply::Empty
+    }
+
+    fn faulted(&mut self, _child: usize, _fault: Fault) -> Reply {
+        Reply::None
+    }
+}
+
+pub fn run(mut handler: impl Handler) -> ! {
+    let mut message = ipc::receive();
+    loop {
+        let sender = (message.badge & 0x3f) as usize;
+        let reply = if message.badge & BADGE_IS_CALL != 0 {
+            handler.called(Channel(sender), message.label(), message.fast[0])
+        } else if message.badge & BADGE_IS_FAULT != 0 {
+            handler.faulted(sender, Fault::decode(&message))
+        } else {
+            handler.notified(message.badge);
+            Reply::None
+        };
+        message = match reply {
+            Reply::None => ipc::receive(),
+            Reply::Empty => ipc::reply_and_receive(0, [0; _]),
+            Reply::Words(words) => ipc::reply_and_receive(FAST_WORDS, words),
+        };
+    }
+}

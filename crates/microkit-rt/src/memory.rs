@@ -1,0 +1,68 @@
+//! Regions that the system description maps into a PD.
+
+use zerocopy::FromBytes;
+
+use crate::cpu;
+
+/// A region that other PDs or VMs may write, seen as a `T` made only of atomics.
+///
+/// # Safety
+/// A suitably aligned region of that size must be mapped at `address`, and `T` must have no
+/// field that is not an atomic.
+pub unsafe fn shared<T: FromBytes + Sync>(address: u64) -> &'static T {
+    // SAFETY: by the caller's promise, and any bits are a valid `T`.
+    unsafe { &*(address as *const T) }
+}
+
+/// # Safety
+/// `len` bytes that nobody writes must be mapped at `address`.
+pub unsafe fn constant(address: u64, len: usize) -> &'static [u8] {
+    // SAFETY: by the caller's promise.
+    unsafe { core::slice::from_raw_parts(address as *const u8, len) }
+}
+
+/// Memory that a VM owns. It is never a Rust reference, as the VM may change it at any time.
+pub struct Foreign {
+    address: u64,
+    size: u64,
+}
+
+impl Foreign {
+    /// # Safety
+    /// `size` writable bytes that hold no Rust object must be mapped at `address`.
+    pub unsafe fn new(address: u64, size: u64) -> Self {
+        Self { address, size }
+    }
+
+    /// Copies `bytes` in, and all the way to memory.
+    pub fn write_through(&mut self, offset: u64, bytes: &[u8]) {
+        let len = bytes.len() as u64;
+        assert!(offset <= self.size && len <= self.size - offset);
+        let target = self.address + offset;
+        // SAFETY: the range is inside the region.
+        unsafe { (target as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        cpu::clean_and_invalidate(target, len);
+    }
+}
+
+/// A device's 32-bit registers.
+#[derive(Clone, Copy)]
+pub struct Registers(u64);
+
+impl Registers {
+    /// # Safety
+    /// The device must be mapped at `address`, over every offset that is used.
+    pub unsafe fn new(address: u64) -> Self {
+        Self(address)
+    }
+
+    pub fn read(self, offset: u64) -> u32 {
+        // SAFETY: promised in `new`.
+        unsafe { ((self.0 + offset) as *const u32).read_volatile() }
+    }
+
+    pub fn write(self, offset: u64, value: u32) {
+        // SAFETY: promised in `new`.
+        unsafe { ((self.0 + offset) as *mut u32).write_volatile(value) }
+    }
+}

@@ -1,0 +1,115 @@
+//! The kernel objects that Microkit gives a PD, at the slots that `microkit.h` lists.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::ipc::{self, FAST_WORDS, Message};
+
+const NOTIFICATION_CAPS: u64 = 10;
+const ENDPOINT_CAPS: u64 = 74;
+const IRQ_CAPS: u64 = 138;
+const VCPU_THREAD_CAPS: u64 = 266;
+const VCPU_CAPS: u64 = 330;
+
+/// Invocation labels. They depend on the kernel's configuration, so the SDK lists them for each.
+#[derive(Clone, Copy)]
+pub struct Labels {
+    pub read_registers: u64,
+    pub write_registers: u64,
+    pub suspend: u64,
+    pub resume: u64,
+    pub ack_irq: u64,
+    pub inject_irq: u64,
+    pub read_system_register: u64,
+    pub write_system_register: u64,
+    pub ack_vppi: u64,
+}
+
+/// Invokes a kernel object. It fails only if the PD and its system description disagree.
+#[track_caller]
+fn invoke(cap: u64, label: u64, len: usize, fast: [u64; FAST_WORDS]) -> Message {
+    let reply = ipc::call(cap, label, len, fast);
+    assert!(reply.label() == 0, "seL4 refused invocation {label}: error {}", reply.label());
+    reply
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Channel(pub usize);
+
+impl Channel {
+    pub fn notify(self) {
+        ipc::signal(NOTIFICATION_CAPS + self.0 as u64);
+    }
+
+    /// Unmasks the interrupt that arrives on this channel.
+    pub fn ack_irq(self, labels: &Labels) {
+        invoke(IRQ_CAPS + self.0 as u64, labels.ack_irq, 0, [0; _]);
+    }
+
+    /// Calls the PD at the other end. None if its reply is empty.
+    pub fn call(self, label: u64, argument: u64) -> Option<[u64; FAST_WORDS]> {
+        let reply = ipc::call(ENDPOINT_CAPS + self.0 as u64, label, 1, [argument, 0, 0, 0]);
+        (reply.len() != 0).then_some(reply.fast)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Vcpu<'a> {
+    pub id: usize,
+    pub labels: &'a Labels,
+}
+
+impl Vcpu<'_> {
+    fn thread(self) -> u64 {
+        VCPU_THREAD_CAPS + self.id as u64
+    }
+
+    fn cap(self) -> u64 {
+        VCPU_CAPS + self.id as u64
+    }
+
+    /// Reads the first registers of a `seL4_UserContext`.
+    pub fn read_registers(self, registers: &mut [u64]) {
+        let count = registers.len() as u64;
+        let reply = invoke(self.thread(), self.labels.read_registers, 2, [0, count, 0, 0]);
+        registers.iter_mut().enumerate().for_each(|(index, value)| *value = reply.word(index));
+    }
+
+    pub fn write_registers(self, registers: &[u64], resume: bool) {
+        let register = |index: usize| registers.get(index).copied().unwrap_or(0);
+        let fast = [resume.into(), registers.len() as u64, register(0), register(1)];
+        for (word, &value) in ipc::buffer()[FAST_WORDS..].iter().zip(registers.iter().skip(2)) {
+            word.store(value, Relaxed);
+        }
+        invoke(self.thread(), self.labels.write_registers, 2 + registers.len(), fast);
+    }
+
+    pub fn resume(self) {
+        invoke(self.thread(), self.labels.resume, 0, [0; _]);
+    }
+
+    pub fn suspend(self) {
+        invoke(self.thread(), self.labels.suspend, 0, [0; _]);
+    }
+
+    /// `register` is a `seL4_VCPUReg`.
+    pub fn read_system_register(self, register: u64) -> u64 {
+        invoke(self.cap(), self.labels.read_system_register, 1, [register, 0, 0, 0]).fast[0]
+    }
+
+    pub fn write_system_register(self, register: u64, value: u64) {
+        invoke(self.cap(), self.labels.write_system_register, 2, [register, value, 0, 0]);
+    }
+
+    /// False if the kernel holds that list register to be active.
+    pub fn inject(self, slot: usize, id: u16, priority: u8, group: u8) -> bool {
+        let word = u64::from(id)
+            | u64::from(priority) << 16
+            | u64::from(group) << 24
+            | (slot as u64) << 32;
+        ipc::call(self.cap(), self.labels.inject_irq, 1, [word, 0, 0, 0]).label() == 0
+    }
+
+    pub fn ack_vppi(self, irq: u8) {
+        invoke(self.cap(), self.labels.ack_vppi, 1, [irq.into(), 0, 0, 0]);
+    }
+}

@@ -1,0 +1,11 @@
+/* The Microkit tool wants segments that start on page boundaries. */
+ENTRY(_start)
+
+SECTIONS {
+    . = 0x200000;
+    .text : { *(.text .text.*) }
+    .rodata ALIGN(4096) : { *(.rodata .rodata.*) }
+    .data ALIGN(4096) : { *(.got .data .data.*) }
+    .bss : { *(.bss .bss.*) }
+    /DISCARD/ : { *(.eh_frame .eh_frame_hdr) }
+}

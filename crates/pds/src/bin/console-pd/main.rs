@@ -1,0 +1,63 @@
+//! Owns the board's UART, and shares it among the VMs and the other PDs.
+#![no_std]
+#![no_main]
+
+mod uart;
+
+use core::fmt::Write;
+
+use console_wire::{Mux, Serial};
+use microkit_rt::{Channel, Handler, Labels, cpu};
+use pds::mapped;
+use uart::Driver;
+use vm_config::pd::{ConsoleSetup, channel};
+
+microkit_rt::protection_domain!(Console::new());
+
+/// Nobody else can print for this PD, so it writes to the UART itself.
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo) -> ! {
+    struct Blocking(Driver);
+
+    impl Write for Blocking {
+        fn write_str(&mut self, text: &str) -> core::fmt::Result {
+            text.bytes().for_each(|byte| while !self.0.send(byte) {});
+            Ok(())
+        }
+    }
+
+    if let Some(uart) = pds::first_field() {
+        let mut uart = Blocking(Driver::new(uart));
+        _ = uart.write_str("\r\ntrestle: console: ");
+        _ = pds::write_panic(&mut uart, info);
+    }
+    cpu::abort()
+}
+
+struct Console {
+    labels: Labels,
+    uart: Driver,
+    mux: Mux<'static>,
+}
+
+impl Console {
+    fn new() -> Self {
+        let (labels, setup) = pds::start::<ConsoleSetup>();
+        let ports = setup.ports.into_iter().zip((0..).map(mapped::port)).collect();
+        let mux = Mux::new(ports, setup.vms, setup.attached);
+        let mut console = Self { labels, uart: Driver::new(setup.uart), mux };
+        console.notified(1 << channel::INTERRUPT);
+        console
+    }
+}
+
+impl Handler for Console {
+    fn notified(&mut self, channels: u64) {
+        let changed = self.mux.pump(&mut self.uart);
+        self.uart.interrupt_on(self.mux.wants_to_receive(), self.mux.wants_to_send());
+        if channels >> channel::INTERRUPT & 1 != 0 {
+            Channel(channel::INTERRUPT).ack_irq(&self.labels);
+        }
+        vmm::set_bits(changed).for_each(|port| Channel(port).notify());
+    }
+}

@@ -1,0 +1,75 @@
+//! Owns the board's timer, clock and source of entropy, and serves the VMMs with them.
+#![no_std]
+#![no_main]
+
+mod seeds;
+
+use microkit_rt::{Channel, Handler, Labels, Reply, cpu};
+use pds::mapped;
+use seeds::Seeds;
+use vm_config::pd::{Alarm, Rtc, TimerSetup, channel, timer_call};
+
+microkit_rt::protection_domain!(Timer::new());
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo) -> ! {
+    pds::report_panic(info)
+}
+
+struct Timer {
+    labels: Labels,
+    setup: TimerSetup,
+    seeds: Option<Seeds>,
+    /// One bit for each VMM that has an alarm set.
+    waiting: u64,
+    deadlines: [u64; 64],
+}
+
+impl Timer {
+    fn new() -> Self {
+        let (labels, setup) = pds::start::<TimerSetup>();
+        let seeds = setup.entropy.and_then(Seeds::new);
+        let mut timer = Self { labels, setup, seeds, waiting: 0, deadlines: [0; _] };
+        timer.notified(1 << channel::INTERRUPT);
+        timer
+    }
+
+    fn ring_and_rearm(&mut self) {
+        let now = cpu::counter();
+        for vmm in vmm::set_bits(self.waiting).filter(|&vmm| self.deadlines[vmm] <= now) {
+            self.waiting &= !(1 << vmm);
+            Channel(vmm).notify();
+        }
+        let next = vmm::set_bits(self.waiting).map(|vmm| self.deadlines[vmm]).min();
+        match self.setup.alarm {
+            Alarm::ArmPhysical => cpu::set_physical_timer(next),
+        }
+    }
+}
+
+impl Handler for Timer {
+    fn notified(&mut self, channels: u64) {
+        self.ring_and_rearm();
+        if channels >> channel::INTERRUPT & 1 != 0 {
+            Channel(channel::INTERRUPT).ack_irq(&self.labels);
+        }
+    }
+
+    fn called(&mut self, Channel(vmm): Channel, label: u64, argument: u64) -> Reply {
+        let words = match label {
+            timer_call::SET_ALARM => {
+                self.waiting |= 1 << vmm;
+                self.deadlines[vmm] = argument;
+                self.ring_and_rearm();
+                None
+            }
+            timer_call::WALL_CLOCK => self
+                .setup
+                .rtc
+                .map(|Rtc::Pl031 { address }| [mapped::device(address).read(0).into(), 0, 0, 0]),
+            timer_call::SEED => self.seeds.as_mut().map(Seeds::next),
+            _ => None,
+        };
+        words.map_or(Reply::Empty, Reply::Words)
+    }
+}

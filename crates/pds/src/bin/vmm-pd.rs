@@ -1,0 +1,161 @@
+//! One VM's monitor: the `vmm` crate on seL4.
+#![no_std]
+#![no_main]
+
+extern crate alloc;
+
+use alloc::boxed::Box;
+
+use microkit_rt::memory::Foreign;
+use microkit_rt::{Channel, Fault, Handler, Labels, Reply, Vcpu, cpu};
+use pds::mapped;
+use vm_config::pd::{VmmSetup, channel, timer_call};
+use vm_config::{Line, MAX_PEERS};
+use vmm::devices::Devices;
+use vmm::{Clock, Exit, Injection, Kernel, Notifications, Resume, Signals, SystemRegister, Vm};
+
+const TIMER: Channel = Channel(channel::TIMER);
+
+microkit_rt::protection_domain!(Monitor::new());
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo) -> ! {
+    pds::report_panic(info)
+}
+
+struct Monitor(Vm<'static, Sel4>);
+
+impl Monitor {
+    fn new() -> Self {
+        let (labels, setup) = pds::start::<VmmSetup>();
+        let setup = &*Box::leak(Box::new(setup));
+        let kernel = Sel4 {
+            labels,
+            ram: mapped::ram(setup),
+            ram_base: setup.vm.ram.base,
+            ticks_per_second: cpu::counter_frequency(),
+        };
+        let pages = (0..setup.vm.virtio.len()).map(mapped::virtio);
+        let devices = Devices::new(&setup.vm, mapped::port(0), pages);
+        Self(Vm::start(kernel, &setup.vm, mapped::images(setup), devices))
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "these fields are 32 bits wide")]
+impl Handler for Monitor {
+    fn notified(&mut self, channels: u64) {
+        self.0.handle_notifications(Notifications {
+            alarm: channels >> channel::TIMER & 1 != 0,
+            console: channels >> channel::CONSOLE & 1 != 0,
+            peers: (channels >> channel::peer(0)) as u32 & ((1 << MAX_PEERS) - 1),
+            passthrough: (channels >> channel::passthrough(0)) as u32,
+        });
+    }
+
+    fn faulted(&mut self, vcpu: usize, fault: Fault) -> Reply {
+        let exit = match fault {
+            Fault::Memory { pc, address, syndrome } => {
+                Exit::Abort { pc, address, syndrome: syndrome as u32 }
+            }
+            Fault::Vcpu { syndrome } => Exit::Trap { syndrome: syndrome as u32 },
+            Fault::UnknownSyscall { pc, number, argument } => {
+                Exit::Hypercall { pc, number, argument }
+            }
+            Fault::VgicMaintenance { slot } => Exit::Completed { slot: slot as usize },
+            Fault::VirtualPpi => Exit::Timer,
+            Fault::Other { .. } => Exit::Undefined,
+        };
+        match self.0.handle_exit(vcpu, exit) {
+            Resume::Reply => Reply::Empty,
+            Resume::Handled => Reply::None,
+        }
+    }
+}
+
+struct Sel4 {
+    labels: Labels,
+    ram: Foreign,
+    ram_base: u64,
+    ticks_per_second: u64,
+}
+
+impl Sel4 {
+    fn vcpu(&self, id: usize) -> Vcpu<'_> {
+        Vcpu { id, labels: &self.labels }
+    }
+}
+
+impl Clock for Sel4 {
+    fn now(&self) -> u64 {
+        cpu::counter()
+    }
+
+    fn ticks_per_second(&self) -> u64 {
+        self.ticks_per_second
+    }
+}
+
+impl Signals for Sel4 {
+    fn wake_peer(&mut self, peer: usize) {
+        Channel(channel::peer(peer)).notify();
+    }
+
+    fn wake_console(&mut self) {
+        Channel(channel::CONSOLE).notify();
+    }
+}
+
+impl Kernel for Sel4 {
+    fn read_registers(&mut self, vcpu: usize, registers: &mut [u64]) {
+        self.vcpu(vcpu).read_registers(registers);
+    }
+
+    fn write_registers(&mut self, vcpu: usize, registers: &[u64], run: bool) {
+        self.vcpu(vcpu).write_registers(registers, run);
+    }
+
+    fn resume(&mut self, vcpu: usize) {
+        self.vcpu(vcpu).resume();
+    }
+
+    fn suspend(&mut self, vcpu: usize) {
+        self.vcpu(vcpu).suspend();
+    }
+
+    fn read_system_register(&mut self, vcpu: usize, register: SystemRegister) -> u64 {
+        self.vcpu(vcpu).read_system_register(register as u64)
+    }
+
+    fn write_system_register(&mut self, vcpu: usize, register: SystemRegister, value: u64) {
+        self.vcpu(vcpu).write_system_register(register as u64, value);
+    }
+
+    fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool {
+        self.vcpu(vcpu).inject(slot, interrupt.id, interrupt.priority, interrupt.group1.into())
+    }
+
+    fn unmask_timer(&mut self, vcpu: usize) {
+        self.vcpu(vcpu).ack_vppi(Line::Timer.number());
+    }
+
+    fn unmask_passthrough(&mut self, index: usize) {
+        Channel(channel::passthrough(index)).ack_irq(&self.labels);
+    }
+
+    fn set_alarm(&mut self, deadline: u64) {
+        TIMER.call(timer_call::SET_ALARM, deadline);
+    }
+
+    fn wall_clock(&mut self) -> Option<u64> {
+        TIMER.call(timer_call::WALL_CLOCK, 0).map(|[seconds, ..]| seconds)
+    }
+
+    fn fresh_seed(&mut self) -> Option<[u8; 32]> {
+        let words = TIMER.call(timer_call::SEED, 0)?;
+        words.map(u64::to_le_bytes).as_flattened().try_into().ok()
+    }
+
+    fn load(&mut self, address: u64, bytes: &[u8]) {
+        self.ram.write_through(address - self.ram_base, bytes);
+    }
+}

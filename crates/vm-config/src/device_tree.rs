@@ -1,0 +1,243 @@
+//! The device tree that a VM boots with.
+
+use alloc::format;
+use alloc::vec::Vec;
+
+use vm_fdt::{Error, FdtReserveEntry, FdtWriter};
+
+use crate::{BootLayout, DeviceMap, Line, Node, PAGE, Range, VmConfig};
+
+const GIC: u32 = 1;
+const CLOCK: u32 = 2;
+const FIRST_POOL: u32 = 0x10;
+
+type Result<T = ()> = core::result::Result<T, Error>;
+
+pub fn device_tree(vm: &VmConfig, layout: &BootLayout, seed: Option<[u8; 32]>) -> Result<Vec<u8>> {
+    let mut fdt = FdtWriter::new_with_mem_reserv(&[FdtReserveEntry::new(layout.stub, PAGE)?])?;
+    node(&mut fdt, "", |fdt| {
+        fdt.property_string("compatible", "trestle,vm")?;
+        fdt.property_string("model", "Trestle virtual machine")?;
+        fdt.property_u32("interrupt-parent", GIC)?;
+        two_cell_addresses(fdt)?;
+        chosen(fdt, vm, layout.initrd, seed)?;
+        memory(fdt, vm)?;
+        processors(fdt, vm)?;
+        platform_devices(fdt, vm)?;
+        virtio_devices(fdt, vm)?;
+        links(fdt, vm)?;
+        vm.passthrough_nodes.iter().try_for_each(|device| passthrough(fdt, device))
+    })?;
+    fdt.finish()
+}
+
+fn node(fdt: &mut FdtWriter, name: &str, fill: impl FnOnce(&mut FdtWriter) -> Result) -> Result {
+    let node = fdt.begin_node(name)?;
+    fill(fdt)?;
+    fdt.end_node(node)
+}
+
+fn addressed(
+    fdt: &mut FdtWriter,
+    kind: &str,
+    range: Range,
+    fill: impl FnOnce(&mut FdtWriter) -> Result,
+) -> Result {
+    node(fdt, &format!("{kind}@{:x}", range.base), |fdt| {
+        fdt.property_array_u64("reg", &[range.base, range.size])?;
+        fill(fdt)
+    })
+}
+
+/// A device with one page of registers and one interrupt.
+fn device(
+    fdt: &mut FdtWriter,
+    (kind, compatible): (&str, &str),
+    (base, line): (u64, Line),
+    fill: impl FnOnce(&mut FdtWriter) -> Result,
+) -> Result {
+    addressed(fdt, kind, Range { base, size: PAGE }, |fdt| {
+        fdt.property_string_list("compatible", compatible.split(' ').map(Into::into).collect())?;
+        fdt.property_array_u32("interrupts", &line.cells())?;
+        fill(fdt)
+    })
+}
+
+fn two_cell_addresses(fdt: &mut FdtWriter) -> Result {
+    fdt.property_u32("#address-cells", 2)?;
+    fdt.property_u32("#size-cells", 2)
+}
+
+fn chosen(fdt: &mut FdtWriter, vm: &VmConfig, initrd: Range, seed: Option<[u8; 32]>) -> Result {
+    let console = format!("/serial@{:x}", vm.map.console());
+    node(fdt, "aliases", |fdt| fdt.property_string("serial0", &console))?;
+    node(fdt, "chosen", |fdt| {
+        fdt.property_string("bootargs", &vm.cmdline)?;
+        fdt.property_string("stdout-path", &console)?;
+        if initrd.size != 0 {
+            fdt.property_u64("linux,initrd-start", initrd.base)?;
+            fdt.property_u64("linux,initrd-end", initrd.end())?;
+        }
+        seed.map_or(Ok(()), |seed| fdt.property("rng-seed", &seed))
+    })
+}
+
+fn pools(vm: &VmConfig) -> impl Iterator<Item = (u32, Range)> {
+    (FIRST_POOL..).zip(&vm.virtio).filter_map(|(phandle, device)| Some((phandle, device.pool?)))
+}
+
+/// Pools and windows are memory, reserved but mapped: direct I/O needs their `struct page`s.
+fn memory(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    let mut windows: Vec<Range> = vm.served.iter().map(|link| link.window).collect();
+    windows.sort_unstable_by_key(|window| window.base);
+    windows.dedup();
+    let shared = pools(vm).map(|(_, pool)| pool).chain(windows.iter().copied());
+    addressed_memory(fdt, core::iter::once(vm.ram).chain(shared))?;
+    node(fdt, "reserved-memory", |fdt| {
+        two_cell_addresses(fdt)?;
+        fdt.property_null("ranges")?;
+        for (phandle, pool) in pools(vm) {
+            addressed(fdt, "pool", pool, |fdt| {
+                fdt.property_string("compatible", "restricted-dma-pool")?;
+                fdt.property_phandle(phandle)
+            })?;
+        }
+        windows.iter().try_for_each(|&window| addressed(fdt, "window", window, |_| Ok(())))
+    })
+}
+
+fn addressed_memory(fdt: &mut FdtWriter, mut ranges: impl Iterator<Item = Range>) -> Result {
+    ranges.try_for_each(|range| {
+        addressed(fdt, "memory", range, |fdt| fdt.property_string("device_type", "memory"))
+    })
+}
+
+fn processors(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    node(fdt, "cpus", |fdt| {
+        fdt.property_u32("#address-cells", 1)?;
+        fdt.property_u32("#size-cells", 0)?;
+        (0..).take(vm.vcpus).try_for_each(|index: u32| {
+            node(fdt, &format!("cpu@{index}"), |fdt| {
+                fdt.property_string("device_type", "cpu")?;
+                fdt.property_string("compatible", "arm,armv8")?;
+                fdt.property_string("enable-method", "psci")?;
+                fdt.property_u32("reg", index)
+            })
+        })
+    })?;
+    node(fdt, "psci", |fdt| {
+        fdt.property("compatible", b"arm,psci-1.0\0arm,psci-0.2\0")?;
+        // An HVC would enter seL4's system call path.
+        fdt.property_string("method", "smc")
+    })?;
+    node(fdt, "timer", |fdt| {
+        // Secure, physical, virtual and hypervisor timers. Only the virtual one is wired.
+        let [ppi, _, flags] = Line::Timer.cells();
+        let cells = [[ppi, 13, flags], [ppi, 14, flags], Line::Timer.cells(), [ppi, 10, flags]];
+        fdt.property_string("compatible", "arm,armv8-timer")?;
+        fdt.property_array_u32("interrupts", cells.as_flattened())?;
+        fdt.property_null("always-on")
+    })?;
+    node(fdt, &format!("interrupt-controller@{:x}", vm.map.distributor()), |fdt| {
+        let cpu_interface = [vm.map.cpu_interface(), DeviceMap::CPU_INTERFACE_SIZE];
+        fdt.property_string("compatible", "arm,cortex-a15-gic")?;
+        fdt.property_array_u64(
+            "reg",
+            [[vm.map.distributor(), PAGE], cpu_interface].as_flattened(),
+        )?;
+        fdt.property_null("interrupt-controller")?;
+        fdt.property_u32("#interrupt-cells", 3)?;
+        fdt.property_u32("#address-cells", 0)?;
+        fdt.property_phandle(GIC)
+    })
+}
+
+fn platform_devices(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    node(fdt, "apb-clock", |fdt| {
+        fdt.property_string("compatible", "fixed-clock")?;
+        fdt.property_u32("#clock-cells", 0)?;
+        fdt.property_u32("clock-frequency", 24_000_000)?;
+        fdt.property_phandle(CLOCK)
+    })?;
+    let clocks = |fdt: &mut FdtWriter| {
+        fdt.property_array_u32("clocks", &[CLOCK, CLOCK])?;
+        fdt.property("clock-names", b"uartclk\0apb_pclk\0")
+    };
+    let uart = ("serial", "arm,pl011 arm,primecell");
+    device(fdt, uart, (vm.map.console(), Line::Console), clocks)?;
+    if vm.has_agent {
+        device(fdt, uart, (vm.map.agent(), Line::Agent), clocks)?;
+    }
+    if vm.has_rtc {
+        device(fdt, ("rtc", "arm,pl031 arm,primecell"), (vm.map.rtc(), Line::Rtc), clocks)?;
+    }
+    Ok(())
+}
+
+fn virtio_devices(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    (FIRST_POOL..).zip(&vm.virtio).enumerate().try_for_each(|(index, (pool, virtio))| {
+        let wiring = (vm.map.virtio(index), Line::Virtio(index));
+        device(fdt, ("virtio", "virtio,mmio"), wiring, |fdt| {
+            // The backend is another VM on the same caches. Without this, rings go uncached.
+            fdt.property_null("dma-coherent")?;
+            virtio.pool.map_or(Ok(()), |_| fdt.property_u32("memory-region", pool))
+        })
+    })
+}
+
+fn links(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    vm.served.iter().enumerate().try_for_each(|(index, link)| {
+        let wiring = (vm.map.link(index), Line::Peer(link.peer));
+        device(fdt, ("link", "trestle,link"), wiring, |fdt| {
+            fdt.property_string("label", &link.label)?;
+            fdt.property_u32("trestle,peer", link.peer.try_into().unwrap_or(u32::MAX))?;
+            fdt.property_array_u64("trestle,window", &[link.window.base, link.window.size])
+        })
+    })
+}
+
+fn passthrough(fdt: &mut FdtWriter, device: &Node) -> Result {
+    node(fdt, &device.name, |fdt| {
+        device.properties.iter().try_for_each(|(name, value)| fdt.property(name, value))?;
+        device.children.iter().try_for_each(|child| passthrough(fdt, child))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec;
+
+    use super::*;
+    use crate::{Served, Virtio};
+
+    fn tree(vm: &VmConfig) -> Vec<u8> {
+        let layout = BootLayout { device_tree: 0, stub: PAGE, kernel: 0, initrd: Range::default() };
+        device_tree(vm, &layout, None).unwrap()
+    }
+
+    #[test]
+    fn a_command_line_stays_one_string() {
+        let cmdline = "a=\"b\"; }; /memreserve/ <&x> \\";
+        let bytes = tree(&VmConfig { cmdline: cmdline.into(), ..VmConfig::default() });
+        assert_eq!(fdt::Fdt::new(&bytes).unwrap().chosen().bootargs(), Some(cmdline));
+    }
+
+    #[test]
+    fn a_device_points_at_its_own_pool() {
+        let pool = |base| Virtio { id: 2, pool: Some(Range { base, size: PAGE }), peer: 0 };
+        let bytes =
+            tree(&VmConfig { virtio: vec![pool(0xa000), pool(0xb000)], ..VmConfig::default() });
+        let tree = fdt::Fdt::new(&bytes).unwrap();
+        let region = tree.find_node("/virtio@a001000").unwrap().property("memory-region").unwrap();
+        let pool = tree.find_phandle(region.as_usize().unwrap().try_into().unwrap()).unwrap();
+        assert_eq!(pool.name, "pool@b000");
+    }
+
+    #[test]
+    fn a_window_that_two_links_share_is_reserved_once() {
+        let link = Served { label: "x".into(), window: Range { base: PAGE, size: PAGE }, peer: 0 };
+        let bytes = tree(&VmConfig { served: vec![link.clone(), link], ..VmConfig::default() });
+        let tree = fdt::Fdt::new(&bytes).unwrap();
+        assert_eq!(tree.find_node("/reserved-memory").unwrap().children().count(), 1);
+    }
+}

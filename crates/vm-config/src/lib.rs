@@ -1,0 +1,77 @@
+//! What a VMM is told about its VM, and the device tree and boot layout that follow from it.
+//! The plan writes these values at build time, so they are trusted.
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod device_tree;
+mod layout;
+mod machine;
+pub mod pd;
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+pub use device_tree::device_tree;
+pub use layout::{BootError, BootLayout};
+pub use machine::*;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Range {
+    pub base: u64,
+    pub size: u64,
+}
+
+impl Range {
+    pub fn end(self) -> u64 {
+        self.base + self.size
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.base < other.end() && other.base < self.end()
+    }
+}
+
+/// All addresses are guest-physical.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct VmConfig {
+    pub name: String,
+    pub cmdline: String,
+    pub vcpus: usize,
+    pub ram: Range,
+    pub map: DeviceMap,
+    pub has_rtc: bool,
+    pub has_agent: bool,
+    /// Devices that this VM uses.
+    pub virtio: Vec<Virtio>,
+    /// Devices that this VM serves.
+    pub served: Vec<Served>,
+    pub passthrough_nodes: Vec<Node>,
+    pub passthrough_interrupts: Vec<Trigger>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Virtio {
+    pub id: u32,
+    /// The device's bounce pool. Without one, its backend reaches the whole RAM.
+    pub pool: Option<Range>,
+    /// Which of this VM's peers serves it.
+    pub peer: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Served {
+    pub label: String,
+    pub window: Range,
+    pub peer: usize,
+}
+
+/// A device tree node of a real device.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    pub properties: Vec<(String, Vec<u8>)>,
+    pub children: Vec<Node>,
+}

@@ -1,0 +1,132 @@
+//! The virtual machine's addresses and interrupt lines. The device tree and the VMM both take
+//! them from here, so they cannot disagree.
+
+use serde::{Deserialize, Serialize};
+
+pub const PAGE: u64 = 0x1000;
+pub const MAX_VCPUS: usize = 4;
+pub const MAX_VIRTIO: usize = 24;
+pub const MAX_PEERS: usize = 24;
+pub const MAX_SERVED: usize = 256;
+pub const MAX_PASSTHROUGH_INTERRUPTS: usize = 32;
+/// SGIs, PPIs and SPIs together.
+pub const INTERRUPT_LINES: usize = 128;
+pub const FIRST_SPI: u8 = 32;
+/// Handles from here up are free for passed-through devices.
+pub const FIRST_FREE_PHANDLE: u32 = 0x100;
+
+/// Where the emulated devices are. With the default base they lie as on QEMU's `virt` machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceMap {
+    pub base: u64,
+}
+
+impl Default for DeviceMap {
+    fn default() -> Self {
+        Self { base: 0x0800_0000 }
+    }
+}
+
+impl DeviceMap {
+    pub const SIZE: u64 = 0x400_0000;
+    pub const CPU_INTERFACE_SIZE: u64 = 2 * PAGE;
+
+    pub fn distributor(self) -> u64 {
+        self.base
+    }
+
+    pub fn cpu_interface(self) -> u64 {
+        self.base + 0x1_0000
+    }
+
+    pub fn console(self) -> u64 {
+        self.base + 0x100_0000
+    }
+
+    pub fn rtc(self) -> u64 {
+        self.base + 0x101_0000
+    }
+
+    pub fn agent(self) -> u64 {
+        self.base + 0x104_0000
+    }
+
+    pub fn virtio(self, index: usize) -> u64 {
+        self.base + 0x200_0000 + index as u64 * PAGE
+    }
+
+    pub fn link(self, index: usize) -> u64 {
+        self.base + 0x300_0000 + index as u64 * PAGE
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Trigger {
+    Level,
+    Edge,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Line {
+    Timer,
+    Console,
+    Agent,
+    Rtc,
+    Virtio(usize),
+    /// The links of one guest, as its service VM sees them.
+    Peer(usize),
+    Passthrough(usize, Trigger),
+}
+
+impl Line {
+    /// The GIC's interrupt ID.
+    #[expect(clippy::cast_possible_truncation, reason = "the plan keeps indexes within the limits")]
+    pub const fn number(self) -> u8 {
+        match self {
+            Self::Timer => 27,
+            Self::Console => 33,
+            Self::Rtc => 34,
+            Self::Agent => 35,
+            Self::Virtio(index) => 48 + index as u8,
+            Self::Peer(index) => 72 + index as u8,
+            Self::Passthrough(index, _) => 96 + index as u8,
+        }
+    }
+
+    pub const fn bit(self) -> u128 {
+        1 << self.number()
+    }
+
+    pub fn trigger(self) -> Trigger {
+        match self {
+            Self::Peer(_) => Trigger::Edge,
+            Self::Passthrough(_, trigger) => trigger,
+            _ => Trigger::Level,
+        }
+    }
+
+    /// The three cells that name this line in a device tree.
+    pub fn cells(self) -> [u32; 3] {
+        let flags = match self.trigger() {
+            Trigger::Edge => 1,
+            Trigger::Level => 4,
+        };
+        match self.number().checked_sub(FIRST_SPI) {
+            Some(spi) => [0, spi.into(), flags],
+            None => [1, u32::from(self.number() - 16), 0xf00 | flags],
+        }
+    }
+}
+
+impl crate::VmConfig {
+    /// Every line that something drives.
+    pub fn lines(&self) -> impl Iterator<Item = Line> {
+        let passthrough = self.passthrough_interrupts.iter().enumerate();
+        [Line::Timer, Line::Console, Line::Agent, Line::Rtc]
+            .into_iter()
+            .chain((0..self.virtio.len()).map(Line::Virtio))
+            .chain(self.served.iter().map(|link| Line::Peer(link.peer)))
+            .chain(passthrough.map(|(index, &trigger)| Line::Passthrough(index, trigger)))
+    }
+}

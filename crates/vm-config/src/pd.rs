@@ -1,0 +1,150 @@
+//! How the protection domains are wired: what the plan writes and the PD programs rely on.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MAX_PEERS, PAGE, VmConfig};
+
+/// Where regions are mapped in a PD.
+pub mod address {
+    use super::PAGE;
+
+    /// A [`super::Setup`], in postcard's format.
+    pub const SETUP: u64 = 0x1000_0000;
+    pub const SETUP_SIZE: u64 = 0x2_0000;
+    pub const PORT_SIZE: u64 = 0x2_0000;
+    pub const KERNEL: u64 = 0x10_0000_0000;
+    pub const INITRD: u64 = 0x20_0000_0000;
+    pub const RAM: u64 = 0x30_0000_0000;
+
+    /// A PD's own console port is number 0. The console PD has them all.
+    pub const fn port(index: usize) -> u64 {
+        0x2000_0000 + index as u64 * PORT_SIZE
+    }
+
+    pub const fn registers(device: usize) -> u64 {
+        0x3000_0000 + device as u64 * PAGE
+    }
+
+    pub const fn link(device: usize) -> u64 {
+        0x3100_0000 + device as u64 * PAGE
+    }
+
+    pub const fn served_link(index: usize) -> u64 {
+        0x3200_0000 + index as u64 * PAGE
+    }
+
+    /// Where a PD sees a board's physical address.
+    pub const fn physical(address: u64) -> u64 {
+        0x40_0000_0000 + address
+    }
+}
+
+/// Microkit channel numbers. The console PD uses a port's number, and the timer PD a VM's.
+pub mod channel {
+    use super::MAX_PEERS;
+
+    pub const CONSOLE: usize = 61;
+    pub const TIMER: usize = 60;
+    /// The console PD's and the timer PD's own hardware.
+    pub const INTERRUPT: usize = 59;
+
+    pub const fn peer(index: usize) -> usize {
+        index
+    }
+
+    pub const fn passthrough(index: usize) -> usize {
+        MAX_PEERS + index
+    }
+}
+
+/// Labels of calls to the timer PD.
+pub mod timer_call {
+    /// Notify the caller once the system counter reaches the argument. Replaces its last alarm.
+    pub const SET_ALARM: u64 = 0;
+    /// Returns the seconds since 1970, or nothing.
+    pub const WALL_CLOCK: u64 = 1;
+    /// Returns four words that no other call returns, or nothing.
+    pub const SEED: u64 = 2;
+}
+
+/// seL4's invocation labels, which depend on the kernel's configuration. The field names are
+/// those of the SDK's `invocations_all.json`.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Invocations {
+    #[serde(rename = "TCBReadRegisters")]
+    pub read_registers: u64,
+    #[serde(rename = "TCBWriteRegisters")]
+    pub write_registers: u64,
+    #[serde(rename = "TCBSuspend")]
+    pub suspend: u64,
+    #[serde(rename = "TCBResume")]
+    pub resume: u64,
+    #[serde(rename = "IRQAckIRQ")]
+    pub ack_irq: u64,
+    #[serde(rename = "ARMVCPUInjectIRQ")]
+    pub inject_irq: u64,
+    #[serde(rename = "ARMVCPUReadReg")]
+    pub read_system_register: u64,
+    #[serde(rename = "ARMVCPUWriteReg")]
+    pub write_system_register: u64,
+    #[serde(rename = "ARMVCPUAckVPPI")]
+    pub ack_vppi: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Setup<T> {
+    pub invocations: Invocations,
+    pub program: T,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct VmmSetup {
+    pub vm: VmConfig,
+    pub kernel_len: usize,
+    pub initrd_len: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ConsoleSetup {
+    pub uart: Uart,
+    /// The VMs' names, then those of the other PDs.
+    pub ports: Vec<String>,
+    pub vms: u8,
+    pub attached: u8,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TimerSetup {
+    pub alarm: Alarm,
+    pub rtc: Option<Rtc>,
+    pub entropy: Option<Entropy>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Uart {
+    Pl011 { address: u64 },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Alarm {
+    /// The EL1 physical timer, where the kernel exports it.
+    ArmPhysical,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rtc {
+    Pl031 { address: u64 },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Entropy {
+    /// `/chosen/rng-seed` in a device tree that the firmware left outside seL4's memory.
+    DeviceTree { address: u64, size: u64 },
+}

@@ -1,0 +1,52 @@
+//! Loading a guest.
+
+use vm_config::{BootError, BootLayout, VmConfig, device_tree};
+
+/// Runs in a vCPU before the guest does, with the CPU interface in x1, the entry point in x2, and
+/// in x3 to x6 the interrupts that the last occupant left active. Only code in the vCPU can end
+/// those, or drop the running priority.
+const STUB: [u32; 20] = [
+    0x5280_4007, // mov  w7, #0x200
+    0xb900_0027, // str  w7, [x1]          GICC_CTLR.EOImode, so that GICC_DIR works
+    0xb910_0023, // str  w3, [x1, #0x1000] GICC_DIR
+    0xb910_0024, // str  w4, [x1, #0x1000]
+    0xb910_0025, // str  w5, [x1, #0x1000]
+    0xb910_0026, // str  w6, [x1, #0x1000]
+    0xb900_d03f, // str  wzr, [x1, #0xd0]  GICC_APR0
+    0xb900_043f, // str  wzr, [x1, #4]     GICC_PMR
+    0xb900_003f, // str  wzr, [x1]         GICC_CTLR
+    0xd508_871f, // tlbi vmalle1
+    0xd508_751f, // ic   iallu
+    0xd503_3f9f, // dsb  sy
+    0xd503_3fdf, // isb
+    0xaa02_03e8, // mov  x8, x2
+    0xaa1f_03e1, // mov  x1, xzr
+    0xaa1f_03e2, // mov  x2, xzr
+    0xaa1f_03e3, // mov  x3, xzr
+    0xaa1f_03e4, // mov  x4, xzr
+    0xaa1f_03e5, // mov  x5, xzr
+    0xd61f_0100, // br   x8
+];
+
+#[derive(Clone, Copy)]
+pub struct Images<'a> {
+    pub kernel: &'a [u8],
+    pub initrd: &'a [u8],
+}
+
+/// Hands each part to `write` with its guest-physical address, which is inside the VM's RAM.
+pub fn load(
+    vm: &VmConfig,
+    images: Images,
+    seed: Option<[u8; 32]>,
+    mut write: impl FnMut(u64, &[u8]),
+) -> Result<BootLayout, BootError> {
+    let Images { kernel, initrd } = images;
+    let layout = BootLayout::new(vm.ram, kernel, kernel.len() as u64, initrd.len() as u64)?;
+    let tree = device_tree(vm, &layout, seed).expect("the plan has built this tree once already");
+    write(layout.device_tree, &tree);
+    write(layout.stub, STUB.map(u32::to_le_bytes).as_flattened());
+    write(layout.kernel, kernel);
+    write(layout.initrd.base, initrd);
+    Ok(layout)
+}

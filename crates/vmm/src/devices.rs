@@ -1,0 +1,279 @@
+//! The emulated devices other than the interrupt controller.
+
+use alloc::vec::Vec;
+use core::fmt::{self, Write};
+
+use console_wire::{Port, Ring, Stream};
+use sel4_virt_sys::{Link, Window};
+use virtio_mmio_front::{Device, Front, Outcome, RegisterPage, register};
+use vm_config::{Line, PAGE, VmConfig};
+
+use crate::pl011::Pl011;
+use crate::pl031::Pl031;
+use crate::{Clock, Signals, low32};
+
+/// How long a bridge may take to answer. It covers a service VM's boot and disk set-up.
+const ANSWER_SECONDS: u64 = 120;
+/// Console output is batched for at most a 500th of a second.
+const FLUSHES_PER_SECOND: u64 = 500;
+/// How many lines a guest can cause in each boot, so that it cannot flood the serial line.
+const COMPLAINTS: u32 = 16;
+
+/// The two pages of one virtio device.
+pub struct VirtioPages<'a> {
+    pub registers: &'a RegisterPage,
+    pub link: &'a Link,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Uart(usize),
+    Rtc,
+    Virtio(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Written {
+    Done,
+    /// The write is done, but its vCPU must wait while [`Devices::is_waiting`].
+    Hold,
+    /// The write was not done. Its vCPU must wait, then try again.
+    Busy,
+}
+
+struct Slot<'a> {
+    front: Front<'a>,
+    registers: &'a RegisterPage,
+    peer: usize,
+    answer_by: u64,
+}
+
+pub struct Devices<'a> {
+    config: &'a VmConfig,
+    port: &'a Port,
+    uarts: [Pl011<'a>; 2],
+    rtc: Pl031,
+    virtio: Vec<Slot<'a>>,
+    flush_by: Option<u64>,
+    complaints: u32,
+}
+
+impl<'a> Devices<'a> {
+    pub fn new(
+        config: &'a VmConfig,
+        port: &'a Port,
+        pages: impl IntoIterator<Item = VirtioPages<'a>>,
+    ) -> Self {
+        let virtio = config.virtio.iter().zip(pages).map(|(virtio, pages)| {
+            let range = virtio.pool.unwrap_or(config.ram);
+            let window = Window { base: range.base, size: range.size };
+            let device = Device { id: virtio.id, window, bounced: virtio.pool.is_some() };
+            let front = Front::new(device, pages.registers, pages.link);
+            Slot { front, registers: pages.registers, peer: virtio.peer, answer_by: 0 }
+        });
+        Self {
+            config,
+            port,
+            uarts: uarts(port),
+            rtc: Pl031::default(),
+            virtio: virtio.collect(),
+            flush_by: None,
+            complaints: 0,
+        }
+    }
+
+    pub fn set_wall_clock(&mut self, seconds: u64, clock: &impl Clock) {
+        self.rtc.set(low32(seconds), uptime(clock));
+    }
+
+    /// The device at a guest-physical address, and the offset in its page.
+    pub fn find(&self, address: u64) -> Option<(Target, usize)> {
+        let (map, page) = (self.config.map, address & !(PAGE - 1));
+        let index = usize::try_from(page.wrapping_sub(map.virtio(0)) / PAGE).ok()?;
+        let target = match page {
+            _ if index < self.virtio.len() => Target::Virtio(index),
+            _ if page == map.console() => Target::Uart(0),
+            _ if page == map.agent() && self.config.has_agent => Target::Uart(1),
+            _ if page == map.rtc() && self.config.has_rtc => Target::Rtc,
+            _ => return None,
+        };
+        Some((target, (address % PAGE) as usize))
+    }
+
+    pub fn read(
+        &mut self,
+        target: Target,
+        offset: usize,
+        host: &mut (impl Clock + Signals),
+    ) -> u32 {
+        let word = offset & !3;
+        let value = match target {
+            Target::Virtio(index) => self.virtio[index].registers.get(word),
+            Target::Rtc => self.rtc.read(word, uptime(host)),
+            Target::Uart(index) => {
+                let uart = &mut self.uarts[index];
+                // The console stops reading the serial line while this ring is full.
+                let was_full = uart.rings.input.space() == 0;
+                let value = uart.read(word);
+                if was_full {
+                    self.flush_soon(host);
+                }
+                value
+            }
+        };
+        value >> (8 * (offset % 4))
+    }
+
+    /// `value` is called only if the value matters.
+    pub fn write<H: Clock + Signals>(
+        &mut self,
+        (target, offset): (Target, usize),
+        size: usize,
+        value: impl FnOnce(&mut H) -> u64,
+        host: &mut H,
+    ) -> Written {
+        match target {
+            Target::Virtio(index) => {
+                let front = &mut self.virtio[index].front;
+                // The link has room for one config write.
+                if front.is_waiting() && offset >= register::CONFIG {
+                    return Written::Busy;
+                }
+                let outcome = front.write(offset, size, || value(host));
+                self.follow(index, outcome, host);
+                return if outcome.hold { Written::Hold } else { Written::Done };
+            }
+            Target::Rtc => self.rtc.write(offset, low32(value(host)), uptime(host)),
+            Target::Uart(index) => {
+                self.uarts[index].write(offset, low32(value(host)));
+                match self.uarts[index].rings.output.len() {
+                    0 => {}
+                    queued if queued == Ring::CAPACITY / 2 => host.wake_console(),
+                    _ => self.flush_soon(host),
+                }
+            }
+        }
+        Written::Done
+    }
+
+    /// One bit for each interrupt line that is high.
+    pub fn levels(&self) -> u128 {
+        let level = |line: Line, high: bool| if high { line.bit() } else { 0 };
+        let virtio = self.virtio.iter().rev();
+        let virtio = virtio.fold(0u32, |bits, slot| bits << 1 | u32::from(slot.front.interrupt()));
+        u128::from(virtio) << Line::Virtio(0).number()
+            | level(Line::Console, self.uarts[0].interrupt())
+            | level(Line::Agent, self.uarts[1].interrupt())
+            | level(Line::Rtc, self.rtc.interrupt())
+    }
+
+    /// Takes the signals of every device that one of `peers` serves.
+    pub fn poll(&mut self, peers: u32, host: &mut (impl Clock + Signals)) {
+        for index in 0..self.virtio.len() {
+            if peers >> self.virtio[index].peer & 1 != 0 {
+                let outcome = self.virtio[index].front.poll();
+                self.follow(index, outcome, host);
+            }
+        }
+    }
+
+    pub fn is_waiting(&self, target: Target) -> bool {
+        matches!(target, Target::Virtio(index) if self.virtio[index].front.is_waiting())
+    }
+
+    /// Resets every device that may be using the guest's memory.
+    pub fn stop(&mut self, host: &mut (impl Clock + Signals)) {
+        for index in 0..self.virtio.len() {
+            if self.virtio[index].front.is_started() {
+                let outcome = self.virtio[index].front.reset();
+                self.follow(index, outcome, host);
+            }
+        }
+    }
+
+    pub fn have_stopped(&self) -> bool {
+        self.virtio.iter().all(|slot| !slot.front.is_waiting())
+    }
+
+    /// Makes the UARTs as new, and drops what was typed for the last occupant.
+    pub fn reset_uarts(&mut self, host: &mut impl Signals) {
+        self.uarts = uarts(self.port);
+        self.complaints = 0;
+        if self.uarts.iter().any(|uart| !uart.rings.input.is_empty()) {
+            self.uarts.iter().for_each(|uart| uart.rings.input.discard());
+            host.wake_console();
+        }
+    }
+
+    /// When [`Self::tick`] next has something to do.
+    pub fn deadline(&self, clock: &impl Clock) -> u64 {
+        let waits = self.virtio.iter().filter(|slot| slot.front.is_waiting());
+        let rtc = self.rtc.alarm.map(|uptime| uptime.saturating_mul(clock.ticks_per_second()));
+        waits.map(|slot| slot.answer_by).chain(self.flush_by).chain(rtc).min().unwrap_or(u64::MAX)
+    }
+
+    pub fn tick(&mut self, host: &mut (impl Clock + Signals)) {
+        let now = host.now();
+        self.rtc.tick(uptime(host));
+        self.flush(host);
+        for index in 0..self.virtio.len() {
+            let slot = &mut self.virtio[index];
+            if slot.front.is_waiting() && slot.answer_by <= now {
+                let outcome = slot.front.give_up();
+                self.follow(index, outcome, host);
+            }
+        }
+    }
+
+    /// Hands batched output to the console.
+    pub fn flush(&mut self, host: &mut impl Signals) {
+        if self.flush_by.take().is_some() {
+            host.wake_console();
+        }
+    }
+
+    pub fn log(&self, line: impl fmt::Display, host: &mut impl Signals) {
+        // A full log loses the line, as the VM must not wait for the serial line.
+        _ = writeln!(&self.port[Stream::Log].output, "{line}");
+        host.wake_console();
+    }
+
+    /// Logs something that a guest can cause at will.
+    pub fn complain(&mut self, line: impl fmt::Display, host: &mut impl Signals) {
+        if self.complaints < COMPLAINTS {
+            self.complaints += 1;
+            self.log(line, host);
+        }
+    }
+
+    /// The next byte that the host tool has sent to the VMM itself.
+    pub fn next_request(&self) -> Option<u8> {
+        self.port[Stream::Log].input.pop()
+    }
+
+    fn flush_soon(&mut self, clock: &impl Clock) {
+        let delay = clock.ticks_per_second() / FLUSHES_PER_SECOND;
+        self.flush_by.get_or_insert_with(|| clock.now() + delay);
+    }
+
+    fn follow(&mut self, index: usize, outcome: Outcome, host: &mut (impl Clock + Signals)) {
+        let slot = &mut self.virtio[index];
+        if outcome.hold {
+            slot.answer_by = host.now() + ANSWER_SECONDS * host.ticks_per_second();
+        }
+        if outcome.wake_bridge {
+            host.wake_peer(slot.peer);
+        }
+        if let Some(fault) = outcome.fault {
+            self.complain(format_args!("virtio device {index}: {fault}"), host);
+        }
+    }
+}
+
+fn uarts(port: &Port) -> [Pl011<'_>; 2] {
+    [Stream::Console, Stream::Agent].map(|stream| Pl011::new(&port[stream]))
+}
+
+fn uptime(clock: &impl Clock) -> u64 {
+    clock.now() / clock.ticks_per_second()
+}

@@ -1,0 +1,182 @@
+//! A GICv2 distributor (Arm IHI 0048B) in front of the hardware's virtual CPU interface.
+//!
+//! An interrupt is *listed* from when it is put in a list register until the guest ends it. seL4
+//! does not let us read those registers back, so a listed interrupt counts as active.
+
+mod registers;
+
+use vm_config::{FIRST_SPI, INTERRUPT_LINES, Line, MAX_VCPUS, Trigger};
+
+use crate::{Injection, set_bits};
+
+pub const SLOTS: usize = 4;
+const PRIVATE: u128 = (1 << FIRST_SPI) - 1;
+const SGIS: u128 = 0xffff;
+
+/// One bit for each line. Each vCPU has its own copy of the private ones.
+#[derive(Clone, Copy, Default)]
+struct Lines([u128; MAX_VCPUS]);
+
+impl Lines {
+    fn of(&self, vcpu: usize) -> u128 {
+        self.0[vcpu]
+    }
+
+    fn set(&mut self, vcpu: usize, lines: u128, on: bool) {
+        for (index, view) in self.0.iter_mut().enumerate() {
+            let lines = if index == vcpu { lines } else { lines & !PRIVATE };
+            *view = if on { *view | lines } else { *view & !lines };
+        }
+    }
+}
+
+pub struct Gic {
+    vcpus: usize,
+    edge_triggered: u128,
+    /// `GICD_CTLR`: one enable bit for each group.
+    control: u32,
+    enabled: Lines,
+    group1: Lines,
+    /// Pending by an edge or by a register write.
+    latched: Lines,
+    /// Made active by a register write.
+    activated: Lines,
+    listed: Lines,
+    /// Raised by hardware that stays masked until the guest ends the interrupt.
+    forwarded: Lines,
+    /// The lines of emulated devices.
+    levels: u128,
+    routes: [u128; MAX_VCPUS],
+    priorities: [[u8; INTERRUPT_LINES]; MAX_VCPUS],
+    slots: [[Option<u8>; SLOTS]; MAX_VCPUS],
+}
+
+impl Gic {
+    pub fn new(vcpus: usize, lines: impl Iterator<Item = Line>) -> Self {
+        let edges = lines.filter(|line| line.trigger() == Trigger::Edge);
+        Self::blank(vcpus, edges.fold(SGIS, |bits, line| bits | line.bit()))
+    }
+
+    fn blank(vcpus: usize, edge_triggered: u128) -> Self {
+        Self {
+            vcpus,
+            edge_triggered,
+            control: 0,
+            enabled: Lines::default(),
+            group1: Lines::default(),
+            latched: Lines::default(),
+            activated: Lines::default(),
+            listed: Lines::default(),
+            forwarded: Lines::default(),
+            levels: 0,
+            // With one CPU, every SPI goes to it and the target registers do nothing.
+            routes: [if vcpus == 1 { !0 } else { PRIVATE }; MAX_VCPUS],
+            priorities: [[0; INTERRUPT_LINES]; MAX_VCPUS],
+            slots: [[None; SLOTS]; MAX_VCPUS],
+        }
+    }
+
+    /// Returns to the power-on state. List registers that are still in use stay so, but no longer
+    /// hold back their lines.
+    pub fn reset(&mut self) {
+        *self = Self { slots: self.slots, ..Self::blank(self.vcpus, self.edge_triggered) };
+    }
+
+    pub fn pulse(&mut self, line: Line) {
+        self.latched.set(0, line.bit(), true);
+    }
+
+    /// Holds `line` high until the guest has ended the interrupt.
+    pub fn forward(&mut self, vcpu: usize, line: Line) {
+        self.forwarded.set(vcpu, line.bit(), true);
+    }
+
+    pub fn is_forwarded(&self, vcpu: usize, line: Line) -> bool {
+        self.forwarded.of(vcpu) & line.bit() != 0
+    }
+
+    /// Sets the lines of all emulated devices, and returns those that fell.
+    pub fn set_levels(&mut self, levels: u128) -> u128 {
+        core::mem::replace(&mut self.levels, levels) & !levels
+    }
+
+    /// The interrupts in the vCPU's list registers.
+    pub fn listed(&self, vcpu: usize) -> [Option<u8>; SLOTS] {
+        self.slots[vcpu]
+    }
+
+    fn pending(&self, vcpu: usize) -> u128 {
+        self.latched.of(vcpu) | self.levels | self.forwarded.of(vcpu)
+    }
+
+    /// Lists what the vCPU should take, most urgent first. Returns how many.
+    pub fn deliver(
+        &mut self,
+        vcpu: usize,
+        mut inject: impl FnMut(usize, Injection) -> bool,
+    ) -> u64 {
+        let busy = self.listed.of(vcpu) | self.activated.of(vcpu);
+        let mut ready = self.pending(vcpu) & !busy;
+        if ready == 0 {
+            return 0;
+        }
+        let group1 = self.group1.of(vcpu);
+        let groups = [0, !group1, group1, !0][(self.control & 3) as usize];
+        ready &= self.enabled.of(vcpu) & self.routes[vcpu] & groups;
+        let mut count = 0;
+        for slot in 0..SLOTS {
+            let priorities = &self.priorities[vcpu];
+            let Some(line) = set_bits(ready).min_by_key(|&line| priorities[line]) else { break };
+            let (bit, id) = (1 << line, line.to_le_bytes()[0]);
+            let injection = Injection {
+                id: id.into(),
+                priority: priorities[line] >> 3,
+                group1: group1 & bit != 0,
+            };
+            if self.slots[vcpu][slot].is_none() && inject(slot, injection) {
+                self.slots[vcpu][slot] = Some(id);
+                self.listed.set(vcpu, bit, true);
+                self.latched.set(vcpu, bit, false);
+                ready &= !bit;
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// The guest has ended the interrupt in `slot`. Returns its number if it was forwarded, and
+    /// so has hardware to unmask.
+    pub fn complete(&mut self, vcpu: usize, slot: usize) -> Option<u8> {
+        let line = self.slots[vcpu].get_mut(slot)?.take()?;
+        let was_forwarded = self.listed.of(vcpu) & self.forwarded.of(vcpu) & 1 << line != 0;
+        self.listed.set(vcpu, 1 << line, false);
+        if was_forwarded {
+            self.forwarded.set(vcpu, 1 << line, false);
+        }
+        was_forwarded.then_some(line)
+    }
+
+    /// Takes `lines` back out of the vCPU's list registers, where the kernel allows.
+    ///
+    /// This is for a level interrupt whose line has fallen. If the guest has not taken it, it must
+    /// not. If it has, then its EOI finds no list register, drops the priority and causes no exit.
+    /// seL4 cannot empty a list register, so each gets an interrupt that no priority mask admits.
+    pub fn withdraw(
+        &mut self,
+        vcpu: usize,
+        lines: u128,
+        mut inject: impl FnMut(usize, Injection) -> bool,
+    ) {
+        for (slot, id) in (0..SLOTS).zip(1016..) {
+            if let Some(line) = self.slots[vcpu][slot]
+                && lines >> line & 1 != 0
+                && inject(slot, Injection { id, priority: 31, group1: false })
+            {
+                self.slots[vcpu][slot] = None;
+                self.listed.set(vcpu, 1 << line, false);
+                // A shared edge that may not have been taken must reach some other vCPU.
+                self.latched.set(vcpu, self.edge_triggered & !PRIVATE & 1 << line, true);
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The seam between the VMM and the kernel that runs its vCPUs.
+
+/// Why a vCPU stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// A stage-2 fault at a guest-physical address.
+    Abort {
+        pc: u64,
+        address: u64,
+        syndrome: u32,
+    },
+    /// A trapped instruction.
+    Trap {
+        syndrome: u32,
+    },
+    Hypercall {
+        pc: u64,
+        number: u64,
+        argument: u64,
+    },
+    /// An instruction that the kernel could make nothing of.
+    Undefined,
+    /// The virtual timer fired, and stays masked until [`Kernel::unmask_timer`].
+    Timer,
+    /// The guest ended the interrupt in this list register.
+    Completed {
+        slot: usize,
+    },
+}
+
+/// A vCPU's general registers, in seL4's order. Kernel calls move a prefix of them, and a short
+/// one is cheaper.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame(pub [u64; Frame::LEN]);
+
+impl Frame {
+    pub const LEN: usize = 34;
+    pub const PC: usize = 0;
+    pub const PSTATE: usize = 2;
+    pub const ZERO: Self = Self([0; Self::LEN]);
+
+    /// The index of `xN`, for N up to 30.
+    pub const fn x(register: usize) -> usize {
+        match register {
+            0..=8 => register + 3,
+            9..=15 => register + 8,
+            16..=18 => register - 4,
+            19..=28 => register + 5,
+            _ => register - 14,
+        }
+    }
+}
+
+/// Numbered as in `seL4_VCPUReg`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SystemRegister {
+    Sctlr = 0,
+    Esr = 11,
+    Far = 12,
+    Vbar = 14,
+    Mpidr = 16,
+    Elr = 18,
+    Spsr = 19,
+    TimerControl = 20,
+    TimerDeadline = 21,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Injection {
+    pub id: u16,
+    /// The top five bits of the GIC priority.
+    pub priority: u8,
+    pub group1: bool,
+}
+
+pub trait Clock {
+    /// The system counter, which guests see with no offset.
+    fn now(&self) -> u64;
+    fn ticks_per_second(&self) -> u64;
+}
+
+/// Whom the emulated devices wake.
+pub trait Signals {
+    fn wake_peer(&mut self, peer: usize);
+    fn wake_console(&mut self);
+}
+
+pub trait Kernel: Clock + Signals {
+    /// Fills `registers` with the start of the vCPU's [`Frame`].
+    fn read_registers(&mut self, vcpu: usize, registers: &mut [u64]);
+    /// Replaces the start of the vCPU's [`Frame`], and lets it run if `run`.
+    fn write_registers(&mut self, vcpu: usize, registers: &[u64], run: bool);
+    /// Lets the vCPU run, from the instruction that it stopped at.
+    fn resume(&mut self, vcpu: usize);
+    fn suspend(&mut self, vcpu: usize);
+    fn read_system_register(&mut self, vcpu: usize, register: SystemRegister) -> u64;
+    fn write_system_register(&mut self, vcpu: usize, register: SystemRegister, value: u64);
+
+    /// Overwrites a list register with a pending interrupt. False if the kernel refuses, which it
+    /// may when the register holds an active one.
+    fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool;
+    fn unmask_timer(&mut self, vcpu: usize);
+    fn unmask_passthrough(&mut self, index: usize);
+
+    /// Asks for one alarm notification at `deadline`, in place of any earlier request.
+    fn set_alarm(&mut self, deadline: u64);
+    /// Seconds since 1970.
+    fn wall_clock(&mut self) -> Option<u64>;
+    fn fresh_seed(&mut self) -> Option<[u8; 32]>;
+    /// Copies to the guest's RAM and cleans the caches, as the guest starts with them off.
+    fn load(&mut self, address: u64, bytes: &[u8]);
+}

@@ -1,0 +1,73 @@
+//! A PL011 UART (Arm DDI 0183) whose FIFOs are a console port's rings.
+
+use console_wire::Duplex;
+
+use crate::primecell_id;
+
+const DATA: usize = 0x00;
+const FLAGS: usize = 0x18;
+const INTERRUPT_MASK: usize = 0x38;
+const RAW_INTERRUPTS: usize = 0x3c;
+const MASKED_INTERRUPTS: usize = 0x40;
+/// From the IrDA divisor to the FIFO levels. They are kept, and change nothing.
+const SETTINGS: core::ops::Range<usize> = 0x20..INTERRUPT_MASK;
+
+const RECEIVE_EMPTY: u32 = 1 << 4;
+const TRANSMIT_FULL: u32 = 1 << 5;
+const TRANSMIT_EMPTY: u32 = 1 << 7;
+const RECEIVE_INTERRUPT: u32 = 1 << 4;
+const TRANSMIT_INTERRUPT: u32 = 1 << 5;
+
+/// After a transmit interrupt a driver may write this much without looking.
+const FIFO_BYTES: u32 = 32;
+
+pub struct Pl011<'a> {
+    pub rings: &'a Duplex,
+    settings: [u32; 6],
+    interrupt_mask: u32,
+}
+
+impl<'a> Pl011<'a> {
+    pub fn new(rings: &'a Duplex) -> Self {
+        Self { rings, settings: [0, 0, 0, 0, 0x300, 0x12], interrupt_mask: 0 }
+    }
+
+    pub fn interrupt(&self) -> bool {
+        self.interrupt_mask != 0 && self.raw_interrupts() & self.interrupt_mask != 0
+    }
+
+    fn can_transmit(&self) -> bool {
+        self.rings.output.space() >= FIFO_BYTES
+    }
+
+    fn raw_interrupts(&self) -> u32 {
+        let receive = if self.rings.input.is_empty() { 0 } else { RECEIVE_INTERRUPT };
+        receive | if self.can_transmit() { TRANSMIT_INTERRUPT } else { 0 }
+    }
+
+    pub fn read(&mut self, offset: usize) -> u32 {
+        match offset {
+            DATA => self.rings.input.pop().map_or(0, u32::from),
+            FLAGS => {
+                let receive = if self.rings.input.is_empty() { RECEIVE_EMPTY } else { 0 };
+                receive | if self.can_transmit() { TRANSMIT_EMPTY } else { TRANSMIT_FULL }
+            }
+            INTERRUPT_MASK => self.interrupt_mask,
+            RAW_INTERRUPTS => self.raw_interrupts(),
+            MASKED_INTERRUPTS => self.raw_interrupts() & self.interrupt_mask,
+            _ if SETTINGS.contains(&offset) => self.settings[(offset - SETTINGS.start) / 4],
+            _ => primecell_id(0x0034_1011, offset),
+        }
+    }
+
+    pub fn write(&mut self, offset: usize, value: u32) {
+        match offset {
+            DATA => _ = self.rings.output.push(value.to_le_bytes()[0]),
+            INTERRUPT_MASK => self.interrupt_mask = value & 0x7ff,
+            _ if SETTINGS.contains(&offset) => {
+                self.settings[(offset - SETTINGS.start) / 4] = value & 0xffff;
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! What the VMM does when a vCPU stops.
+
+use sel4_virt_sys::module::HYPERCALL_DOORBELL;
+use virtio_mmio_front::register::QUEUE_NOTIFY;
+use vm_config::{Line, PAGE, Trigger};
+
+use super::{Resume, Vcpu, Vm};
+use crate::counters::Counter;
+use crate::devices::{Target, Written};
+use crate::exit::{self, Access, Exception, Trap};
+use crate::{Exit, Frame, Kernel, SystemRegister};
+
+const TIMER_ENABLED: u64 = 1;
+const TIMER_MASKED: u64 = 2;
+/// A vCPU that spins on a lock steps aside for a 20,000th of a second, so that the holder runs.
+const YIELDS_PER_SECOND: u64 = 20_000;
+
+impl<K: Kernel> Vm<'_, K> {
+    pub fn handle_exit(&mut self, vcpu: usize, exit: Exit) -> Resume {
+        let mut resume = Resume::Handled;
+        let cause = match exit {
+            Exit::Abort { pc, address, syndrome } => {
+                if self.access(vcpu, pc, address, syndrome).is_none() {
+                    let line = format_args!("bad access to {address:#x} at pc {pc:#x}");
+                    self.devices.complain(line, &mut self.kernel);
+                    self.raise(vcpu, Exception::ExternalAbort { address, syndrome });
+                }
+                Counter::MmioExits
+            }
+            Exit::Trap { syndrome } => self.trap(vcpu, syndrome),
+            Exit::Hypercall { pc, number, argument } => {
+                let serves =
+                    |peer: &usize| self.config.served.iter().any(|link| link.peer == *peer);
+                match usize::try_from(argument).ok().filter(serves) {
+                    Some(peer) if number == HYPERCALL_DOORBELL => {
+                        self.kernel.wake_peer(peer);
+                        self.kernel.write_registers(vcpu, &[pc.wrapping_add(4)], true);
+                    }
+                    _ => self.raise(vcpu, Exception::Undefined),
+                }
+                Counter::HypercallExits
+            }
+            Exit::Undefined => {
+                self.raise(vcpu, Exception::Undefined);
+                Counter::OtherExits
+            }
+            Exit::Timer => {
+                self.gic.forward(vcpu, Line::Timer);
+                resume = Resume::Reply;
+                Counter::TimerExits
+            }
+            Exit::Completed { slot } => {
+                self.complete(vcpu, slot);
+                resume = Resume::Reply;
+                Counter::CompletionExits
+            }
+        };
+        self.counters.add(cause, 1);
+        self.settle();
+        resume
+    }
+
+    /// Unmasks only now, as a source whose level is still high would fire again at once.
+    fn complete(&mut self, vcpu: usize, slot: usize) {
+        const FIRST_PASSTHROUGH: u8 = Line::Passthrough(0, Trigger::Level).number();
+        match self.gic.complete(vcpu, slot).map(|line| line.checked_sub(FIRST_PASSTHROUGH)) {
+            Some(Some(index)) => self.kernel.unmask_passthrough(index.into()),
+            Some(None) => self.kernel.unmask_timer(vcpu),
+            None => {}
+        }
+    }
+
+    fn raise(&mut self, vcpu: usize, exception: Exception) {
+        if !exit::raise(&mut self.kernel, vcpu, exception) {
+            self.devices.log("its exception vector faults", &mut self.kernel);
+            self.power_off();
+        }
+    }
+
+    /// Emulates a load or store. None if there is no such device or no such access.
+    fn access(&mut self, vcpu: usize, pc: u64, address: u64, syndrome: u32) -> Option<()> {
+        let access = Access::decode(syndrome)?;
+        let device = self.devices.find(address);
+        let offset = (address % PAGE) as usize;
+        if device.is_none() && address - offset as u64 != self.config.map.distributor() {
+            return None;
+        }
+        let next_pc = pc.wrapping_add(exit::instruction_len(syndrome));
+        if access.is_write {
+            self.store(vcpu, access, device, offset, next_pc);
+        } else {
+            self.load(vcpu, access, device, offset, next_pc)?;
+        }
+        let fallen = self.gic.set_levels(self.devices.levels());
+        if fallen != 0 {
+            self.gic.withdraw(vcpu, fallen, |slot, irq| self.kernel.inject(vcpu, slot, irq));
+        }
+        Some(())
+    }
+
+    fn store(
+        &mut self,
+        vcpu: usize,
+        access: Access,
+        device: Option<(Target, usize)>,
+        offset: usize,
+        next_pc: u64,
+    ) {
+        let value = |kernel: &mut K| {
+            let Some(index) = access.register else { return 0 };
+            let mut frame = Frame::ZERO;
+            kernel.read_registers(vcpu, &mut frame.0[..=index]);
+            access.truncate(frame.0[index])
+        };
+        let Some((target, _)) = device else {
+            self.gic.write(vcpu, offset, access.size, value(&mut self.kernel));
+            return self.kernel.write_registers(vcpu, &[next_pc], true);
+        };
+        if matches!((target, offset), (Target::Virtio(_), QUEUE_NOTIFY)) {
+            self.counters.add(Counter::Kicks, 1);
+        }
+        let written = self.devices.write((target, offset), access.size, value, &mut self.kernel);
+        if written != Written::Done {
+            self.vcpus[vcpu] = Vcpu::Held(target);
+        }
+        if written != Written::Busy {
+            self.kernel.write_registers(vcpu, &[next_pc], written == Written::Done);
+        }
+    }
+
+    fn load(
+        &mut self,
+        vcpu: usize,
+        access: Access,
+        device: Option<(Target, usize)>,
+        offset: usize,
+        next_pc: u64,
+    ) -> Option<()> {
+        let mut frame = Frame::ZERO;
+        let last = access.register.unwrap_or(Frame::PC);
+        self.kernel.read_registers(vcpu, &mut frame.0[..=last]);
+        // seL4 would turn the state of a 32-bit process that we wrote back into a 64-bit one.
+        if exit::is_aarch32(&frame) {
+            return None;
+        }
+        frame.0[last] = access.extend(match device {
+            Some((target, _)) => self.devices.read(target, offset, &mut self.kernel).into(),
+            None => self.gic.read(vcpu, offset, access.size),
+        });
+        frame.0[Frame::PC] = next_pc;
+        self.kernel.write_registers(vcpu, &frame.0[..=last], true);
+        Some(())
+    }
+
+    fn trap(&mut self, vcpu: usize, syndrome: u32) -> Counter {
+        match Trap::decode(syndrome) {
+            Trap::WaitForInterrupt if self.gic.listed(vcpu) == [None; _] => {
+                // The PC stays at the WFI, which completes if the vCPU wakes with an interrupt.
+                self.vcpus[vcpu] = Vcpu::Parked { until: self.timer_deadline(vcpu) };
+                self.devices.flush(&mut self.kernel);
+            }
+            // A listed interrupt may be pending, or its completion about to arrive.
+            Trap::WaitForInterrupt => self.step_over(vcpu, syndrome, true),
+            Trap::WaitForEvent => {
+                let alone = self.vcpus.iter().filter(|&&state| state == Vcpu::Running).count() == 1;
+                self.step_over(vcpu, syndrome, alone);
+                if !alone {
+                    let pause = self.kernel.ticks_per_second() / YIELDS_PER_SECOND;
+                    self.vcpus[vcpu] = Vcpu::Parked { until: self.kernel.now() + pause };
+                }
+            }
+            Trap::SecureCall => {
+                self.secure_call(vcpu);
+                return Counter::OtherExits;
+            }
+            Trap::Other => {
+                self.raise(vcpu, Exception::Undefined);
+                return Counter::OtherExits;
+            }
+        }
+        Counter::WaitExits
+    }
+
+    fn step_over(&mut self, vcpu: usize, syndrome: u32, run: bool) {
+        let mut pc = [0];
+        self.kernel.read_registers(vcpu, &mut pc);
+        pc[0] = pc[0].wrapping_add(exit::instruction_len(syndrome));
+        self.kernel.write_registers(vcpu, &pc, run);
+    }
+
+    /// A stopped vCPU's timer raises nothing, so the VMM wakes the vCPU when it is due.
+    fn timer_deadline(&mut self, vcpu: usize) -> u64 {
+        let control = self.kernel.read_system_register(vcpu, SystemRegister::TimerControl);
+        let is_armed = control & (TIMER_ENABLED | TIMER_MASKED) == TIMER_ENABLED;
+        if is_armed && !self.gic.is_forwarded(vcpu, Line::Timer) {
+            self.kernel.read_system_register(vcpu, SystemRegister::TimerDeadline)
+        } else {
+            u64::MAX
+        }
+    }
+}

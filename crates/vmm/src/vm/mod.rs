@@ -1,0 +1,158 @@
+//! One VM: its vCPUs, its interrupt controller and its devices, driven by events.
+
+mod exits;
+mod power;
+
+use console_wire::event;
+use vm_config::{Line, MAX_VCPUS, Trigger, VmConfig};
+
+use crate::boot::Images;
+use crate::counters::{Counter, Counters};
+use crate::devices::{Devices, Target};
+use crate::gic::Gic;
+use crate::{Kernel, set_bits};
+use power::Power;
+
+/// What has signalled the VMM.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Notifications {
+    pub alarm: bool,
+    pub console: bool,
+    pub peers: u32,
+    pub passthrough: u32,
+}
+
+/// What the caller of [`Vm::handle_exit`] has to do with the vCPU.
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resume {
+    /// Let it go on where it stopped. A reply does that at no extra cost.
+    Reply,
+    /// Nothing: it has been resumed already, or is to stay stopped.
+    Handled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Vcpu {
+    Off,
+    Running,
+    /// Asleep until an interrupt or a deadline.
+    Parked {
+        until: u64,
+    },
+    /// Stopped until a device's bridge has answered.
+    Held(Target),
+}
+
+pub struct Vm<'a, K> {
+    pub kernel: K,
+    config: &'a VmConfig,
+    images: Images<'a>,
+    devices: Devices<'a>,
+    gic: Gic,
+    vcpus: [Vcpu; MAX_VCPUS],
+    power: Power,
+    /// The deadline that the timer PD has from us.
+    alarm: u64,
+    counters: Counters,
+}
+
+impl<'a, K: Kernel> Vm<'a, K> {
+    pub fn start(
+        kernel: K,
+        config: &'a VmConfig,
+        images: Images<'a>,
+        devices: Devices<'a>,
+    ) -> Self {
+        let mut vm = Self {
+            kernel,
+            config,
+            images,
+            devices,
+            gic: Gic::new(config.vcpus, config.lines()),
+            vcpus: [Vcpu::Off; MAX_VCPUS],
+            power: Power::Off,
+            alarm: u64::MAX,
+            counters: Counters::default(),
+        };
+        if let Some(seconds) = vm.kernel.wall_clock() {
+            vm.devices.set_wall_clock(seconds, &vm.kernel);
+        }
+        vm.boot();
+        vm
+    }
+
+    pub fn handle_notifications(&mut self, notifications: Notifications) {
+        let Notifications { alarm, console, peers, passthrough } = notifications;
+        if peers != 0 {
+            self.devices.poll(peers, &mut self.kernel);
+        }
+        if !self.config.served.is_empty() {
+            set_bits(peers).for_each(|peer| self.gic.pulse(Line::Peer(peer)));
+        }
+        for index in set_bits(passthrough) {
+            let trigger = self.config.passthrough_interrupts[index];
+            match trigger {
+                Trigger::Level => self.gic.forward(0, Line::Passthrough(index, trigger)),
+                Trigger::Edge => {
+                    self.gic.pulse(Line::Passthrough(index, trigger));
+                    self.kernel.unmask_passthrough(index);
+                }
+            }
+        }
+        if alarm {
+            self.alarm = u64::MAX;
+            self.devices.tick(&mut self.kernel);
+        }
+        if console {
+            self.serve_console();
+        }
+        self.finish_stopping();
+        self.gic.set_levels(self.devices.levels());
+        self.settle();
+    }
+
+    fn serve_console(&mut self) {
+        if self.power == Power::Off {
+            self.devices.reset_uarts(&mut self.kernel);
+        }
+        if core::iter::from_fn(|| self.devices.next_request())
+            .take(console_wire::Ring::CAPACITY as usize)
+            .filter(|&request| request == event::REQUEST_COUNTERS)
+            .count()
+            != 0
+        {
+            let line = format_args!("{}{}", event::COUNTERS, self.counters);
+            self.devices.log(line, &mut self.kernel);
+        }
+    }
+
+    /// Ends every event: delivers interrupts, wakes the vCPUs that are due, and arms the alarm.
+    fn settle(&mut self) {
+        let mut deadline = self.devices.deadline(&self.kernel);
+        for vcpu in 0..self.config.vcpus {
+            if self.vcpus[vcpu] == Vcpu::Off {
+                continue;
+            }
+            let injected = self.gic.deliver(vcpu, |slot, irq| self.kernel.inject(vcpu, slot, irq));
+            self.counters.add(Counter::Interrupts, injected);
+            match self.vcpus[vcpu] {
+                Vcpu::Parked { until } if injected == 0 && until > self.kernel.now() => {
+                    deadline = deadline.min(until);
+                }
+                Vcpu::Held(target) if self.devices.is_waiting(target) => {}
+                Vcpu::Parked { .. } | Vcpu::Held(_) => {
+                    self.vcpus[vcpu] = Vcpu::Running;
+                    self.kernel.resume(vcpu);
+                }
+                Vcpu::Off | Vcpu::Running => {}
+            }
+        }
+        // An alarm that is too early costs one wake-up; moving it would cost a call each time.
+        if deadline < self.alarm {
+            self.alarm = deadline;
+            self.counters.add(Counter::Alarms, 1);
+            self.kernel.set_alarm(deadline);
+        }
+    }
+}
