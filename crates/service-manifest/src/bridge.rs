@@ -1,0 +1,96 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Argv;
+
+pub const BRIDGE_MANIFEST: &str = "/etc/trestle/bridge.json";
+
+/// One virtio device that a service VM serves. The bridge's manifest is a list of these.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Device {
+    /// Names the link and its log lines, such as `guest.0`.
+    pub label: String,
+    /// The guest-physical address of the window's first byte.
+    pub window_base: u64,
+    pub window_size: u64,
+    /// The most entries in each queue.
+    pub queue_sizes: Vec<u16>,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Kind {
+    Block(Block),
+    Net(Net),
+    Custom(Custom),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Block {
+    pub image: PathBuf,
+    /// Never guessed from the contents, which the guest controls.
+    pub format: ImageFormat,
+    /// A missing image is created at this size, and a smaller one grown to it.
+    pub size: Option<u64>,
+    pub read_only: bool,
+    /// Caps each request, so that a full queue fits in the guest's bounce pool.
+    pub request_limit: Option<RequestLimit>,
+    pub backend: BlockBackend,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ImageFormat {
+    Raw,
+    Qcow2,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RequestLimit {
+    pub segments: u32,
+    pub segment_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum BlockBackend {
+    TrestleBlock,
+    QemuStorageDaemon,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Net {
+    /// The tap to create.
+    pub tap: String,
+    /// The Linux bridge that it joins.
+    pub bridge: String,
+    pub mac: Mac,
+    pub backend: NetBackend,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Mac {
+    Fixed([u8; 6]),
+    /// A hash of the device's label and of this file, which tells one board from another.
+    Derived {
+        board_identity: Option<PathBuf>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NetBackend {
+    TrestleNet,
+    VhostNet,
+}
+
+/// Any other vhost-user daemon.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Custom {
+    /// `{socket}` in an argument stands for the path at which the daemon must listen.
+    pub command: Argv,
+    /// What the daemon adds to that path, as some number their sockets.
+    pub socket_suffix: String,
+    /// How much config space to fetch from the daemon.
+    pub config_len: u32,
+}

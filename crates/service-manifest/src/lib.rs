@@ -1,0 +1,11 @@
+//! What the plan tells the programs inside a built-in VM. Each manifest is a JSON file.
+#![forbid(unsafe_code)]
+
+mod bridge;
+mod init;
+
+pub use bridge::*;
+pub use init::*;
+
+/// A program and its arguments. No shell sees them.
+pub type Argv = Vec<String>;
