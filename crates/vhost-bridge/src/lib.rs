@@ -1,1 +1,20 @@
-//! The bridge.
+//! Makes a backend match the session that a guest's VMM publishes on a link.
+//!
+//! The bridge only sets things up: kicks and calls go straight between a [`Port`] and the
+//! backend. The front is untrusted, and a backend may die or hang at any moment.
+
+mod backend;
+mod kind;
+mod memory;
+mod peer;
+mod port;
+mod process;
+mod reconcile;
+mod retry;
+mod settings;
+mod signals;
+mod sys;
+
+pub use port::{LocalFront, LocalPort, ModulePort, Port};
+pub use reconcile::serve;
+pub use settings::Settings;

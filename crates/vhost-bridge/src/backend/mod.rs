@@ -1,0 +1,88 @@
+//! What serves a device's rings: a vhost-user daemon, or the kernel.
+
+mod daemon;
+mod requests;
+mod vhost_net;
+mod watchdog;
+
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use sel4_virt_sys::{CONFIG_BYTES, Ring};
+use service_manifest::Device;
+use vhost::{VhostBackend, VringConfigData};
+
+pub use daemon::{Daemon, Launch};
+pub use vhost_net::VhostNet;
+
+use crate::Settings;
+use crate::memory::Memory;
+use crate::signals::Signal;
+
+pub type Config = [u8; CONFIG_BYTES];
+
+/// A backend that has shaken hands. Once it is dropped, it no longer touches the window.
+pub trait Backend {
+    fn features(&self) -> u64;
+
+    fn read_config(&mut self) -> Result<Config>;
+
+    /// Ignores a write that lies outside the backend's config space.
+    fn write_config(&mut self, offset: u32, bytes: &[u8]) -> Result<()>;
+
+    fn start(&mut self, features: u64, memory: &Memory) -> Result<()>;
+
+    fn start_ring(&mut self, queue: &Queue, memory: &Memory) -> Result<()>;
+
+    fn stop_ring(&mut self, index: usize) -> Result<()>;
+
+    /// Descriptors that become readable when [`poll`](Self::poll) has something to say.
+    fn watched(&self) -> Vec<RawFd>;
+
+    /// Fails if the backend has gone. True if its config space has changed.
+    fn poll(&mut self) -> Result<bool>;
+}
+
+/// What a backend is started for.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub device: &'a Device,
+    pub settings: &'a Settings,
+    pub memory: &'a Memory,
+}
+
+impl Site<'_> {
+    pub fn socket(&self) -> PathBuf {
+        self.settings.run_directory.join(format!("{}.sock", self.device.label))
+    }
+}
+
+/// A ring that has been checked.
+pub struct Queue<'a> {
+    pub index: usize,
+    pub ring: Ring,
+    pub size: u16,
+    /// The first available entry to serve.
+    pub base: u16,
+    pub signal: &'a Signal,
+}
+
+impl Queue<'_> {
+    /// Backends start a ring when they get its kick, so that comes last.
+    fn describe(&self, backend: &impl VhostBackend, address: impl Fn(u64) -> u64) -> Result<()> {
+        let addresses = VringConfigData {
+            queue_max_size: self.size,
+            queue_size: self.size,
+            desc_table_addr: address(self.ring.descriptors),
+            avail_ring_addr: address(self.ring.available),
+            used_ring_addr: address(self.ring.used),
+            ..VringConfigData::default()
+        };
+        backend.set_vring_num(self.index, self.size).context("SET_VRING_NUM")?;
+        backend.set_vring_base(self.index, self.base).context("SET_VRING_BASE")?;
+        backend.set_vring_addr(self.index, &addresses).context("SET_VRING_ADDR")?;
+        backend.set_vring_call(self.index, &self.signal.call).context("SET_VRING_CALL")?;
+        backend.set_vring_kick(self.index, &self.signal.kick).context("SET_VRING_KICK")
+    }
+}

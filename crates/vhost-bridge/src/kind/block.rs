@@ -1,0 +1,112 @@
+//! Disks.
+
+use std::path::{self, Path};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use service_manifest::{Block, BlockBackend, ImageFormat};
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_CONFIG_WCE, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
+};
+
+use super::{Kind, image};
+use crate::backend::{Backend, Config, Daemon, Launch, Site};
+
+/// The config space up to the write-zeroes fields. Older daemons refuse to give more.
+const CONFIG_LEN: u32 = 60;
+const SIZE_MAX_OFFSET: usize = 8;
+const SEG_MAX_OFFSET: usize = 12;
+
+impl Kind for Block {
+    fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
+        // QEMU's tools would take the start of a relative path for a protocol or an option.
+        let path = path::absolute(&self.image)?;
+        image::prepare(self, &path, site).with_context(|| format!("image {}", path.display()))?;
+        let command = match self.backend {
+            BlockBackend::TrestleBlock => trestle_block(self, &path, site)?,
+            BlockBackend::QemuStorageDaemon => qemu_storage_daemon(self, &path, site)?,
+        };
+        let launch =
+            Launch { command, input: Stdio::null(), socket: site.socket(), config_len: CONFIG_LEN };
+        Daemon::launch(launch, site.settings)
+    }
+
+    fn features(&self, backend: u64) -> u64 {
+        // With CONFIG_WCE, Linux believes a daemon that reports no cache, and never flushes.
+        let mut features = backend & !(1 << VIRTIO_BLK_F_CONFIG_WCE);
+        if (self.backend, self.format) == (BlockBackend::QemuStorageDaemon, ImageFormat::Raw) {
+            // It would leave unwritten extents in an image that was found fully allocated.
+            features &= !(1 << VIRTIO_BLK_F_WRITE_ZEROES);
+        }
+        if self.request_limit.is_some() {
+            features |= 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX;
+        }
+        features
+    }
+
+    fn patch_config(&self, config: &mut Config) {
+        let Some(limit) = self.request_limit else { return };
+        let (words, _) = config.as_chunks_mut();
+        for (offset, cap) in
+            [(SIZE_MAX_OFFSET, limit.segment_bytes), (SEG_MAX_OFFSET, limit.segments)]
+        {
+            let own = u32::from_le_bytes(words[offset / 4]);
+            words[offset / 4] = if own == 0 { cap } else { own.min(cap) }.to_le_bytes();
+        }
+    }
+
+    /// The only writable field is the cache mode, which is not the guest's to choose.
+    fn has_writable_config(&self) -> bool {
+        false
+    }
+
+    fn completes_in_order(&self) -> bool {
+        self.backend == BlockBackend::TrestleBlock
+    }
+}
+
+fn trestle_block(block: &Block, image: &Path, site: Site) -> Result<Command> {
+    ensure!(block.format == ImageFormat::Raw, "trestle-block serves only raw images");
+    let mut command = Command::new(site.settings.program_directory.join("trestle-block"));
+    command.arg("--socket").arg(site.socket()).arg("--image").arg(image);
+    command.arg("--queues").arg(site.device.queue_sizes.len().to_string());
+    command.args(block.read_only.then_some("--read-only"));
+    Ok(command)
+}
+
+/// Options are JSON, so that no character in a path means anything.
+fn qemu_storage_daemon(block: &Block, image: &Path, site: Site) -> Result<Command> {
+    let socket = site.socket();
+    // A process's exit waits for its native I/O, which is what a reset relies on.
+    let has_native_aio = Path::new("/proc/sys/fs/aio-max-nr").exists();
+    let mut disk = json!({
+        "node-name": "disk",
+        "driver": image::format_name(block.format),
+        "read-only": block.read_only,
+        "cache": { "direct": true },
+        "file": {
+            "driver": "file",
+            "filename": image.to_str().context("the image's path is not UTF-8")?,
+            "aio": if has_native_aio { "native" } else { "io_uring" },
+            "cache": { "direct": true },
+        },
+    });
+    if block.format == ImageFormat::Qcow2 {
+        disk["backing"] = json!(null);
+    }
+    // A write that allocates also changes metadata, which would otherwise wait in memory.
+    let overwrites = block.format == ImageFormat::Raw && image::is_fully_allocated(image)?;
+    let export = json!({
+        "type": "vhost-user-blk",
+        "id": "export",
+        "node-name": "disk",
+        "addr": { "type": "unix", "path": socket.to_str().context("the socket's path is not UTF-8")? },
+        "writable": !block.read_only,
+        "writethrough": !overwrites,
+        "num-queues": site.device.queue_sizes.len(),
+    });
+    let mut command = Command::new("qemu-storage-daemon");
+    command.arg("--blockdev").arg(disk.to_string()).arg("--export").arg(export.to_string());
+    Ok(command)
+}

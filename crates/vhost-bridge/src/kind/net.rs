@@ -1,0 +1,148 @@
+//! Network interfaces.
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use sel4_virt_sys::feature;
+use service_manifest::{Mac, Net, NetBackend};
+use sha2::{Digest, Sha256};
+use virtio_bindings::virtio_net::{
+    VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
+    VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6,
+    VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF,
+};
+
+use super::{Kind, tap};
+use crate::backend::{Backend, Config, Daemon, Launch, Site, VhostNet};
+use crate::sys;
+
+/// What the tap does, given the header.
+const OFFLOADS: u64 = 1 << VIRTIO_NET_F_CSUM
+    | 1 << VIRTIO_NET_F_HOST_TSO4
+    | 1 << VIRTIO_NET_F_HOST_TSO6
+    | 1 << VIRTIO_NET_F_HOST_ECN
+    | 1 << VIRTIO_NET_F_GUEST_CSUM
+    | 1 << VIRTIO_NET_F_GUEST_TSO4
+    | 1 << VIRTIO_NET_F_GUEST_TSO6
+    | 1 << VIRTIO_NET_F_GUEST_ECN;
+/// Any other bit needs a control queue, a config field or a setting of the tap.
+const ALLOWED: u64 = OFFLOADS
+    | 1 << VIRTIO_NET_F_MRG_RXBUF
+    | feature::INDIRECT_DESC
+    | feature::EVENT_IDX
+    | feature::VERSION_1;
+
+const MULTICAST: u8 = 1;
+const LOCALLY_ADMINISTERED: u8 = 2;
+
+pub struct Nic<'a> {
+    net: &'a Net,
+    mac: [u8; 6],
+    /// Kept across backends, so that the Linux bridge never sees the port go.
+    tap: Option<File>,
+}
+
+impl<'a> Nic<'a> {
+    pub fn new(net: &'a Net) -> Self {
+        Self { net, mac: [0; 6], tap: None }
+    }
+}
+
+impl Kind for Nic<'_> {
+    fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
+        let Net { tap: name, bridge, mac, backend } = self.net;
+        let tap = match &mut self.tap {
+            Some(tap) => tap,
+            empty => {
+                self.mac = address(mac, &site.device.label)?;
+                empty.insert(tap::create(name, bridge).with_context(|| format!("tap {name}"))?)
+            }
+        };
+        let tap = tap.try_clone()?;
+        match backend {
+            NetBackend::VhostNet => VhostNet::open(tap, site.memory),
+            NetBackend::TrestleNet => {
+                let socket = site.socket();
+                let mut command = Command::new(site.settings.program_directory.join("trestle-net"));
+                command.arg("--socket").arg(&socket);
+                let launch = Launch { command, input: tap.into(), socket, config_len: 0 };
+                Daemon::launch(launch, site.settings)
+            }
+        }
+    }
+
+    fn features(&self, backend: u64) -> u64 {
+        // vhost-net passes the header through unread, and so claims none of these.
+        let implied = if self.net.backend == NetBackend::VhostNet { OFFLOADS } else { 0 };
+        backend & ALLOWED | implied | 1 << VIRTIO_NET_F_MAC
+    }
+
+    fn patch_config(&self, config: &mut Config) {
+        config[..self.mac.len()].copy_from_slice(&self.mac);
+    }
+
+    fn accept(&self, features: u64) -> Result<()> {
+        let tap = self.tap.as_ref().context("it has no tap")?;
+        sys::set_tap_offload(tap, tap_offloads(features)).context("cannot set the tap's offloads")
+    }
+
+    fn completes_in_order(&self) -> bool {
+        true
+    }
+}
+
+/// What the tap may leave for the guest to finish. It refuses a flag without those it depends on.
+fn tap_offloads(features: u64) -> u32 {
+    let flag = |bit: u32, flag| if features & 1 << bit != 0 { flag } else { 0 };
+    let segmentation = flag(VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4)
+        | flag(VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6);
+    let ecn = if segmentation == 0 { 0 } else { flag(VIRTIO_NET_F_GUEST_ECN, libc::TUN_F_TSO_ECN) };
+    flag(VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM | segmentation | ecn)
+}
+
+fn address(mac: &Mac, label: &str) -> Result<[u8; 6]> {
+    let identity = match mac {
+        Mac::Fixed(address) => return Ok(*address),
+        Mac::Derived { board_identity: None } => Vec::new(),
+        Mac::Derived { board_identity: Some(path) } => fs::read(path)
+            .with_context(|| format!("cannot derive a MAC address from {}", path.display()))?,
+    };
+    let hash =
+        Sha256::new().chain_update(label).chain_update([0]).chain_update(identity).finalize();
+    let mut address: [u8; 6] = std::array::from_fn(|index| hash[index]);
+    address[0] = address[0] & !MULTICAST | LOCALLY_ADMINISTERED;
+    Ok(address)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn derived(label: &str, identity: &str) -> [u8; 6] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, identity).unwrap();
+        address(&Mac::Derived { board_identity: Some(file.path().into()) }, label).unwrap()
+    }
+
+    #[test]
+    fn derived_addresses_are_local_unicast() {
+        for index in 0..32 {
+            assert_eq!(derived(&format!("guest.{index}"), "board")[0] & 3, LOCALLY_ADMINISTERED);
+        }
+    }
+
+    #[test]
+    fn a_derived_address_depends_only_on_label_and_board() {
+        assert_eq!(derived("a", "one"), derived("a", "one"));
+        assert_ne!(derived("a", "one"), derived("b", "one"));
+        assert_ne!(derived("a", "one"), derived("a", "two"));
+    }
+
+    #[test]
+    fn offloads_that_lack_a_prerequisite_stay_off() {
+        assert_eq!(tap_offloads(1 << VIRTIO_NET_F_GUEST_TSO4), 0);
+        let features = 1 << VIRTIO_NET_F_GUEST_CSUM | 1 << VIRTIO_NET_F_GUEST_ECN;
+        assert_eq!(tap_offloads(features), libc::TUN_F_CSUM);
+    }
+}

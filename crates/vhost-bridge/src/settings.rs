@@ -1,0 +1,27 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// What depends on the machine that the bridge runs on, not on the device.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Holds the backends' sockets. It is created if missing.
+    pub run_directory: PathBuf,
+    /// Holds `trestle-block` and `trestle-net`. If empty, they are looked up in `PATH`.
+    pub program_directory: PathBuf,
+    /// How long a backend may take to listen, or to answer.
+    pub reply_deadline: Duration,
+    /// How long a backend has between SIGTERM and SIGKILL.
+    pub exit_deadline: Duration,
+}
+
+impl Default for Settings {
+    /// Long enough for a busy emulated board, and well short of the VMM's own deadline.
+    fn default() -> Self {
+        Self {
+            run_directory: "/run/trestle".into(),
+            program_directory: PathBuf::new(),
+            reply_deadline: Duration::from_secs(30),
+            exit_deadline: Duration::from_secs(10),
+        }
+    }
+}
