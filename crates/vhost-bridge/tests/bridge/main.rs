@@ -1,0 +1,8 @@
+//! A real front, link and bridge, against qemu-storage-daemon and against scripted backends.
+
+mod images;
+mod net;
+mod protocol;
+mod recovery;
+mod storage_daemon;
+mod support;

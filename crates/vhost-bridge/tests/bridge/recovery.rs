@@ -1,0 +1,132 @@
+//! Backends that die, hang or never start.
+
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use sel4_virt_sys::feature;
+use service_manifest::{Block, BlockBackend, ImageFormat, Kind};
+use tempfile::TempDir;
+use vhost::vhost_user::message::FrontendReq::{self, *};
+use virtio_mmio_front::register as reg;
+
+use crate::support::fake::{self, Fake, PROTOCOL_FEATURES, custom, stand_in};
+use crate::support::{MIB, PATIENCE, Rig, disk, scratch};
+
+const SHORT_DEADLINE: Duration = Duration::from_secs(1);
+
+fn in_order_disk(directory: &TempDir) -> Kind {
+    let disk = disk(&directory.path().join("disk"), ImageFormat::Raw, MIB);
+    Kind::Block(Block { backend: BlockBackend::TrestleBlock, ..disk })
+}
+
+fn mute_at(request: FrontendReq, deadline: Duration) -> (Rig, Fake) {
+    let mut rig = Rig::new();
+    let fake = Fake::listen(&rig);
+    fake.state().mute_at = Some(request);
+    rig.serve(stand_in(0), deadline);
+    (rig, fake)
+}
+
+#[test]
+fn a_backend_that_cannot_start_fails_the_device() {
+    for command in [&["/nonexistent"][..], &["false"], &[]] {
+        let mut rig = Rig::serving(custom(command, 0));
+        rig.reset();
+        rig.expect_failure();
+    }
+}
+
+#[test]
+fn a_backend_that_never_listens_fails_the_device() {
+    let mut rig = Rig::new();
+    rig.serve(custom(&["sleep", "600"], 0), SHORT_DEADLINE);
+    rig.expect_failure();
+}
+
+#[test]
+fn a_mute_backend_fails_the_device() {
+    mute_at(GET_FEATURES, SHORT_DEADLINE).0.expect_failure();
+}
+
+#[test]
+fn a_missing_acknowledgement_fails_the_device() {
+    mute_at(SET_BACKEND_REQ_FD, SHORT_DEADLINE).0.expect_failure();
+}
+
+#[test]
+fn a_mute_backend_stalls_no_other_device() {
+    let (mute, _fake) = mute_at(GET_FEATURES, 10 * PATIENCE);
+    fake::device().0.start();
+    assert!(mute.link.front_end().read().is_err());
+}
+
+#[test]
+fn a_reset_tries_a_failed_backend_again() {
+    let (mut rig, fake) = mute_at(GET_FEATURES, SHORT_DEADLINE);
+    rig.expect_failure();
+    fake.state().mute_at = None;
+    rig.start();
+}
+
+#[test]
+fn a_backend_that_ignores_sigterm_is_killed_before_a_reset_completes() {
+    let directory = scratch();
+    let mut rig =
+        Rig::serving(Kind::Block(disk(&directory.path().join("d"), ImageFormat::Raw, MIB)));
+    rig.start();
+    let (backend, _) = rig.backend();
+    kill(backend, Signal::SIGSTOP).unwrap();
+    rig.reset();
+    assert!(kill(backend, None).is_err());
+}
+
+#[test]
+fn a_reconnect_repeats_the_handshake_with_the_protocol_features_bit() {
+    let (mut rig, fake) = fake::device();
+    rig.start();
+    let first = fake.requests();
+    fake.hang_up();
+    rig.expect_interrupt(reg::USED_BUFFER);
+    assert_eq!(fake.requests(), first);
+    assert_eq!(fake.body::<u64>(SET_FEATURES), feature::VERSION_1 | PROTOCOL_FEATURES);
+}
+
+#[test]
+fn an_in_order_backend_resumes_at_the_used_index() {
+    let directory = scratch();
+    let (mut rig, fake) = fake::device_with(in_order_disk(&directory), |_| {});
+    rig.start();
+    rig.set_indices(9, 5);
+    fake.hang_up();
+    rig.expect_interrupt(reg::USED_BUFFER);
+    assert_eq!(fake.body::<[u32; 2]>(SET_VRING_BASE), [0, 5]);
+}
+
+#[test]
+fn any_other_backend_lost_with_requests_outstanding_fails_the_device() {
+    let (mut rig, fake) = fake::device();
+    rig.start();
+    rig.set_indices(9, 5);
+    fake.hang_up();
+    rig.expect_failure();
+}
+
+#[test]
+fn a_new_bridge_resumes_a_running_session() {
+    let directory = scratch();
+    let (mut rig, fake) = fake::device_with(in_order_disk(&directory), |_| {});
+    rig.start();
+    rig.set_indices(9, 5);
+    rig.serve(in_order_disk(&directory), PATIENCE);
+    rig.expect_interrupt(reg::USED_BUFFER);
+    assert_eq!(fake.body::<[u32; 2]>(SET_VRING_BASE), [0, 5]);
+}
+
+#[test]
+fn a_new_bridge_does_not_guess_at_outstanding_requests() {
+    let (mut rig, _fake) = fake::device();
+    rig.start();
+    rig.set_indices(9, 5);
+    rig.serve(stand_in(8), PATIENCE);
+    rig.expect_failure();
+}

@@ -1,0 +1,5 @@
+pub mod driver;
+pub mod fake;
+mod rig;
+
+pub use rig::*;
