@@ -1,1 +1,24 @@
-//! The backends.
+//! Trestle's own vhost-user backends. They run in a service VM and trust nothing in the window.
+//!
+//! A [`Device`] works on [`Ring`]s and knows nothing of sockets; [`serve`] connects one to a front
+//! end. Requests complete in ring order, so the used index is all that a successor needs in order
+//! to resume after a crash.
+
+mod block;
+mod buffers;
+mod daemon;
+mod device;
+mod net;
+mod ring;
+
+pub use block::{Block, Image};
+pub use daemon::serve;
+pub use device::{Device, Progress};
+pub use net::Net;
+pub use ring::{MAX_QUEUE_SIZE, Ring};
+
+/// Like `eprintln!`, but a closed log is no reason to stop serving.
+fn log(message: std::fmt::Arguments) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+}

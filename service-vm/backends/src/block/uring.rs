@@ -1,0 +1,174 @@
+//! Asynchronous I/O on one file, behind a safe interface.
+
+#![expect(unsafe_code, reason = "the kernel uses a submission's memory after the call returns")]
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+
+use io_uring::types::{Fixed, FsyncFlags};
+use io_uring::{IoUring, opcode, squeue};
+use libc::iovec;
+use vm_memory::GuestMemoryMmap;
+
+use super::request::Direction;
+use crate::buffers::{Buffers, MAX_SEGMENTS};
+
+const FILE: Fixed = Fixed(0);
+const SUBMISSIONS: u32 = 256;
+
+/// Names the request that an operation belongs to.
+#[derive(Clone, Copy)]
+pub struct Tag {
+    pub queue: u16,
+    pub slot: u16,
+}
+
+pub struct Uring {
+    ring: IoUring,
+    /// The segments of operations that the kernel has not yet seen. It never grows, so never moves.
+    segments: Vec<iovec>,
+    /// Every mapping that an unfinished operation may touch.
+    mappings: Vec<Arc<GuestMemoryMmap>>,
+    unfinished: usize,
+}
+
+// SAFETY: the pointers are into `mappings`, which any thread may use.
+unsafe impl Send for Uring {}
+
+impl Uring {
+    /// The caller keeps at most `depth` operations unfinished.
+    pub fn new(file: &File, depth: u32) -> io::Result<Self> {
+        // Cooperative: a completion need not interrupt the worker, which is never long in user mode.
+        let ring = IoUring::builder()
+            .setup_coop_taskrun()
+            .setup_submit_all()
+            .setup_cqsize(depth.max(SUBMISSIONS))
+            .build(SUBMISSIONS)?;
+        ring.submitter().register_files(&[file.as_raw_fd()])?;
+        let segments = Vec::with_capacity(4 * MAX_SEGMENTS);
+        Ok(Self { ring, segments, mappings: Vec::new(), unfinished: 0 })
+    }
+
+    /// Moves `data`, a range of `buffers`, from or to `offset` in the file.
+    pub fn transfer(
+        &mut self,
+        tag: Tag,
+        direction: Direction,
+        (buffers, data): (&Buffers, Range<usize>),
+        offset: u64,
+        sync: bool,
+    ) -> io::Result<()> {
+        self.make_room(buffers.segment_count())?;
+        if !self.mappings.iter().any(|mapping| Arc::ptr_eq(mapping, buffers.memory())) {
+            self.mappings.push(buffers.memory().clone());
+        }
+        let first = self.segments.len();
+        self.segments.extend(buffers.segments(data).take(MAX_SEGMENTS));
+        let segments = &self.segments[first..];
+        let count = u32::try_from(segments.len()).map_err(io::Error::other)?;
+        let flags = if sync { libc::RWF_DSYNC } else { 0 };
+        let entry = match direction {
+            Direction::Read => {
+                opcode::Readv::new(FILE, segments.as_ptr(), count).offset(offset).build()
+            }
+            Direction::Write => opcode::Writev::new(FILE, segments.as_ptr(), count)
+                .offset(offset)
+                .rw_flags(flags)
+                .build(),
+        };
+        self.push(tag, entry)
+    }
+
+    pub fn sync_data(&mut self, tag: Tag) -> io::Result<()> {
+        self.make_room(0)?;
+        self.push(tag, opcode::Fsync::new(FILE).flags(FsyncFlags::DATASYNC).build())
+    }
+
+    /// Makes a range read as zeroes, and with `unmap` also frees its blocks.
+    pub fn erase(&mut self, tag: Tag, range: &Range<u64>, unmap: bool) -> io::Result<()> {
+        self.make_room(0)?;
+        let mode = if unmap { libc::FALLOC_FL_PUNCH_HOLE } else { libc::FALLOC_FL_ZERO_RANGE };
+        let entry = opcode::Fallocate::new(FILE, range.end - range.start)
+            .offset(range.start)
+            .mode(mode | libc::FALLOC_FL_KEEP_SIZE);
+        self.push(tag, entry.build())
+    }
+
+    fn make_room(&mut self, segments: usize) -> io::Result<()> {
+        let spare = self.segments.capacity() - self.segments.len();
+        if segments > spare || self.ring.submission().is_full() {
+            self.submit()?;
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, tag: Tag, entry: squeue::Entry) -> io::Result<()> {
+        let entry = entry.user_data(u64::from(tag.queue) << 16 | u64::from(tag.slot));
+        // SAFETY: an entry points only to `segments`, which stay put until the kernel has copied
+        // them, and through those into `mappings`, which stay until nothing is unfinished.
+        unsafe { self.ring.submission().push(&entry) }.map_err(io::Error::other)?;
+        self.unfinished += 1;
+        Ok(())
+    }
+
+    /// Hands the kernel everything that is queued. Makes no system call if nothing is.
+    pub fn submit(&mut self) -> io::Result<()> {
+        while !self.ring.submission().is_empty() {
+            self.enter(0)?;
+        }
+        self.segments.clear();
+        Ok(())
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.unfinished > 0
+    }
+
+    /// Sleeps until there is likely to be a completion.
+    pub fn wait(&mut self) -> io::Result<()> {
+        self.submit()?;
+        self.enter(1)
+    }
+
+    fn enter(&self, completions: usize) -> io::Result<()> {
+        use io::ErrorKind::{Interrupted, WouldBlock};
+        match self.ring.submit_and_wait(completions) {
+            Err(error) if !matches!(error.kind(), Interrupted | WouldBlock) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn next_completion(&mut self) -> Option<(Tag, io::Result<usize>)> {
+        let entry = self.ring.completion().next()?;
+        self.unfinished -= 1;
+        if self.unfinished == 0 {
+            self.mappings.clear();
+        }
+        let [slot_low, slot_high, queue_low, queue_high, ..] = entry.user_data().to_le_bytes();
+        let tag = Tag {
+            queue: u16::from_le_bytes([queue_low, queue_high]),
+            slot: u16::from_le_bytes([slot_low, slot_high]),
+        };
+        let result = entry.result();
+        Some((tag, usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))))
+    }
+}
+
+impl AsRawFd for Uring {
+    fn as_raw_fd(&self) -> RawFd {
+        self.ring.as_raw_fd()
+    }
+}
+
+impl Drop for Uring {
+    fn drop(&mut self) {
+        while self.is_busy() && self.wait().is_ok() {
+            while self.next_completion().is_some() {}
+        }
+        // Whatever could not be waited for may still be using them.
+        self.mappings.drain(..).for_each(std::mem::forget);
+    }
+}
