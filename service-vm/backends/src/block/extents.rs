@@ -70,3 +70,53 @@ impl Extents {
         self.erasures_ended += 1;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_write_that_overlapped_an_erasure_in_time_is_not_recorded() {
+        let mut extents = Extents::default();
+        let before = extents.epoch();
+        extents.begin_erasure(&(0..8));
+        let during = extents.epoch();
+        extents.record_write(0..8, during);
+        extents.end_erasure();
+        extents.record_write(0..8, before);
+        extents.record_write(0..8, during);
+        assert!(!extents.covers(&(0..1)));
+    }
+
+    #[test]
+    fn scattered_writes_take_bounded_memory() {
+        let mut extents = Extents::default();
+        (0..MAX_RANGES as u64 + 9).for_each(|index| extents.insert(2 * index..2 * index + 1));
+        assert_eq!(extents.ranges.len(), MAX_RANGES);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_set_agrees_with_a_bitmap(steps: Vec<(bool, u8, u8)>) {
+            let (mut extents, mut bitmap) = (Extents::default(), 0u64);
+            for (writes, start, len) in steps {
+                let (start, len) = (u64::from(start % 48), u64::from(len % 16 + 1));
+                let (range, bits) = (start..start + len, ((1 << len) - 1) << start);
+                prop_assert_eq!(extents.covers(&range), bitmap & bits == bits);
+                if writes {
+                    extents.record_write(range, extents.epoch());
+                    bitmap |= bits;
+                } else {
+                    extents.begin_erasure(&range);
+                    extents.end_erasure();
+                    bitmap &= !bits;
+                }
+            }
+        }
+    }
+}

@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use rustix::fs::{Advice, AtFlags, SeekFrom, StatxFlags, fadvise, seek, statx};
@@ -14,6 +16,10 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 
 use super::SECTOR;
 use super::extents::Extents;
+
+/// A killed predecessor keeps its lock until the kernel has wound up its I/O.
+const LOCK_WAIT: Duration = Duration::from_secs(2);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 pub struct Image {
     pub(super) file: File,
@@ -38,11 +44,7 @@ impl Image {
             .custom_flags(libc::O_DIRECT)
             .open(path)
             .context("cannot open it for direct I/O")?;
-        match if read_only { file.try_lock_shared() } else { file.try_lock() } {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => bail!("another process is using it"),
-            Err(TryLockError::Error(error)) => return Err(error).context("cannot lock it"),
-        }
+        lock(&file, read_only)?;
 
         let status = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)?;
         let overwrites_in_place = status.stx_dio_offset_align != 0;
@@ -71,6 +73,17 @@ impl Image {
     /// Whether a direct write to these bytes would need a sync to outlive the service VM.
     pub fn write_needs_sync(&self, range: &Range<u64>) -> bool {
         !(self.overwrites_in_place && self.written.covers(range))
+    }
+}
+
+fn lock(file: &File, shared: bool) -> anyhow::Result<()> {
+    let start = Instant::now();
+    loop {
+        match if shared { file.try_lock_shared() } else { file.try_lock() } {
+            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_WAIT => sleep(LOCK_RETRY),
+            Err(TryLockError::WouldBlock) => bail!("another process is using it"),
+            result => return result.context("cannot lock it"),
+        }
     }
 }
 

@@ -48,6 +48,10 @@ impl Block {
         Ok(Self { disk: Disk { image, uring }, queue_count, queues })
     }
 
+    pub fn image(&self) -> &Image {
+        &self.disk.image
+    }
+
     /// Moves requests on by what the kernel has finished.
     fn reap(&mut self) -> io::Result<()> {
         while let Some((Tag { queue, slot }, result)) = self.disk.uring.next_completion() {

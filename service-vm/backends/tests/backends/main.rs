@@ -1,0 +1,6 @@
+mod block;
+mod daemon;
+mod durability;
+mod hostile;
+mod net;
+mod rigs;
