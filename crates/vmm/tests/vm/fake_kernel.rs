@@ -1,0 +1,156 @@
+//! A kernel that records what it is asked, with the list registers of a virtual CPU interface.
+
+use std::collections::BTreeMap;
+
+use vm_config::MAX_VCPUS;
+use vmm::gic::SLOTS;
+use vmm::{Clock, Frame, Injection, Kernel, Signals, SystemRegister};
+
+pub const TICKS_PER_SECOND: u64 = 1_000_000;
+/// No priority mask admits this.
+const LOWEST_PRIORITY: u8 = 31;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Listed {
+    pub interrupt: Injection,
+    pub is_active: bool,
+}
+
+pub struct Vcpu {
+    pub frame: Frame,
+    pub system: BTreeMap<SystemRegister, u64>,
+    pub is_running: bool,
+    pub timer_is_masked: bool,
+    pub slots: [Option<Listed>; SLOTS],
+}
+
+impl Vcpu {
+    pub fn pc(&self) -> u64 {
+        self.frame.0[Frame::PC]
+    }
+
+    pub fn x(&self, register: usize) -> u64 {
+        self.frame.0[Frame::x(register)]
+    }
+
+    /// Reads `GICC_IAR`: makes the most urgent pending interrupt active.
+    pub fn acknowledge(&mut self) -> Option<u16> {
+        let listed = self.slots.iter_mut().flatten();
+        let pending = listed.filter(|it| !it.is_active && it.interrupt.priority < LOWEST_PRIORITY);
+        let taken = pending.min_by_key(|it| it.interrupt.priority)?;
+        taken.is_active = true;
+        Some(taken.interrupt.id)
+    }
+
+    pub fn slot_of(&self, id: u16) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.is_some_and(|it| it.interrupt.id == id))
+    }
+}
+
+pub struct FakeKernel {
+    pub vcpus: [Vcpu; MAX_VCPUS],
+    pub now: u64,
+    pub alarm: Option<u64>,
+    /// The address of everything that was loaded.
+    pub loads: Vec<u64>,
+    pub woken_peers: Vec<usize>,
+    pub unmasked_passthrough: Vec<usize>,
+}
+
+impl FakeKernel {
+    pub fn new() -> Self {
+        let vcpu = |_| Vcpu {
+            frame: Frame::ZERO,
+            system: BTreeMap::new(),
+            is_running: false,
+            timer_is_masked: false,
+            slots: [None; SLOTS],
+        };
+        Self {
+            vcpus: std::array::from_fn(vcpu),
+            now: 0,
+            alarm: None,
+            loads: Vec::new(),
+            woken_peers: Vec::new(),
+            unmasked_passthrough: Vec::new(),
+        }
+    }
+}
+
+impl Clock for FakeKernel {
+    fn now(&self) -> u64 {
+        self.now
+    }
+
+    fn ticks_per_second(&self) -> u64 {
+        TICKS_PER_SECOND
+    }
+}
+
+impl Signals for FakeKernel {
+    fn wake_peer(&mut self, peer: usize) {
+        self.woken_peers.push(peer);
+    }
+
+    fn wake_console(&mut self) {}
+}
+
+impl Kernel for FakeKernel {
+    fn read_registers(&mut self, vcpu: usize, registers: &mut [u64]) {
+        registers.copy_from_slice(&self.vcpus[vcpu].frame.0[..registers.len()]);
+    }
+
+    fn write_registers(&mut self, vcpu: usize, registers: &[u64], run: bool) {
+        self.vcpus[vcpu].frame.0[..registers.len()].copy_from_slice(registers);
+        self.vcpus[vcpu].is_running |= run;
+    }
+
+    fn resume(&mut self, vcpu: usize) {
+        self.vcpus[vcpu].is_running = true;
+    }
+
+    fn suspend(&mut self, vcpu: usize) {
+        self.vcpus[vcpu].is_running = false;
+    }
+
+    fn read_system_register(&mut self, vcpu: usize, register: SystemRegister) -> u64 {
+        self.vcpus[vcpu].system.get(&register).copied().unwrap_or(0)
+    }
+
+    fn write_system_register(&mut self, vcpu: usize, register: SystemRegister, value: u64) {
+        self.vcpus[vcpu].system.insert(register, value);
+    }
+
+    fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool {
+        let slots = &mut self.vcpus[vcpu].slots;
+        if slots[slot].is_some_and(|listed| listed.is_active) {
+            return false;
+        }
+        slots[slot] = Some(Listed { interrupt, is_active: false });
+        true
+    }
+
+    fn unmask_timer(&mut self, vcpu: usize) {
+        self.vcpus[vcpu].timer_is_masked = false;
+    }
+
+    fn unmask_passthrough(&mut self, index: usize) {
+        self.unmasked_passthrough.push(index);
+    }
+
+    fn set_alarm(&mut self, deadline: u64) {
+        self.alarm = Some(deadline);
+    }
+
+    fn wall_clock(&mut self) -> Option<u64> {
+        None
+    }
+
+    fn fresh_seed(&mut self) -> Option<[u8; 32]> {
+        None
+    }
+
+    fn load(&mut self, address: u64, _bytes: &[u8]) {
+        self.loads.push(address);
+    }
+}

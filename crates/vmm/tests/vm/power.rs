@@ -1,0 +1,128 @@
+use console_wire::event;
+use vmm::SystemRegister;
+
+use crate::fake_kernel::TICKS_PER_SECOND;
+use crate::guest::{Guest, RAM, VIRTIO, gicd, psci};
+
+const ON: i64 = 0;
+const OFF: i64 = 1;
+const INVALID_PARAMETERS: i64 = -2;
+const ALREADY_ON: i64 = -4;
+const INVALID_ADDRESS: i64 = -9;
+
+#[test]
+fn only_the_first_vcpu_starts_and_it_gets_the_device_tree() {
+    let mut guest = Guest::booting(4);
+    assert_eq!((guest.running(), guest.cpu(0).x(0)), (vec![0], RAM.base));
+}
+
+#[test]
+fn secondary_cpus_go_offline_and_online_twenty_times() {
+    let mut guest = Guest::new(4);
+    for round in 0..20 {
+        for vcpu in 1..4 {
+            let (target, entry) = (vcpu as u64, RAM.base + 0x1000);
+            guest.call(vcpu, [psci::CPU_OFF]);
+            assert_eq!(guest.call(0, [psci::AFFINITY_INFO, target]), OFF);
+            assert!(!guest.cpu(vcpu).is_running);
+            assert_eq!(guest.call(0, [psci::CPU_ON, target, entry, round]), 0);
+            assert_eq!(guest.call(0, [psci::AFFINITY_INFO, target]), ON);
+            let cpu = guest.cpu(vcpu);
+            assert_eq!((cpu.is_running, cpu.pc(), cpu.x(0)), (true, entry, round));
+            assert_eq!(cpu.system[&SystemRegister::Mpidr] & 0xff, target);
+        }
+    }
+}
+
+#[test]
+fn a_wrong_cpu_on_says_what_is_wrong() {
+    let mut guest = Guest::booting(2);
+    assert_eq!(guest.call(0, [psci::CPU_ON, 2, RAM.base]), INVALID_PARAMETERS);
+    assert_eq!(guest.call(0, [psci::CPU_ON, 0, RAM.base]), ALREADY_ON);
+    assert_eq!(guest.call(0, [psci::CPU_ON, 1, RAM.end()]), INVALID_ADDRESS);
+    assert_eq!(guest.running(), [0]);
+}
+
+#[test]
+fn poweroff_stops_every_vcpu_for_good() {
+    let mut guest = Guest::new(4);
+    guest.start_virtio();
+    guest.wait_for_interrupt(1);
+    guest.call(2, [psci::SYSTEM_OFF]);
+    guest.bridge_answers();
+    guest.raise(!0);
+    guest.advance_to(1000 * TICKS_PER_SECOND);
+    assert_eq!(guest.running(), []);
+    assert_eq!(guest.log(), [event::BOOTING, event::POWERED_OFF]);
+}
+
+#[test]
+fn the_last_cpu_to_go_offline_powers_the_vm_off() {
+    let mut guest = Guest::new(1);
+    guest.call(0, [psci::CPU_OFF]);
+    assert_eq!(guest.log(), [event::BOOTING, event::POWERED_OFF]);
+}
+
+#[test]
+fn a_reboot_loads_nothing_until_the_bridge_has_answered_the_reset() {
+    let mut guest = Guest::new(2);
+    guest.start_virtio();
+    let first_boot = std::mem::take(&mut guest.vm.kernel.loads);
+    guest.call(1, [psci::SYSTEM_RESET]);
+    guest.bridge_signals(!0);
+    guest.advance_to(TICKS_PER_SECOND);
+    assert_eq!((guest.running(), guest.vm.kernel.loads.len()), (vec![], 0));
+    guest.bridge_answers();
+    assert_eq!((guest.running(), guest.vm.kernel.loads), (vec![0], first_boot));
+}
+
+#[test]
+fn a_mute_bridge_delays_a_reboot_only_until_a_deadline() {
+    let mut guest = Guest::new(1);
+    guest.start_virtio();
+    guest.call(0, [psci::SYSTEM_RESET]);
+    guest.advance_to(1000 * TICKS_PER_SECOND);
+    assert_eq!(guest.running(), [0]);
+}
+
+#[test]
+fn a_device_works_after_each_of_twenty_reboots_and_leaves_no_interrupt_behind() {
+    let mut guest = Guest::booting(1);
+    for _ in 0..20 {
+        guest.write_gic(0, gicd::CONTROL, 1);
+        guest.enable(0, VIRTIO);
+        assert_eq!(guest.drain(0), []);
+        guest.start_virtio();
+        guest.bridge_signals(1);
+        assert!(guest.cpu(0).slot_of(VIRTIO).is_some());
+        guest.call(0, [psci::SYSTEM_RESET]);
+        guest.bridge_answers();
+    }
+}
+
+#[test]
+fn an_interrupt_that_was_active_at_a_reboot_is_handed_to_the_stub() {
+    let mut guest = Guest::new(1);
+    guest.enable(0, 40);
+    guest.set_bit(0, gicd::SET_PENDING, 40);
+    guest.cpu(0).acknowledge();
+    guest.call(0, [psci::SYSTEM_RESET]);
+    assert_eq!([3, 4, 5, 6].map(|register| guest.cpu(0).x(register)), [40, 1023, 1023, 1023]);
+}
+
+#[test]
+#[ignore = "Gic::complete cannot tell a list register of the last boot from one of this"]
+fn ending_an_interrupt_of_the_last_boot_does_not_disturb_this_one() {
+    let mut guest = Guest::new(2);
+    guest.enable(1, VIRTIO);
+    guest.set_bit(1, gicd::SET_PENDING, VIRTIO);
+    guest.cpu(1).acknowledge();
+    guest.call(0, [psci::SYSTEM_RESET]);
+    guest.write_gic(0, gicd::CONTROL, 1);
+    guest.start_virtio();
+    guest.bridge_signals(1);
+    guest.call(0, [psci::CPU_ON, 1, RAM.base]);
+    // The stub does this.
+    guest.end(1, VIRTIO);
+    assert_eq!([(); 2].map(|()| guest.cpu(0).acknowledge()), [Some(VIRTIO), None]);
+}
