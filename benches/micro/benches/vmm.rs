@@ -1,0 +1,81 @@
+//! The VMM's share of an exit, without the kernel's.
+
+use std::hint::black_box;
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use vm_config::{Line, Trigger};
+use vmm::exit::{Access, Trap};
+use vmm::gic::{Gic, SLOTS};
+
+const GICD_CONTROL: usize = 0;
+const GICD_SET_ENABLE: usize = 0x100;
+const GICD_SEND_SGI: usize = 0xf00;
+
+fn exits(criterion: &mut Criterion) {
+    const STR_W1: u32 = 0x9381_0047;
+    const LDRSH_X0: u32 = 0x9360_8007;
+    const WFI: u32 = 0x0600_0000;
+    let mut group = criterion.benchmark_group("exit");
+    group.bench_function("decode-store", |bencher| {
+        bencher.iter(|| Access::decode(black_box(STR_W1)).map(|it| it.truncate(black_box(!0))));
+    });
+    group.bench_function("decode-load", |bencher| {
+        bencher.iter(|| Access::decode(black_box(LDRSH_X0)).map(|it| it.extend(black_box(0x8000))));
+    });
+    group.bench_function("decode-trap", |bencher| bencher.iter(|| Trap::decode(black_box(WFI))));
+}
+
+fn edges() -> impl Iterator<Item = Line> {
+    (0..32).map(|index| Line::Passthrough(index, Trigger::Edge))
+}
+
+/// One vCPU, with every line enabled.
+fn enabled_gic() -> Gic {
+    let mut gic = Gic::new(1, edges());
+    gic.write(0, GICD_CONTROL, 4, 1);
+    (0..4).for_each(|word| gic.write(0, GICD_SET_ENABLE + 4 * word, 4, !0));
+    gic
+}
+
+fn deliver(gic: &mut Gic) -> u64 {
+    black_box(gic).deliver(0, |slot, interrupt| black_box((slot, interrupt, true)).2)
+}
+
+/// Delivers and ends one interrupt.
+fn take(gic: &mut Gic) {
+    assert_eq!(deliver(gic), 1);
+    gic.complete(0, 0);
+}
+
+fn vgic(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("vgic");
+    let mut bench = |name: &str, step: fn(&mut Gic)| {
+        let mut gic = enabled_gic();
+        group.bench_function(name, |bencher| bencher.iter(|| step(&mut gic)));
+    };
+    bench("nothing-pending", |gic| assert_eq!(deliver(gic), 0));
+    bench("tick", |gic| {
+        gic.forward(0, Line::Timer);
+        take(gic);
+    });
+    bench("sgi", |gic| {
+        const TO_SELF: u64 = 2 << 24;
+        gic.write(0, GICD_SEND_SGI, 4, black_box(TO_SELF));
+        take(gic);
+    });
+    bench("level-raised-and-withdrawn", |gic| {
+        gic.set_levels(Line::Virtio(0).bit());
+        assert_eq!(deliver(gic), 1);
+        let fallen = gic.set_levels(0);
+        gic.withdraw(0, fallen, |_, _| true);
+    });
+    bench("32-edges", |gic| {
+        edges().for_each(|line| gic.pulse(line));
+        while deliver(gic) > 0 {
+            (0..SLOTS).for_each(|slot| _ = gic.complete(0, slot));
+        }
+    });
+}
+
+criterion_group!(benches, exits, vgic);
+criterion_main!(benches);
