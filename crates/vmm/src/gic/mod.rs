@@ -49,6 +49,8 @@ pub struct Gic {
     routes: [u128; MAX_VCPUS],
     priorities: [[u8; INTERRUPT_LINES]; MAX_VCPUS],
     slots: [[Option<u8>; SLOTS]; MAX_VCPUS],
+    /// The slots whose interrupts belong to an earlier boot.
+    stale: [[bool; SLOTS]; MAX_VCPUS],
 }
 
 impl Gic {
@@ -73,13 +75,15 @@ impl Gic {
             routes: [if vcpus == 1 { !0 } else { PRIVATE }; MAX_VCPUS],
             priorities: [[0; INTERRUPT_LINES]; MAX_VCPUS],
             slots: [[None; SLOTS]; MAX_VCPUS],
+            stale: [[false; SLOTS]; MAX_VCPUS],
         }
     }
 
     /// Returns to the power-on state. List registers that are still in use stay so, but no longer
     /// hold back their lines.
     pub fn reset(&mut self) {
-        *self = Self { slots: self.slots, ..Self::blank(self.vcpus, self.edge_triggered) };
+        let stale = self.slots.map(|slots| slots.map(|line| line.is_some()));
+        *self = Self { slots: self.slots, stale, ..Self::blank(self.vcpus, self.edge_triggered) };
     }
 
     pub fn pulse(&mut self, line: Line) {
@@ -147,13 +151,22 @@ impl Gic {
     /// The guest has ended the interrupt in `slot`. Returns its number if it was forwarded, and
     /// so has hardware to unmask.
     pub fn complete(&mut self, vcpu: usize, slot: usize) -> Option<u8> {
-        let line = self.slots[vcpu].get_mut(slot)?.take()?;
-        let was_forwarded = self.listed.of(vcpu) & self.forwarded.of(vcpu) & 1 << line != 0;
-        self.listed.set(vcpu, 1 << line, false);
+        let line = self.free(vcpu, slot)?;
+        let was_forwarded = self.forwarded.of(vcpu) & 1 << line != 0;
         if was_forwarded {
             self.forwarded.set(vcpu, 1 << line, false);
         }
         was_forwarded.then_some(line)
+    }
+
+    /// Returns the line that `slot` held in this boot, if any.
+    fn free(&mut self, vcpu: usize, slot: usize) -> Option<u8> {
+        let line = self.slots[vcpu].get_mut(slot)?.take()?;
+        if core::mem::take(&mut self.stale[vcpu][slot]) {
+            return None;
+        }
+        self.listed.set(vcpu, 1 << line, false);
+        Some(line)
     }
 
     /// Takes `lines` back out of the vCPU's list registers, where the kernel allows.
@@ -171,9 +184,8 @@ impl Gic {
             if let Some(line) = self.slots[vcpu][slot]
                 && lines >> line & 1 != 0
                 && inject(slot, Injection { id, priority: 31, group1: false })
+                && self.free(vcpu, slot).is_some()
             {
-                self.slots[vcpu][slot] = None;
-                self.listed.set(vcpu, 1 << line, false);
                 // A shared edge that may not have been taken must reach some other vCPU.
                 self.latched.set(vcpu, self.edge_triggered & !PRIVATE & 1 << line, true);
             }

@@ -111,7 +111,6 @@ fn an_interrupt_that_was_active_at_a_reboot_is_handed_to_the_stub() {
 }
 
 #[test]
-#[ignore = "Gic::complete cannot tell a list register of the last boot from one of this"]
 fn ending_an_interrupt_of_the_last_boot_does_not_disturb_this_one() {
     let mut guest = Guest::new(2);
     guest.enable(1, VIRTIO);
