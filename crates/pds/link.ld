@@ -6,6 +6,6 @@ SECTIONS {
     .text : { *(.text .text.*) }
     .rodata ALIGN(4096) : { *(.rodata .rodata.*) }
     .data ALIGN(4096) : { *(.got .data .data.*) }
-    .bss : { *(.bss .bss.*) }
+    .bss ALIGN(4096) : { *(.bss .bss.*) }
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr) }
 }

@@ -53,6 +53,10 @@ impl<'a> Mux<'a> {
         }
     }
 
+    pub fn start_framing(&mut self) {
+        self.encoder = Some(Encoder::default());
+    }
+
     pub fn wants_to_receive(&self) -> bool {
         self.stalled.is_none()
     }
@@ -93,7 +97,7 @@ impl<'a> Mux<'a> {
     fn next_input(&mut self, serial: &mut impl Serial) -> Option<(StreamId, u8)> {
         loop {
             match self.decoder.decode(serial.receive()?) {
-                Some(Decoded::Hello) => self.encoder = Some(Encoder::default()),
+                Some(Decoded::Hello) => self.start_framing(),
                 Some(Decoded::Data(id, byte)) if self.encoder.is_some() => return Some((id, byte)),
                 Some(Decoded::Data(_, key) | Decoded::Unframed(key)) => {
                     match (core::mem::take(&mut self.switch_key_down), key) {

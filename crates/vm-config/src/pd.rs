@@ -114,6 +114,8 @@ pub struct ConsoleSetup {
     pub ports: Vec<String>,
     pub vms: u8,
     pub attached: u8,
+    /// The host tool is known to be listening, so there is no need to wait for its greeting.
+    pub starts_framed: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -44,7 +44,10 @@ impl Console {
     fn new() -> Self {
         let (labels, setup) = pds::start::<ConsoleSetup>();
         let ports = setup.ports.into_iter().zip((0..).map(mapped::port)).collect();
-        let mux = Mux::new(ports, setup.vms, setup.attached);
+        let mut mux = Mux::new(ports, setup.vms, setup.attached);
+        if setup.starts_framed {
+            mux.start_framing();
+        }
         let mut console = Self { labels, uart: Driver::new(setup.uart), mux };
         console.notified(1 << channel::INTERRUPT);
         console

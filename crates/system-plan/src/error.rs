@@ -1,0 +1,50 @@
+//! Errors that point at a line of the system file.
+
+use std::fmt;
+use std::ops::Range;
+
+use toml::Spanned;
+
+#[derive(Debug)]
+pub struct Error(String);
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A system file's name and text.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+impl Source {
+    pub fn error(&self, span: Option<Range<usize>>, message: impl fmt::Display) -> Error {
+        let Some(before) = span.and_then(|span| self.text.get(..span.start)) else {
+            return Error(format!("{}: {message}", self.name));
+        };
+        let index = before.matches('\n').count();
+        let line: String = self.text.lines().nth(index).unwrap_or("").chars().take(200).collect();
+        Error(format!("{}:{}: {message}\n    {}", self.name, index + 1, line.trim()))
+    }
+
+    pub fn at<T>(&self, value: &Spanned<T>, message: impl fmt::Display) -> Error {
+        self.error(Some(value.span()), message)
+    }
+}
+
+/// Suggests the likeliest of `known`, or else lists them.
+pub(crate) fn choices<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let known: Vec<&str> = known.into_iter().collect();
+    let likeness = |name: &&&str| strsim::jaro(&wrong.to_lowercase(), name);
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(best) if likeness(&best) > 0.8 => format!("did you mean `{best}`?"),
+        Some(_) => format!("the choices are `{}`", known.join("`, `")),
+        None => "there are none".into(),
+    }
+}

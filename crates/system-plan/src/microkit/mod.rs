@@ -1,0 +1,296 @@
+//! The plan in Microkit's terms.
+
+mod description;
+
+pub use description::*;
+use serde::Serialize;
+use vm_config::pd::{self, Entropy, Invocations, Rtc, Uart, address, channel};
+use vm_config::{DeviceMap, PAGE, Range, Trigger};
+
+use crate::placement::LARGE_PAGE;
+use crate::{Access, Plan};
+
+// A PD can call only one of higher priority. All vCPUs share a priority and take turns.
+const TIMER_PRIORITY: u8 = 254;
+const CONSOLE_PRIORITY: u8 = 190;
+const SERVICE_VMM_PRIORITY: u8 = 201;
+const GUEST_VMM_PRIORITY: u8 = 200;
+const VCPU_PRIORITY: u8 = 100;
+const TIME_SLICE_MICROSECONDS: u32 = 5000;
+
+pub const PROGRAMS: [&str; 3] = ["console-pd", "timer-pd", "vmm-pd"];
+
+/// A file in the folder that the Microkit tool searches.
+#[derive(Clone, Debug)]
+pub struct ImageFile {
+    pub name: String,
+    pub len: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct VmImages {
+    pub kernel: ImageFile,
+    pub initrd: ImageFile,
+}
+
+struct Builder<'a> {
+    plan: &'a Plan,
+    invocations: Invocations,
+    description: Description,
+}
+
+impl Plan {
+    pub fn microkit(
+        &self,
+        images: &[VmImages],
+        invocations: Invocations,
+        access: Access,
+    ) -> Description {
+        let mut builder = Builder { plan: self, invocations, description: Description::default() };
+        builder.add_console(access);
+        builder.add_timer();
+        images.iter().enumerate().for_each(|(vm, images)| builder.add_vmm(vm, images, access));
+        builder.description
+    }
+
+    /// The console's ports: the VMs, then the timer PD.
+    pub fn port_names(&self) -> Vec<String> {
+        (0..self.vms.len()).map(|vm| self.name(vm)).chain(["timer"]).map(String::from).collect()
+    }
+}
+
+impl Builder<'_> {
+    fn vmm_name(&self, vm: usize) -> String {
+        format!("vmm-{}", self.plan.name(vm))
+    }
+
+    /// Maps `region`, and declares it if this is its first use.
+    fn map(&mut self, region: Region, address: u64, permissions: Permissions) -> Map {
+        let regions = &mut self.description.regions;
+        let index =
+            regions.iter().position(|known| known.name == region.name).unwrap_or_else(|| {
+                regions.push(region);
+                regions.len() - 1
+            });
+        Map { region: index, address, permissions }
+    }
+
+    fn map_port(&mut self, port: usize, address: u64) -> Map {
+        self.map(
+            Region::memory(format!("port-{port}"), address::PORT_SIZE),
+            address,
+            Permissions::Write,
+        )
+    }
+
+    fn map_registers(&mut self, physical: u64, permissions: Permissions) -> Map {
+        let page = physical / PAGE * PAGE;
+        self.map(
+            Region::device(Range { base: page, size: PAGE }),
+            address::physical(page),
+            permissions,
+        )
+    }
+
+    fn new_pd(
+        &mut self,
+        name: &str,
+        program: &'static str,
+        priority: u8,
+        setup: impl Serialize,
+    ) -> Pd {
+        let file = format!("{name}.setup");
+        let setup = pd::Setup { invocations: self.invocations, program: setup };
+        let bytes = postcard::to_allocvec(&setup).expect("setups are plain data");
+        self.description.files.push((file.clone(), bytes));
+        let setup =
+            self.map(Region::file(&file, address::SETUP_SIZE), address::SETUP, Permissions::Read);
+        Pd {
+            name: name.into(),
+            program,
+            priority,
+            core: 0,
+            maps: vec![setup],
+            irqs: vec![],
+            vm: None,
+        }
+    }
+
+    fn connect_console(&mut self, pd: &mut Pd, port: usize) {
+        pd.maps.push(self.map_port(port, address::port(0)));
+        let ends = [(pd.name.clone(), channel::CONSOLE), ("console".into(), port)];
+        self.description.channels.push(Channel { ends, first_calls: false });
+    }
+
+    fn add_console(&mut self, access: Access) {
+        let (plan, console) = (self.plan, &self.plan.board.console);
+        let port_number = |index: usize| u8::try_from(index).expect("a system has few VMs");
+        let setup = pd::ConsoleSetup {
+            uart: console.uart,
+            ports: plan.port_names(),
+            vms: port_number(plan.vms.len()),
+            attached: port_number(plan.first_guest()),
+            starts_framed: access == Access::Open,
+        };
+        let ports = setup.ports.len();
+        let mut pd = self.new_pd("console", "console-pd", CONSOLE_PRIORITY, setup);
+        let Uart::Pl011 { address: uart } = console.uart;
+        pd.maps.push(self.map_registers(uart, Permissions::Write));
+        pd.maps.extend((0..ports).map(|port| self.map_port(port, address::port(port))));
+        pd.irqs.push(Irq {
+            number: console.interrupt,
+            trigger: Trigger::Level,
+            channel: channel::INTERRUPT,
+        });
+        self.description.pds.push(pd);
+    }
+
+    fn add_timer(&mut self) {
+        let timer = &self.plan.board.timer;
+        let setup = pd::TimerSetup { alarm: timer.alarm, rtc: timer.rtc, entropy: timer.entropy };
+        let mut pd = self.new_pd("timer", "timer-pd", TIMER_PRIORITY, setup);
+        self.connect_console(&mut pd, self.plan.vms.len());
+        if let Some(Rtc::Pl031 { address }) = timer.rtc {
+            pd.maps.push(self.map_registers(address, Permissions::Read));
+        }
+        if let Some(Entropy::DeviceTree { address: base, size }) = timer.entropy {
+            let region = Region::memory("firmware-tree".into(), size).at(base);
+            pd.maps.push(self.map(region, address::physical(base), Permissions::Read));
+        }
+        pd.irqs.push(Irq {
+            number: timer.interrupt,
+            trigger: Trigger::Level,
+            channel: channel::INTERRUPT,
+        });
+        self.description.pds.push(pd);
+    }
+
+    fn add_vmm(&mut self, index: usize, images: &VmImages, access: Access) {
+        let (vm, planned) = (&self.plan.system.vms[index], &self.plan.vms[index]);
+        let setup = pd::VmmSetup {
+            vm: self.plan.vm_config(index, access),
+            kernel_len: images.kernel.len,
+            initrd_len: images.initrd.len,
+        };
+        let priority = if vm.is_service { SERVICE_VMM_PRIORITY } else { GUEST_VMM_PRIORITY };
+        let mut pd = self.new_pd(&self.vmm_name(index), "vmm-pd", priority, setup);
+        pd.core = *vm.core.get_ref();
+        self.connect_console(&mut pd, index);
+        let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), index)];
+        self.description.channels.push(Channel { ends, first_calls: true });
+
+        for (file, address) in
+            [(&images.kernel, address::KERNEL), (&images.initrd, address::INITRD)]
+        {
+            if file.len != 0 {
+                let region =
+                    Region::file(&file.name, (file.len as u64).next_multiple_of(LARGE_PAGE));
+                pd.maps.push(self.map(region, address, Permissions::Read));
+            }
+        }
+        pd.maps.push(self.map(self.ram(index), address::RAM, Permissions::Write));
+        for device in 0..vm.devices.len() {
+            pd.maps.push(self.map(
+                self.registers(index, device),
+                address::registers(device),
+                Permissions::Write,
+            ));
+            pd.maps.push(self.map(
+                self.link(index, device),
+                address::link(device),
+                Permissions::Write,
+            ));
+        }
+        for (number, &(guest, device)) in planned.served.iter().enumerate() {
+            pd.maps.push(self.map(
+                self.link(guest, device),
+                address::served_link(number),
+                Permissions::Read,
+            ));
+        }
+        pd.irqs.extend(planned.interrupts.iter().enumerate().map(|(number, irq)| Irq {
+            number: irq.number,
+            trigger: irq.trigger,
+            channel: channel::passthrough(number),
+        }));
+        for (number, &guest) in planned.peers.iter().enumerate().filter(|_| vm.is_service) {
+            let theirs = self.plan.vms[guest].peers.iter().position(|&peer| peer == index);
+            let theirs = channel::peer(theirs.expect("peers know each other"));
+            let ends = [(pd.name.clone(), channel::peer(number)), (self.vmm_name(guest), theirs)];
+            self.description.channels.push(Channel { ends, first_calls: false });
+        }
+        pd.vm = Some(Vm {
+            name: self.plan.name(index).into(),
+            priority: VCPU_PRIORITY,
+            budget: TIME_SLICE_MICROSECONDS,
+            period: TIME_SLICE_MICROSECONDS,
+            vcpus: vm.vcpus,
+            maps: self.stage_two(index),
+        });
+        self.description.pds.push(pd);
+    }
+
+    /// All that the VM itself can address.
+    fn stage_two(&mut self, index: usize) -> Vec<Map> {
+        let plan = self.plan;
+        let (planned, config) = (&plan.vms[index], &plan.vms[index].config);
+        let gic =
+            Range { base: plan.board.virtual_cpu_interface, size: DeviceMap::CPU_INTERFACE_SIZE };
+        let mut maps = vec![
+            self.map(self.ram(index), config.ram.base, Permissions::WriteExecute),
+            self.map(Region::device(gic), config.map.cpu_interface(), Permissions::Write),
+        ];
+        for (device, virtio) in config.virtio.iter().enumerate() {
+            maps.push(self.map(
+                self.registers(index, device),
+                config.map.virtio(device),
+                Permissions::Read,
+            ));
+            maps.extend(
+                virtio.pool.map(|pool| {
+                    self.map(self.window(index, device), pool.base, Permissions::Write)
+                }),
+            );
+        }
+        let mut shared = Vec::new();
+        for (number, &(guest, device)) in planned.served.iter().enumerate() {
+            let window = self.window(guest, device);
+            shared.push(self.map(
+                self.link(guest, device),
+                config.map.link(number),
+                Permissions::Write,
+            ));
+            shared.push(self.map(window, config.served[number].window.base, Permissions::Write));
+        }
+        for &pages in plan.hardware(index).flat_map(|device| &device.pages) {
+            shared.push(self.map(Region::device(pages), pages.base, Permissions::Write));
+        }
+        // Devices may share a window or a page.
+        shared.sort_by_key(|map| map.address);
+        shared.dedup_by_key(|map| map.address);
+        maps.extend(shared);
+        maps
+    }
+
+    fn ram(&self, vm: usize) -> Region {
+        let ram = self.plan.vms[vm].ram;
+        Region::memory(format!("ram-{}", self.plan.name(vm)), ram.size).at(ram.base)
+    }
+
+    fn window(&self, guest: usize, device: usize) -> Region {
+        self.plan.vms[guest].pools.get(device).map_or(self.ram(guest), |pool| {
+            Region::memory(format!("window-{}.{device}", self.plan.name(guest)), pool.size)
+                .at(pool.base)
+        })
+    }
+
+    fn link(&self, guest: usize, device: usize) -> Region {
+        Region::memory(format!("link-{}.{device}", self.plan.name(guest)), PAGE)
+    }
+
+    /// Uncached, because that is how the guest's driver maps it.
+    fn registers(&self, guest: usize, device: usize) -> Region {
+        let name = format!("registers-{}.{device}", self.plan.name(guest));
+        Region { cached: false, ..Region::memory(name, PAGE) }
+    }
+}

@@ -1,0 +1,250 @@
+//! What goes inside each built-in VM.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use service_manifest::{self as manifest, Argv, BlockBackend, Init, Kind, Mac, NetBackend};
+use vm_config::VmConfig;
+
+use crate::Plan;
+use crate::system::{DeviceKind, Disk, SharedMemory};
+
+const DATA: &str = "/data";
+const BRIDGE: &str = "br0";
+const DHCP_SCRIPT: &str = "/etc/trestle/dhcp-event";
+const DHCP_SERVER_CONFIG: &str = "/etc/trestle/udhcpd.conf";
+/// A panic ends in a warm reset, which tells it from a reboot.
+const BUILT_IN_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1 reboot=panic_warm";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hypervisor {
+    Sel4,
+    Kvm,
+}
+
+impl std::fmt::Display for Hypervisor {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Sel4 => "seL4",
+            Self::Kvm => "KVM",
+        })
+    }
+}
+
+/// Who may use the serial line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The user's own emulator: every built-in VM has a shell and an agent.
+    Open,
+    /// An image to hand on: only VMs with `shell = true` do.
+    AsDeclared,
+}
+
+/// Trestle's programs for the inside of a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Program {
+    Bridge,
+    Net,
+    Block,
+    Module,
+}
+
+impl Program {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Bridge => "/usr/bin/vhost-bridge",
+            Self::Net => "/usr/bin/trestle-net",
+            Self::Block => "/usr/bin/trestle-block",
+            Self::Module => "/usr/lib/modules/sel4-virt.ko",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Software {
+    pub packages: BTreeSet<String>,
+    pub programs: BTreeSet<Program>,
+    /// By path. Those that start with `#!` are executable.
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub init: Init,
+}
+
+fn argv<const N: usize>(words: [&str; N]) -> Argv {
+    words.map(String::from).into()
+}
+
+impl Software {
+    /// A VM with BusyBox and no devices.
+    pub fn bare(hostname: &str) -> Self {
+        let mut software = Self::default();
+        software.init.hostname = hostname.into();
+        software.packages.insert("busybox".into());
+        software.write("/etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534::/:\n");
+        software.write("/etc/group", "root:x:0:\nnogroup:x:65534:\n");
+        software.write("/etc/hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"));
+        software.write(DHCP_SCRIPT, include_str!("../../../images/rootfs/dhcp-event"));
+        software.init.setup.push(argv(["ip", "link", "set", "lo", "up"]));
+        software
+    }
+
+    pub fn write(&mut self, path: &str, contents: impl Into<Vec<u8>>) {
+        self.files.insert(path.into(), contents.into());
+    }
+
+    fn ask_for_address(&mut self, interface: &str) {
+        let retries = ["-T", "1", "-t", "5", "-A", "5"];
+        let client = argv(["udhcpc", "-f", "-i", interface, "-s", DHCP_SCRIPT]);
+        self.init.daemons.push([client, argv(retries)].concat());
+        self.init.awaited.push(format!("/run/lease-{interface}"));
+    }
+
+    /// Without an uplink nobody else would, so the service VM hands out addresses.
+    fn serve_addresses(&mut self, subnet: usize) {
+        let net = format!("192.168.{}", 100 + subnet);
+        let range = format!("start {net}.10\nend {net}.250\noption subnet 255.255.255.0\n");
+        self.write(
+            DHCP_SERVER_CONFIG,
+            format!("interface {BRIDGE}\nlease_file /run/leases\n{range}"),
+        );
+        self.init.setup.push(argv(["ip", "address", "add", &format!("{net}.1/24"), "dev", BRIDGE]));
+        // Nothing else is on this network, so there is no need to wait for ARP replies.
+        self.init.daemons.push(argv(["udhcpd", "-f", "-a", "1", DHCP_SERVER_CONFIG]));
+    }
+}
+
+impl Disk {
+    /// The folder of all images, from the root of the data partition.
+    pub const FOLDER: &str = "disks";
+}
+
+impl Plan {
+    fn is_open(&self, vm: usize, access: Access) -> bool {
+        let vm = &self.system.vms[vm];
+        vm.own.is_none() && (vm.shell || access == Access::Open)
+    }
+
+    /// All that a VM's VMM is told about it.
+    pub fn vm_config(&self, index: usize, access: Access) -> VmConfig {
+        let vm = &self.system.vms[index];
+        let cmdline = match (&vm.own, &vm.cmdline) {
+            (Some(_), Some(cmdline)) => cmdline.clone(),
+            (Some(_), None) => "console=ttyAMA0".into(),
+            (None, Some(more)) => format!("{BUILT_IN_CMDLINE} {more}"),
+            (None, None) => BUILT_IN_CMDLINE.into(),
+        };
+        VmConfig {
+            cmdline,
+            has_agent: self.is_open(index, access),
+            ..self.vms[index].config.clone()
+        }
+    }
+
+    /// None for a guest with its own kernel.
+    pub fn software(&self, index: usize, access: Access) -> Option<Software> {
+        let vm = Some(&self.system.vms[index]).filter(|vm| vm.own.is_none())?;
+        let mut software = Software::bare(self.name(index));
+        software.packages.extend(vm.packages.iter().cloned());
+        software.init.shell = self.is_open(index, access);
+        software.init.agent = software.init.shell.then(|| "/dev/ttyAMA1".into());
+        if vm.is_service {
+            self.add_service(index, &mut software);
+        } else {
+            let virtual_nics =
+                vm.devices.iter().filter(|device| matches!(device.kind, DeviceKind::Net(_)));
+            let real_nics = self.hardware(index).filter(|device| device.interface.is_some());
+            (0..virtual_nics.count() + real_nics.count())
+                .for_each(|number| software.ask_for_address(&format!("eth{number}")));
+        }
+        Some(software)
+    }
+
+    fn add_service(&self, index: usize, software: &mut Software) {
+        if let Some(disk) = self.hardware(index).find_map(|device| device.disk.as_deref()) {
+            software.init.setup.push(argv(["mount", "-t", "ext4", "-o", "noatime", disk, DATA]));
+            software.init.mounts.push(DATA.into());
+        }
+        software.init.setup.push(argv(["ip", "link", "add", BRIDGE, "type", "bridge"]));
+        software.init.setup.push(argv(["ip", "link", "set", BRIDGE, "up"]));
+        match self.uplink(index) {
+            Some(nic) => {
+                software.init.setup.push(argv(["ip", "link", "set", nic, "master", BRIDGE, "up"]));
+                software.ask_for_address(BRIDGE);
+            }
+            None => software.serve_addresses(index),
+        }
+
+        let devices = self.served_devices(index);
+        for device in &devices {
+            match &device.kind {
+                Kind::Block(block) if block.backend == BlockBackend::TrestleBlock => {
+                    software.programs.insert(Program::Block);
+                }
+                Kind::Block(_) => _ = software.packages.insert("qemu-utils".into()),
+                Kind::Net(net) if net.backend == NetBackend::TrestleNet => {
+                    software.programs.insert(Program::Net);
+                }
+                Kind::Net(_) | Kind::Custom(_) => {}
+            }
+        }
+        if !devices.is_empty() {
+            software.programs.extend([Program::Module, Program::Bridge]);
+            let json = serde_json::to_vec(&devices).expect("manifests are plain data");
+            software.write(manifest::BRIDGE_MANIFEST, json);
+            software.init.setup.push(argv(["insmod", Program::Module.path()]));
+            software.init.daemons.insert(0, argv([Program::Bridge.path()]));
+        }
+    }
+
+    fn uplink(&self, service: usize) -> Option<&str> {
+        self.hardware(service).find_map(|device| device.interface.as_deref())
+    }
+
+    /// The bridge's manifest.
+    pub fn served_devices(&self, service: usize) -> Vec<manifest::Device> {
+        let links = self.vms[service].served.iter().zip(&self.vms[service].config.served);
+        let devices = links.enumerate().map(|(index, (&(guest, number), link))| {
+            let vm = &self.system.vms[guest];
+            let device = &vm.devices[number];
+            let kind = match &device.kind {
+                DeviceKind::Block(disk) => Kind::Block(manifest::Block {
+                    image: Path::new(DATA).join(Disk::FOLDER).join(disk.name.get_ref()),
+                    format: disk.format,
+                    size: disk.size,
+                    read_only: disk.read_only,
+                    request_limit: (vm.shared_memory == SharedMemory::Window)
+                        .then_some(Disk::WINDOW_LIMIT),
+                    backend: disk.backend,
+                }),
+                DeviceKind::Net(nic) => Kind::Net(manifest::Net {
+                    tap: format!("tap{index}"),
+                    bridge: BRIDGE.into(),
+                    mac: nic.mac.as_ref().map_or_else(
+                        || Mac::Derived {
+                            board_identity: self
+                                .uplink(service)
+                                .map(|nic| format!("/sys/class/net/{nic}/address").into()),
+                        },
+                        |mac| Mac::Fixed(*mac.get_ref()),
+                    ),
+                    backend: nic.backend,
+                }),
+            };
+            manifest::Device {
+                label: link.label.clone(),
+                window_base: self.window(guest, number).1,
+                window_size: link.window.size,
+                queue_sizes: device.queue_sizes(),
+                kind,
+            }
+        });
+        devices.collect()
+    }
+
+    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
+        let devices = self.system.vms.iter().flat_map(|vm| &vm.devices);
+        devices.filter_map(|device| match &device.kind {
+            DeviceKind::Block(disk) => Some(disk),
+            _ => None,
+        })
+    }
+}

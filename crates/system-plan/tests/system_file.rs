@@ -1,0 +1,83 @@
+use std::fs;
+use std::path::Path;
+
+use system_plan::{Board, DEFAULT_SYSTEM, Plan, System};
+
+const SERVICE: &str = "[service.io]\nmemory = '128M'\npassthrough = ['net', 'storage']\n";
+
+fn plan_in(folder: &Path, text: &str) -> Result<Plan, String> {
+    let system = System::parse("s.toml", text, Some(folder)).map_err(|error| error.to_string())?;
+    Plan::new(system, Board::named("qemu-virt").unwrap()).map_err(|error| error.to_string())
+}
+
+/// `lines` go in a guest's table, whose header is line 4.
+#[track_caller]
+fn assert_refused(lines: &str, line: usize, cause: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("text"), "not a kernel").unwrap();
+    fs::write(folder.path().join("raw.qcow2"), [0; 512]).unwrap();
+    fs::write(folder.path().join("qcow2.img"), b"QFI\xfb").unwrap();
+    fs::write(folder.path().join("backed.qcow2"), [&b"QFI\xfb"[..], &[1; 28]].concat()).unwrap();
+    let error = plan_in(folder.path(), &format!("{SERVICE}[vm.g]\n{lines}")).unwrap_err();
+    assert!(error.starts_with(&format!("s.toml:{line}: ")) && error.contains(cause), "{error}");
+}
+
+#[test]
+fn a_bad_vm_is_refused_at_its_line() {
+    assert_refused("memroy = '1G'", 5, "unknown field `memroy`");
+    assert_refused("", 4, "needs `memory`");
+    assert_refused("memory = 512", 5, "a size with its unit");
+    assert_refused("memory = '4G'", 5, "g needs 4 GiB, but the largest piece");
+    assert_refused("memory = '8M'", 5, "needs 64 MiB");
+    assert_refused("memory = '64M'\npassthrough = ['storag']", 6, "did you mean `storage`?");
+    assert_refused("memory = '64M'\npassthrough = ['net']", 6, "already belongs to io");
+    assert_refused("memory = '64M'\ncores = [4]", 6, "cores 0 to 3");
+    assert_refused("memory = '64M'\ncores = [0, 1]", 6, "must share one core");
+    assert_refused("memory = '64M'\npackages = ['a; rm']", 6, "not a Debian package");
+    assert_refused("memory = '64M'\nkernel = 'absent'", 6, "cannot read");
+    assert_refused("memory = '64M'\nkernel = 'text'", 6, "not an arm64 Linux Image");
+    assert_refused(
+        "memory = '64M'\nkernel = 'text'\ndevice = [{type = 'net'}]",
+        6,
+        "shared_memory",
+    );
+    assert_refused("memory = '64M'\n[vm.\"a'/><b\"]", 6, "a name is");
+}
+
+#[test]
+fn a_bad_device_is_refused_at_its_line() {
+    let refused = |keys: &str, line, cause| {
+        assert_refused(&format!("memory = '64M'\n[[vm.g.device]]\n{keys}"), line, cause);
+    };
+    refused("type = 'blok'", 7, "did you mean `block`?");
+    refused("type = 'net'\nsize = '1G'", 8, "a net device has no `size`");
+    refused("type = 'net'\nmac = '01:00:00:00:00:01'", 8, "unicast");
+    refused("type = 'net'\nservice = 'other'", 8, "no service VM `other`");
+    refused("type = 'block'\nimage = 'absent'", 8, "no `size`");
+    refused("type = 'block'\nimage = 'text'", 8, "whole number of sectors");
+    refused("type = 'block'\nimage = 'raw.qcow2'", 8, "not a qcow2 image");
+    refused("type = 'block'\nimage = 'qcow2.img'", 8, "must end in .qcow2");
+    refused("type = 'block'\nimage = 'backed.qcow2'", 8, "backing file");
+    refused(
+        "type = 'block'\nimage = 'a.qcow2'\nsize = '1G'\nbackend = 'trestle-block'",
+        10,
+        "cannot serve",
+    );
+    let disk = "type = 'block'\nimage = 'a'\nsize = '1G'";
+    refused(&format!("{disk}\n[[vm.g.device]]\n{disk}"), 12, "another disk is named a");
+}
+
+#[test]
+fn a_file_saved_on_windows_gives_the_same_plan() {
+    let folder = tempfile::tempdir().unwrap();
+    let saved =
+        format!("\u{feff}{}", DEFAULT_SYSTEM.replace('\n', "\r\n").replace("512MiB", "512 M"));
+    let [clean, saved] = [DEFAULT_SYSTEM, &saved].map(|text| plan_in(folder.path(), text).unwrap());
+    assert_eq!(saved.to_string(), clean.to_string());
+}
+
+#[test]
+fn an_endless_file_is_refused() {
+    let error = System::load(Path::new("/dev/zero")).unwrap_err().to_string();
+    assert!(error.contains("at most 1 MiB"), "{error}");
+}
