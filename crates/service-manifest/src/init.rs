@@ -21,6 +21,6 @@ pub struct Init {
     pub daemons: Vec<Argv>,
     /// The VM is up once these exist, or once it has waited a few seconds for them.
     pub awaited: Vec<String>,
-    /// Unmounted at shutdown.
+    /// Folders to make for the setup to mount things on.
     pub mounts: Vec<String>,
 }
