@@ -1,0 +1,79 @@
+//! Debian 13's arm64 packages, unpacked without running anything in them.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::host::cache::{Cache, key, remove_folder};
+use crate::host::process::{CommandOutcome, command};
+use crate::status::Step;
+
+const SUITE: &str = "trixie";
+const LEFT_OUT: [&str; 8] = [
+    "dev",
+    "etc/apt",
+    "usr/lib/aarch64-linux-gnu/gconv",
+    "usr/share/doc",
+    "usr/share/info",
+    "usr/share/locale",
+    "usr/share/man",
+    "var/cache",
+];
+/// What `base-files` would have made.
+const MERGED: [&str; 3] = ["bin", "lib", "sbin"];
+
+/// Unpacks `packages` and their dependencies into `root`. Returns a `name version` line for each.
+pub fn extract(packages: &[&str], root: &Path, step: &mut Step) -> Result<Vec<String>> {
+    let mut mmdebstrap = command("mmdebstrap");
+    mmdebstrap.args(["--variant=extract", "--mode=chrootless", "--architectures=arm64"]);
+    mmdebstrap.args(["--components=main,non-free-firmware", "--format=directory"]);
+    mmdebstrap.args(["--skip=check/chrootless", "--skip=cleanup/apt/cache"]);
+    mmdebstrap.arg(format!("--include={}", packages.join(","))).arg(SUITE).arg(root);
+    mmdebstrap
+        .run_in(step)
+        .with_context(|| format!("cannot get {} from Debian", packages.join(", ")))?;
+
+    let archives = fs::read_dir(root.join("var/cache/apt/archives"))?.flatten();
+    let versions = archives.filter_map(|archive| {
+        let file_name = archive.file_name().into_string().ok()?;
+        let (name_and_version, _) = file_name.strip_suffix(".deb")?.rsplit_once('_')?;
+        Some(name_and_version.replace('_', " ").replace("%3a", ":"))
+    });
+    Ok(versions.collect())
+}
+
+/// Packages as a squashfs.
+pub struct Layer {
+    pub image: PathBuf,
+    pub versions: Vec<String>,
+}
+
+impl Layer {
+    pub fn get(cache: &Cache, packages: &BTreeSet<String>) -> Result<Self> {
+        let packages: Vec<&str> = packages.iter().map(String::as_str).collect();
+        let name = key("packages", [&[SUITE][..], &LEFT_OUT, &packages].concat());
+        let entry = cache.entry(&name, |entry| {
+            let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
+            let root = entry.join("root");
+            fs::write(entry.join("versions"), extract(&packages, &root, &mut step)?.join("\n"))?;
+            LEFT_OUT.iter().try_for_each(|folder| remove_folder(&root.join(folder)))?;
+            for name in MERGED.iter().filter(|name| root.join(name).symlink_metadata().is_err()) {
+                fs::create_dir_all(root.join("usr").join(name))?;
+                symlink(format!("usr/{name}"), root.join(name))?;
+            }
+            let mut mksquashfs = command("mksquashfs");
+            mksquashfs.arg(&root).arg(entry.join("layer")).env_remove("SOURCE_DATE_EPOCH");
+            mksquashfs.args(["-comp", "lz4", "-Xhc", "-all-root", "-no-xattrs", "-no-progress"]);
+            mksquashfs.args(["-mkfs-time", "0", "-all-time", "0"]).run_in(&mut step)?;
+            remove_folder(&root)
+        })?;
+        let versions = fs::read_to_string(entry.join("versions"))?;
+        Ok(Self {
+            image: entry.join("layer"),
+            versions: versions.lines().map(String::from).collect(),
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! A built-in VM's initramfs: init, a layer of Debian's packages and a layer of our own files.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use service_manifest::{FILES_LAYER, INIT_MANIFEST, PACKAGES_LAYER};
+use system_plan::{Program, Software};
+
+use super::debian::Layer;
+use super::{Builder, Output};
+
+const FOLDER: u32 = 0o040_755;
+const PLAIN: u32 = 0o100_644;
+const EXECUTABLE: u32 = 0o100_755;
+
+impl Builder {
+    pub fn initramfs(&self, software: &Software, output: &mut Output) -> Result<Vec<u8>> {
+        let layer = Layer::get(&self.cache, &software.packages)?;
+        output.versions.extend(layer.versions);
+        let mut archive = Archive::default();
+        archive.add("/init", &fs::read(self.programs.folder().join("trestle-init"))?)?;
+        archive.add(PACKAGES_LAYER, &fs::read(layer.image)?)?;
+        let mut add =
+            |path: &str, contents: &[u8]| archive.add(&format!("{FILES_LAYER}{path}"), contents);
+        add(INIT_MANIFEST, &serde_json::to_vec(&software.init)?)?;
+        for &program in &software.programs {
+            let name = Path::new(program.path()).file_name().unwrap_or_default();
+            let built = self.programs.folder().join(name);
+            add(
+                program.path(),
+                &fs::read(if program == Program::Module { &self.linux.module } else { &built })?,
+            )?;
+        }
+        software.files.iter().try_for_each(|(path, contents)| add(path, contents))?;
+        Ok(cpio::newc::trailer(archive.bytes)?)
+    }
+}
+
+#[derive(Default)]
+struct Archive {
+    bytes: Vec<u8>,
+    folders: BTreeSet<String>,
+}
+
+impl Archive {
+    fn add(&mut self, path: &str, contents: &[u8]) -> Result<()> {
+        let path = path.trim_start_matches('/');
+        for (end, _) in path.match_indices('/') {
+            if self.folders.insert(path[..end].into()) {
+                self.add_entry(&path[..end], FOLDER, &[])?;
+            }
+        }
+        let runs = contents.starts_with(b"#!") || contents.starts_with(b"\x7fELF");
+        self.add_entry(path, if runs { EXECUTABLE } else { PLAIN }, contents)
+    }
+
+    fn add_entry(&mut self, path: &str, mode: u32, contents: &[u8]) -> Result<()> {
+        let len = contents.len().try_into().with_context(|| format!("{path} is too large"))?;
+        let mut entry = cpio::NewcBuilder::new(path).mode(mode).write(&mut self.bytes, len);
+        entry.write_all(contents)?;
+        Ok(entry.finish().map(drop)?)
+    }
+}

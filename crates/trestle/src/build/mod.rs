@@ -1,0 +1,56 @@
+//! From a plan to something that boots.
+
+pub mod debian;
+pub mod initramfs;
+pub mod linux;
+pub mod programs;
+mod sel4;
+pub mod sources;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use linux::Linux;
+use programs::Programs;
+use tempfile::TempDir;
+
+use crate::host::cache::Cache;
+use crate::host::tools;
+
+/// The parts that every system is made from.
+pub struct Builder {
+    pub cache: Cache,
+    pub linux: Linux,
+    pub programs: Programs,
+}
+
+/// A build's folder, which goes when this does.
+pub struct Output {
+    folder: TempDir,
+    /// A `name version` line for each thing that went in.
+    pub versions: BTreeSet<String>,
+}
+
+impl Output {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn versions_text(&self) -> String {
+        self.versions.iter().map(|line| format!("{line}\n")).collect()
+    }
+}
+
+impl Builder {
+    pub fn new(cache: Cache) -> Result<Self> {
+        tools::install(&cache, &[tools::BUILD_TOOLS])?;
+        Ok(Self { programs: Programs::get(&cache)?, linux: Linux::get(&cache)?, cache })
+    }
+
+    pub fn output(&self) -> Result<Output> {
+        let trestle = format!("trestle {}", env!("CARGO_PKG_VERSION"));
+        let folder = tempfile::Builder::new().prefix("trestle-").tempdir()?;
+        Ok(Output { folder, versions: [trestle, self.linux.version.clone()].into() })
+    }
+}

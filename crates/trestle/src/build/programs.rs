@@ -1,0 +1,61 @@
+//! Cross-building Trestle's Rust programs.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::sources;
+use crate::host::cache::{Cache, key};
+use crate::host::process::{CommandOutcome, command};
+use crate::host::tools::{self, LINUX_TARGET, PD_TARGET};
+use crate::status::Step;
+
+const LINUX_PACKAGES: [&str; 3] = ["trestle-init", "vhost-bridge", "backends"];
+const LINUX_PROGRAMS: [&str; 4] = ["trestle-init", "vhost-bridge", "trestle-net", "trestle-block"];
+/// A change under these does not change any program.
+const HOST_ONLY: [&str; 5] =
+    ["benches/", "crates/system-plan/", "crates/trestle/", "images/", "xtask/"];
+
+pub struct Programs(PathBuf);
+
+impl Programs {
+    pub fn entry_name() -> String {
+        let inputs = sources::under("").filter(|(path, _)| {
+            !path.contains("/tests/") && !HOST_ONLY.iter().any(|folder| path.starts_with(folder))
+        });
+        key("programs", sources::hash_inputs(inputs))
+    }
+
+    pub fn get(cache: &Cache) -> Result<Self> {
+        let entry = cache.entry(&Self::entry_name(), |entry| {
+            let (workshop, _lock) = cache.workshop("cargo-build")?;
+            sources::write(sources::under(""), &workshop)?;
+            tools::install_rust_targets(&workshop)?;
+            let mut step = Step::begin("building Trestle's programs for the board");
+            let builds: [(_, &[_], &[_]); 2] = [
+                (PD_TARGET, &["pds"], &system_plan::microkit::PROGRAMS),
+                (LINUX_TARGET, &LINUX_PACKAGES, &LINUX_PROGRAMS),
+            ];
+            for (target, packages, programs) in builds {
+                let mut cargo = command("cargo");
+                cargo.current_dir(&workshop).args(["build", "--locked", "--profile=board"]);
+                cargo.args(["--target-dir=target", "--target", target]);
+                cargo.args(packages.iter().map(|package| format!("--package={package}")));
+                cargo.args((target == PD_TARGET).then_some("--features=sel4"));
+                // Rust's own linker, so that no C library for the target is needed.
+                cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Clinker=rust-lld").run_in(&mut step)?;
+                let built = workshop.join("target").join(target).join("board");
+                programs
+                    .iter()
+                    .try_for_each(|name| fs::copy(built.join(name), entry.join(name)).map(drop))?;
+            }
+            Ok(())
+        });
+        entry.map(Self)
+    }
+
+    pub fn folder(&self) -> &PathBuf {
+        &self.0
+    }
+}

@@ -1,0 +1,75 @@
+//! The seL4 boot image.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use anyhow::Result;
+use system_plan::microkit::{ImageFile, VmImages};
+use system_plan::{Access, Plan};
+
+use super::{Builder, Output};
+use crate::host::process::CommandOutcome;
+use crate::host::sdk::{self, Sdk};
+
+impl Output {
+    pub const SEL4_IMAGE: &str = "sel4.img";
+}
+
+impl Builder {
+    /// A VM's kernel and initrd, checked to fit its memory.
+    pub fn vm_images(
+        &self,
+        plan: &Plan,
+        vm: usize,
+        access: Access,
+        output: &mut Output,
+    ) -> Result<[Vec<u8>; 2]> {
+        let images = match (&plan.system.vms[vm].own, plan.software(vm, access)) {
+            (Some(own), _) => [own.kernel.clone(), own.initrd.clone()],
+            (None, software) => [
+                fs::read(&self.linux.image)?,
+                self.initramfs(&software.unwrap_or_default(), output)?,
+            ],
+        };
+        plan.check_images(vm, &images[0], images[1].len() as u64)?;
+        Ok(images)
+    }
+
+    /// Writes [`Output::SEL4_IMAGE`].
+    pub fn sel4_image(&self, sdk: &Sdk, plan: &Plan, access: Access) -> Result<Output> {
+        let config = if plan.is_smp() { "smp-release" } else { "release" };
+        let invocations = sdk.invocations(&plan.board.sdk_board, config)?;
+        let mut output = self.output()?;
+        output.versions.insert(format!("microkit-sdk {} ({config})", sdk::VERSION));
+
+        // VMs with the same kernel share one copy of it.
+        let mut files: BTreeMap<Vec<u8>, ImageFile> = BTreeMap::new();
+        let mut images = Vec::new();
+        for vm in 0..plan.vms.len() {
+            let [kernel, initrd] = self.vm_images(plan, vm, access, &mut output)?.map(|bytes| {
+                let file = ImageFile { name: format!("image-{}", files.len()), len: bytes.len() };
+                files.entry(bytes).or_insert(file).clone()
+            });
+            images.push(VmImages { kernel, initrd });
+        }
+        let plan = plan.refit(files.values())?;
+        let description = plan.microkit(&images, invocations, access);
+        let setups = description.files.iter().map(|(name, bytes)| (name, bytes));
+        for (name, bytes) in files.iter().map(|(bytes, file)| (&file.name, bytes)).chain(setups) {
+            fs::write(output.path(name), bytes)?;
+        }
+        // The tool takes only a file that reaches its region's last page.
+        for region in &description.regions {
+            if let Some(file) = &region.file {
+                fs::File::options().write(true).open(output.path(file))?.set_len(region.size)?;
+            }
+        }
+        fs::write(output.path("system.xml"), description.to_string())?;
+
+        let mut microkit = sdk.tool();
+        microkit.current_dir(output.path("")).args(["system.xml", "--output", Output::SEL4_IMAGE]);
+        microkit.args(["--board", &plan.board.sdk_board, "--config", config]);
+        microkit.arg("--search-path").arg(self.programs.folder()).read()?;
+        Ok(output)
+    }
+}

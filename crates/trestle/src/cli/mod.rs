@@ -1,0 +1,111 @@
+//! The commands that both `trestle` and `cargo xtask` have.
+
+mod build_image;
+mod run_qemu;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::builder::PossibleValuesParser;
+use system_plan::{Board, DEFAULT_SYSTEM, Plan, System};
+
+use crate::run::data_disk;
+use crate::run::state::State;
+use crate::status::say;
+
+const SYSTEM_FILE: &str = "system.toml";
+const DEFAULT_BOARD: &str = "qemu-virt";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Build a system and boot it on QEMU
+    RunQemu(run_qemu::Arguments),
+    /// Build a system's boot image for a board
+    BuildImage(build_image::Arguments),
+    /// Validate a system, and show its memory map and who can reach what
+    Check {
+        #[command(flatten)]
+        system: SystemArgument,
+        #[command(flatten)]
+        board: BoardArgument,
+    },
+    /// Copy a guest's disk image out of the emulated board's disk
+    Export {
+        /// The file name in the device's `image`
+        image: String,
+        /// A file that does not exist yet
+        output: PathBuf,
+        #[command(flatten)]
+        system: SystemArgument,
+        #[command(flatten)]
+        state: StateArgument,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct SystemArgument {
+    /// The system file [default: ./system.toml if there is one, else a built-in system]
+    #[arg(long, value_name = "FILE")]
+    system: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct BoardArgument {
+    #[arg(long, default_value = DEFAULT_BOARD, value_parser = PossibleValuesParser::new(Board::names()))]
+    board: String,
+}
+
+#[derive(clap::Args)]
+pub struct StateArgument {
+    /// Where the emulated board's disk is kept [default: .trestle beside the system file]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl SystemArgument {
+    fn file(&self) -> Option<&Path> {
+        self.system.as_deref().or(Some(Path::new(SYSTEM_FILE)).filter(|file| file.exists()))
+    }
+
+    fn plan(&self, board: &str) -> Result<Plan> {
+        let system = match self.file() {
+            Some(file) => System::load(file)?,
+            None => System::parse("the built-in system", DEFAULT_SYSTEM, None)?,
+        };
+        Ok(Plan::new(system, Board::named(board).context("no such board")?)?)
+    }
+}
+
+impl StateArgument {
+    fn lock(&self, system: &SystemArgument) -> Result<State> {
+        let beside = system.file().and_then(Path::parent).unwrap_or(Path::new(""));
+        State::lock(&self.state_dir.clone().unwrap_or_else(|| beside.join(".trestle")))
+    }
+}
+
+impl Command {
+    /// Returns the exit status.
+    pub fn run(self) -> Result<u8> {
+        match self {
+            Self::RunQemu(arguments) => return arguments.run(),
+            Self::BuildImage(arguments) => arguments.run()?,
+            Self::Check { system, board } => {
+                write!(std::io::stdout(), "{}", system.plan(&board.board)?)?
+            }
+            Self::Export { image, output, system, state } => {
+                let state = state.lock(&system)?;
+                data_disk::export(&state.disk(&system.plan(DEFAULT_BOARD)?), &image, &output)?;
+            }
+        }
+        Ok(0)
+    }
+}
+
+pub fn exit_with(result: Result<u8>) -> ExitCode {
+    result.map(ExitCode::from).unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,126 @@
+use std::io::{IsTerminal, stderr, stdin, stdout};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use system_plan::{Access, Plan};
+
+use super::{BoardArgument, StateArgument, SystemArgument};
+use crate::build::Builder;
+use crate::host::cache::Cache;
+use crate::host::sdk::Sdk;
+use crate::host::tools;
+use crate::run::{Launch, Machine, Platform, Screen, Stopped, attach_terminal, members};
+use crate::status::say;
+
+const TIMED_OUT: u8 = 124;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    system: SystemArgument,
+    #[command(flatten)]
+    board: BoardArgument,
+    #[command(flatten)]
+    state: StateArgument,
+    /// Run a shell command in a VM once it is up; stop at the first that fails, and exit with its status
+    #[arg(long, value_name = "VM:COMMAND", value_parser = split_exec)]
+    exec: Vec<(String, String)>,
+    /// Shut down and exit with 124 this long after the boot begins
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u32>,
+    /// Replace the guests' disks with the images that they were imported from
+    #[arg(long)]
+    reimport: bool,
+}
+
+fn split_exec(text: &str) -> Result<(String, String), &'static str> {
+    let (vm, command) = text.split_once(':').ok_or("write VM:COMMAND, such as 'guest:uname -a'")?;
+    Ok((vm.trim().into(), command.into()))
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<u8> {
+        let plan = self.system.plan(&self.board.board)?;
+        self.check_commands(&plan)?;
+        let state = self.state.lock(&self.system)?;
+        let cache = Cache::open()?;
+        let platform = Platform::Sel4(Sdk::get(&cache)?);
+        let hypervisor = platform.hypervisor();
+        say(format_args!(
+            "running {} on {hypervisor}, on an emulated {}",
+            plan.system.name(),
+            plan.board.name
+        ));
+
+        tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS])?;
+        let builder = Builder::new(cache)?;
+        let launch =
+            Launch::new(&builder, &platform, &plan, &state.peripherals(&plan, self.reimport)?)?;
+        let versions = state.path("versions.txt");
+        std::fs::write(&versions, launch.output.versions_text())?;
+        say(format_args!(
+            "built with {}; {} lists the rest",
+            builder.linux.version,
+            versions.display()
+        ));
+
+        let first = plan.first_guest();
+        let has_agent = launch.members[first].has_agent;
+        let is_attached = self.exec.is_empty() && (stdin().is_terminal() || !has_agent);
+        let mut machine = launch.start(if is_attached {
+            Screen::new(stdout())
+        } else {
+            Screen::new(stderr())
+        })?;
+        machine.catch_signals()?;
+        machine.deadline =
+            self.timeout.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
+        let result = match is_attached {
+            true => attach_terminal(&mut machine, first).map(|()| 0),
+            false => self.run_commands(&mut machine, plan.name(first)),
+        };
+
+        let shutdown = machine.shut_down();
+        let status = result.and_then(|status| shutdown.map(|()| status)).unwrap_or_else(|error| {
+            say(format_args!("error: {error:#}"));
+            match error.downcast_ref() {
+                Some(Stopped::TimedOut) => TIMED_OUT,
+                Some(Stopped::Signal(signal)) => 128 + signal.to_le_bytes()[0],
+                None => 1,
+            }
+        });
+        say(format_args!("the system on {hypervisor} has stopped"));
+        Ok(status)
+    }
+
+    fn check_commands(&self, plan: &Plan) -> Result<()> {
+        let vms: Vec<_> =
+            members(plan, Access::Open).into_iter().filter(|member| member.is_vm).collect();
+        for (name, _) in &self.exec {
+            let names = vms.iter().map(|vm| vm.name.as_str()).collect::<Vec<_>>().join(", ");
+            let vm = vms.iter().find(|vm| vm.name == *name);
+            ensure!(vm.is_some(), "--exec: there is no VM named `{name}`, only {names}");
+            ensure!(
+                vm.is_some_and(|vm| vm.has_agent),
+                "--exec: {name} has its own kernel, and so no agent"
+            );
+        }
+        Ok(())
+    }
+
+    fn run_commands(&self, machine: &mut Machine, first_guest: &str) -> Result<u8> {
+        if self.exec.is_empty() {
+            machine.take_input_from(stdin());
+            return machine.exec((first_guest, b"exec sh"), true, &mut stdout(), &mut stderr());
+        }
+        for (vm, command) in &self.exec {
+            let status =
+                machine.exec((vm, command.as_bytes()), false, &mut stdout(), &mut stderr())?;
+            if status != 0 {
+                say(format_args!("{vm}: `{command}` ended with status {status}"));
+                return Ok(status);
+            }
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,6 @@
+//! The machine that the tool runs on: its programs, its cache and the Microkit SDK.
+
+pub mod cache;
+pub mod process;
+pub mod sdk;
+pub mod tools;

@@ -1,0 +1,7 @@
+//! The host tool: it sets a machine up, and checks, builds and runs systems.
+
+pub mod build;
+pub mod cli;
+pub mod host;
+pub mod run;
+pub mod status;

@@ -1,0 +1,421 @@
+//! A running system: what state each VM is in, running commands in them, and shutting down.
+
+use std::collections::VecDeque;
+use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use console_wire::agent::{self, CHUNK_BYTES, MAX_COMMAND_BYTES, Reply, Request};
+use console_wire::{Stream, StreamId, event};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::line::{Line, Wiring};
+use super::screen::Screen;
+use crate::build::Output;
+
+const QEMU_LOG: &str = "qemu.log";
+const SHUTDOWN_LIMIT: Duration = Duration::from_secs(60);
+
+pub(super) enum Event {
+    /// Bytes of a stream, or of the board's firmware.
+    Received(Option<StreamId>, Vec<u8>),
+    LineClosed,
+    /// Empty at its end.
+    Input(Vec<u8>),
+    Signal(i32),
+}
+
+/// Why a wait ended early.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stopped {
+    TimedOut,
+    Signal(i32),
+}
+
+impl std::fmt::Display for Stopped {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(if *self == Self::TimedOut { "timed out" } else { "interrupted" })
+    }
+}
+
+impl std::error::Error for Stopped {}
+
+/// One of the serial line's ports.
+#[derive(Clone, Debug, Default)]
+pub struct Member {
+    pub name: String,
+    pub is_vm: bool,
+    pub is_service: bool,
+    pub has_agent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Starting,
+    Up,
+    GoingDown,
+    Off,
+    Broken(&'static str),
+}
+
+struct Port {
+    member: Member,
+    phase: Phase,
+    reader: agent::Reader,
+    replies: VecDeque<Reply>,
+    counters: Option<String>,
+}
+
+/// What a command wrote, and how it ended.
+#[derive(Debug, Default)]
+pub struct Capture {
+    pub status: u8,
+    pub output: String,
+    pub errors: String,
+}
+
+pub struct Machine {
+    qemu: Option<Child>,
+    /// The files that QEMU boots from.
+    build: Option<Output>,
+    line: Line,
+    events: Receiver<Event>,
+    sender: Sender<Event>,
+    ports: Vec<Port>,
+    pub(super) screen: Screen,
+    pub(super) input: VecDeque<Vec<u8>>,
+    /// When every wait gives up.
+    pub deadline: Option<Instant>,
+}
+
+impl Machine {
+    pub fn start(
+        mut qemu: Command,
+        build: Output,
+        wiring: Wiring,
+        members: Vec<Member>,
+        screen: Screen,
+    ) -> Result<Self> {
+        // In a group of its own, so that Ctrl-C reaches only us and the shutdown can be clean.
+        qemu.stderr(std::fs::File::create(build.path(QEMU_LOG))?);
+        let child = qemu.process_group(0).spawn().context("cannot start QEMU")?;
+        let mut machine = Self::connect(wiring, members, screen)?;
+        (machine.qemu, machine.build) = (Some(child), Some(build));
+        Ok(machine)
+    }
+
+    /// Talks to a board that is running already.
+    pub fn connect(wiring: Wiring, members: Vec<Member>, screen: Screen) -> Result<Self> {
+        let (sender, events) = channel();
+        let ports = members.into_iter().map(|member| Port {
+            member,
+            phase: Phase::Starting,
+            reader: agent::Reader::default(),
+            replies: VecDeque::new(),
+            counters: None,
+        });
+        Ok(Self {
+            qemu: None,
+            build: None,
+            line: wiring.open(&sender)?,
+            events,
+            sender,
+            ports: ports.collect(),
+            screen,
+            input: VecDeque::new(),
+            deadline: None,
+        })
+    }
+
+    pub fn qemu_id(&self) -> Option<u32> {
+        self.qemu.as_ref().map(Child::id)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.ports.iter().map(|port| &port.member)
+    }
+
+    /// From now on, these signals end a wait and not the process.
+    pub fn catch_signals(&self) -> Result<()> {
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+        let sender = self.sender.clone();
+        std::thread::spawn(move || {
+            signals.forever().try_for_each(|signal| sender.send(Event::Signal(signal)))
+        });
+        Ok(())
+    }
+
+    /// Makes `source` the input of the next command, or of the attached console.
+    pub fn take_input_from(&self, mut source: impl Read + Send + 'static) {
+        let sender = self.sender.clone();
+        std::thread::spawn(move || {
+            let mut buffer = [0; CHUNK_BYTES];
+            loop {
+                let len = source.read(&mut buffer).unwrap_or(0);
+                if sender.send(Event::Input(buffer[..len].into())).is_err() || len == 0 {
+                    return;
+                }
+            }
+        });
+    }
+
+    fn index(&self, name: &str) -> Result<usize> {
+        let index = self.members().position(|member| member.is_vm && member.name == name);
+        index.with_context(|| format!("there is no VM named {name}"))
+    }
+
+    fn send(&self, index: usize, stream: Stream, bytes: Vec<u8>) {
+        self.line.send(StreamId { port: index.to_le_bytes()[0], stream }, bytes);
+    }
+
+    fn request(&self, index: usize, request: &Request) {
+        self.send(index, Stream::Agent, agent::encode(request));
+    }
+
+    pub fn type_on_console(&self, vm: &str, bytes: &[u8]) -> Result<()> {
+        self.index(vm).map(|index| self.send(index, Stream::Console, bytes.into()))
+    }
+
+    pub fn is_off(&self, vm: &str) -> bool {
+        self.index(vm).is_ok_and(|index| self.ports[index].phase == Phase::Off)
+    }
+
+    /// Waits for one event, and acts on it.
+    pub fn step(&mut self) -> Result<()> {
+        let left = self
+            .deadline
+            .map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+        let event = self.events.recv_timeout(left).ok().filter(|_| !left.is_zero());
+        match event.ok_or(Stopped::TimedOut)? {
+            Event::Received(None, bytes) => self.screen.console("board", &bytes),
+            Event::Received(Some(id), bytes) => self.receive(id, &bytes)?,
+            Event::Input(bytes) => self.input.push_back(bytes),
+            Event::Signal(signal) => return Err(Stopped::Signal(signal).into()),
+            Event::LineClosed => {
+                self.ports.iter_mut().for_each(|port| port.phase = Phase::Off);
+                let log =
+                    self.build.as_ref().map(|build| std::fs::read_to_string(build.path(QEMU_LOG)));
+                bail!("the board has stopped\n{}", log.transpose()?.unwrap_or_default().trim());
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, id: StreamId, bytes: &[u8]) -> Result<()> {
+        let Some(port) = self.ports.get_mut(usize::from(id.port)) else { return Ok(()) };
+        let name = port.member.name.clone();
+        match id.stream {
+            Stream::Console => self.screen.console(&name, bytes),
+            Stream::Agent => bytes.iter().for_each(|&byte| port.hear_agent(byte)),
+            Stream::Log => {
+                for line in self.screen.lines(&format!("{name} log"), bytes) {
+                    if let Some(counters) = line.strip_prefix(event::COUNTERS) {
+                        port.counters = Some(counters.into());
+                        continue;
+                    }
+                    self.screen.line(&format!("trestle: {name}: {line}"));
+                    port.hear_log(&line);
+                    ensure!(
+                        port.member.is_vm || !line.starts_with(event::PANICKED),
+                        "{name} has failed"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks each agent whether it is up, as it may have said so before we were listening.
+    pub fn greet(&self) {
+        (0..self.ports.len()).for_each(|index| self.request(index, &Request::Hello));
+    }
+
+    pub fn wait_until_up(&mut self, vm: &str) -> Result<()> {
+        let index = self.index(vm)?;
+        ensure!(self.ports[index].member.has_agent, "{vm} has no agent to run commands");
+        loop {
+            // A guest would wait minutes for the devices of a service VM that has failed.
+            for (other, port) in self.ports.iter().enumerate() {
+                if let (Phase::Broken(how), true) =
+                    (port.phase, other == index || port.member.is_service)
+                {
+                    bail!("{} {how}", port.member.name);
+                }
+            }
+            match self.ports[index].phase {
+                Phase::Up => return Ok(()),
+                Phase::Off => bail!("{vm} is powered off"),
+                _ => self.step()?,
+            }
+        }
+    }
+
+    /// Runs a shell command once the VM is up, and returns its status. One that shuts the VM down
+    /// or reboots it has succeeded.
+    pub fn exec(
+        &mut self,
+        (vm, script): (&str, &[u8]),
+        has_input: bool,
+        output: &mut dyn Write,
+        errors: &mut dyn Write,
+    ) -> Result<u8> {
+        ensure!(
+            script.len() <= MAX_COMMAND_BYTES,
+            "a command is at most {MAX_COMMAND_BYTES} bytes"
+        );
+        self.wait_until_up(vm)?;
+        let index = self.index(vm)?;
+        self.ports[index].replies.clear();
+        self.request(index, &Request::Run(script.into()));
+        if !has_input {
+            self.request(index, &Request::EndOfInput);
+        }
+        let mut may_send = has_input;
+        loop {
+            while let Some(reply) = self.ports[index].replies.pop_front() {
+                match reply {
+                    Reply::Output(bytes) => {
+                        output.write_all(&bytes).and_then(|()| output.flush())?
+                    }
+                    Reply::Errors(bytes) => errors.write_all(&bytes)?,
+                    Reply::InputTaken => may_send = true,
+                    Reply::Exited(status) => return Ok(status),
+                    Reply::Ready | Reply::StartFailed | Reply::GoingDown => {}
+                }
+            }
+            match self.ports[index].phase {
+                Phase::Up => {}
+                Phase::Broken(how) => bail!("{vm} {how}"),
+                Phase::Starting | Phase::GoingDown | Phase::Off => return Ok(0),
+            }
+            if may_send && let Some(bytes) = self.input.pop_front() {
+                may_send = false;
+                self.request(
+                    index,
+                    &if bytes.is_empty() { Request::EndOfInput } else { Request::Input(bytes) },
+                );
+            }
+            self.step()?;
+        }
+    }
+
+    pub fn capture(&mut self, vm: &str, script: &str) -> Result<Capture> {
+        let (mut output, mut errors) = (Vec::new(), Vec::new());
+        let status = self.exec((vm, script.as_bytes()), false, &mut output, &mut errors)?;
+        let [output, errors] =
+            [output, errors].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Ok(Capture { status, output, errors })
+    }
+
+    /// The output of a command that must succeed.
+    pub fn run(&mut self, vm: &str, script: &str) -> Result<String> {
+        let context = || format!("{vm}: {script}");
+        let Capture { status, output, errors } = self.capture(vm, script).with_context(context)?;
+        ensure!(status == 0, "{}\nended with status {status}:\n{output}{errors}", context());
+        Ok(output)
+    }
+
+    /// What the VM's VMM has counted since the board started.
+    pub fn counters(&mut self, vm: &str) -> Result<Vec<(String, u64)>> {
+        let index = self.index(vm)?;
+        self.send(index, Stream::Log, vec![event::REQUEST_COUNTERS]);
+        let line = loop {
+            match self.ports[index].counters.take() {
+                Some(line) => break line,
+                None => self.step()?,
+            }
+        };
+        let pairs = line.split_whitespace().filter_map(|pair| pair.split_once('='));
+        pairs.map(|(name, count)| Ok((name.into(), count.parse()?))).collect()
+    }
+
+    /// Powers off the guests and then the service VMs, so that every disk is left clean.
+    pub fn shut_down(mut self) -> Result<()> {
+        self.screen.attach(None);
+        self.deadline = Some(Instant::now() + SHUTDOWN_LIMIT);
+        let mut outcome = Ok(());
+        for services in [false, true] {
+            let result = self.power_off(services);
+            if let Err(error) = &result
+                && let Some(Stopped::Signal(_)) = error.downcast_ref()
+            {
+                return result;
+            }
+            outcome = outcome.and(result);
+            self.deadline = Some(Instant::now() + SHUTDOWN_LIMIT);
+        }
+        outcome.map_err(|error| anyhow!("the shutdown was not clean: {error}"))
+    }
+
+    fn power_off(&mut self, services: bool) -> Result<()> {
+        // Without its service VM a guest cannot write anything more, and may wait for ever.
+        let is_orphaned = self.ports.iter().any(|port| port.member.is_service && !port.is_alive());
+        loop {
+            let mut is_done = true;
+            for index in 0..self.ports.len() {
+                let port = &self.ports[index];
+                if port.member.has_agent && port.member.is_service == services && port.is_alive() {
+                    is_done &= is_orphaned && !services;
+                    if port.phase == Phase::Up {
+                        self.request(index, &Request::PowerOff);
+                        self.ports[index].phase = Phase::GoingDown;
+                    }
+                }
+            }
+            if is_done {
+                return Ok(());
+            }
+            match self.step() {
+                Err(_) if self.ports.iter().all(|port| port.phase == Phase::Off) => return Ok(()),
+                result => result?,
+            }
+        }
+    }
+
+    /// Cuts the power.
+    pub fn kill(mut self) -> Result<()> {
+        self.qemu.as_mut().map_or(Ok(()), |qemu| Ok(qemu.kill()?))
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if let Some(qemu) = &mut self.qemu {
+            // QEMU finishes its disk writes on this signal.
+            _ = kill(Pid::from_raw(qemu.id().cast_signed()), Signal::SIGTERM);
+            _ = qemu.wait();
+        }
+    }
+}
+
+impl Port {
+    fn is_alive(&self) -> bool {
+        !matches!(self.phase, Phase::Off | Phase::Broken(_))
+    }
+
+    fn hear_agent(&mut self, byte: u8) {
+        match self.reader.feed(byte) {
+            Some(Reply::Ready) => self.phase = Phase::Up,
+            Some(Reply::StartFailed) => self.phase = Phase::Broken("could not start"),
+            Some(Reply::GoingDown) if self.phase == Phase::Up => self.phase = Phase::GoingDown,
+            Some(reply) => self.replies.push_back(reply),
+            None => {}
+        }
+    }
+
+    fn hear_log(&mut self, line: &str) {
+        self.phase = match line {
+            event::REBOOTING => Phase::Starting,
+            event::BOOTING if self.phase == Phase::Off => Phase::Starting,
+            event::POWERED_OFF => Phase::Off,
+            event::CRASHED if self.member.has_agent => Phase::Broken("crashed"),
+            _ if line.starts_with(event::PANICKED) => Phase::Broken("has lost its VMM"),
+            _ => self.phase,
+        };
+    }
+}

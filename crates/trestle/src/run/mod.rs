@@ -1,0 +1,16 @@
+//! Running a system on QEMU, and talking to its VMs.
+
+pub mod data_disk;
+mod interactive;
+mod launch;
+mod line;
+mod machine;
+pub mod qemu;
+mod screen;
+pub mod state;
+
+pub use interactive::attach_terminal;
+pub use launch::{Launch, Platform, members};
+pub use line::Wiring;
+pub use machine::{Capture, Machine, Member, Stopped};
+pub use screen::Screen;

@@ -1,0 +1,61 @@
+//! QEMU's command line.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::host::process::command;
+
+/// A path as the value of one of QEMU's comma-separated options.
+pub fn option_value(path: &Path) -> String {
+    path.display().to_string().replace(',', ",,")
+}
+
+/// What is plugged into the emulated board.
+#[derive(Clone, Debug)]
+pub struct Peripherals {
+    /// The options of `-drive` that name the disk.
+    pub drive: String,
+    /// The value of `-netdev`, without its id.
+    pub network: String,
+    pub mac: String,
+    pub extra_arguments: Vec<String>,
+}
+
+impl Peripherals {
+    /// With QEMU's user-mode network, which needs no privilege and listens on no port.
+    pub fn new(disk: &Path, mac: String) -> Self {
+        let drive = format!("file.driver=file,file.filename={},discard=unmap", option_value(disk));
+        Self { drive, network: "user".into(), mac, extra_arguments: Vec::new() }
+    }
+}
+
+/// The `virt` machine, with its NIC and disk where `images/boards/qemu-virt.toml` has them.
+pub fn virt(peripherals: &Peripherals, cores: u8) -> Command {
+    let Peripherals { drive, network, mac, extra_arguments } = peripherals;
+    let mut qemu = command("qemu-system-aarch64");
+    qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
+    qemu.args(["-machine", "virt,virtualization=on,gic-version=2", "-cpu", "cortex-a53"]);
+    qemu.args([
+        "-m",
+        "2G",
+        "-smp",
+        &cores.to_string(),
+        "-global",
+        "virtio-mmio.force-legacy=false",
+    ]);
+    qemu.args(["-netdev", &format!("{network},id=net")]);
+    qemu.args([
+        "-device",
+        &format!("virtio-net-device,netdev=net,mac={mac},bus=virtio-mmio-bus.0"),
+    ]);
+    qemu.args(["-drive", &format!("if=none,id=disk,format=raw,{drive}")]);
+    qemu.args(["-device", "virtio-blk-device,drive=disk,bus=virtio-mmio-bus.8"]);
+    qemu.args(extra_arguments);
+    qemu
+}
+
+pub fn load_sel4(qemu: &mut Command, image: &Path, address: u64) {
+    let loader =
+        format!("loader,file={},addr={address:#x},cpu-num=0,force-raw=on", option_value(image));
+    qemu.args(["-device", &loader]);
+}

@@ -1,0 +1,74 @@
+//! Showing the VMs' consoles. Only the attached one reaches the terminal as it is; the others come
+//! a line at a time, labelled and without control characters, so none can pose as another.
+
+use std::collections::HashMap;
+use std::io::Write;
+
+const MAX_LINE_BYTES: usize = 1024;
+
+pub struct Screen {
+    sink: Box<dyn Write + Send>,
+    /// Unfinished lines, by label.
+    partial: HashMap<String, Vec<u8>>,
+    attached: Option<String>,
+    is_mid_line: bool,
+}
+
+impl Screen {
+    pub fn new(sink: impl Write + Send + 'static) -> Self {
+        Self { sink: Box::new(sink), partial: HashMap::new(), attached: None, is_mid_line: false }
+    }
+
+    pub(super) fn attach(&mut self, label: Option<&str>) {
+        self.end_line();
+        self.attached = label.map(String::from);
+        if let Some((label, prompt)) = label.and_then(|label| self.partial.remove_entry(label)) {
+            self.console(&label, &prompt);
+        }
+    }
+
+    pub(super) fn console(&mut self, label: &str, bytes: &[u8]) {
+        let lines = self.lines(label, bytes);
+        if self.attached.as_deref() == Some(label) {
+            self.write(bytes);
+            self.is_mid_line = !bytes.ends_with(b"\n");
+        } else {
+            let lines = lines.iter().filter(|line| !line.is_empty());
+            lines.for_each(|line| self.line(&format!("{label}| {line}")));
+        }
+    }
+
+    /// The lines that `bytes` completes.
+    pub(super) fn lines(&mut self, label: &str, bytes: &[u8]) -> Vec<String> {
+        let partial = self.partial.entry(label.into()).or_default();
+        let mut lines = Vec::new();
+        for &byte in bytes {
+            partial.push(byte);
+            if byte == b'\n' || partial.len() == MAX_LINE_BYTES {
+                let text = String::from_utf8_lossy(partial);
+                let text = strip_ansi_escapes::strip_str(text.replace('\t', " "));
+                lines.push(text.replace(char::is_control, ""));
+                partial.clear();
+            }
+        }
+        lines
+    }
+
+    pub(super) fn line(&mut self, line: &str) {
+        self.end_line();
+        // A terminal with a VM attached is in raw mode.
+        let end = if self.attached.is_some() { "\r\n" } else { "\n" };
+        self.write(format!("{line}{end}").as_bytes());
+    }
+
+    fn end_line(&mut self) {
+        if std::mem::take(&mut self.is_mid_line) {
+            self.write(b"\r\n");
+        }
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        // A system keeps running, and shuts down cleanly, when nobody is watching.
+        _ = self.sink.write_all(bytes).and_then(|()| self.sink.flush());
+    }
+}

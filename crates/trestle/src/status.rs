@@ -1,0 +1,45 @@
+//! What the tool says about its work. All of it goes to standard error.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub fn say(message: impl Display) {
+    // A closed standard error is no reason to abandon a running system.
+    _ = writeln!(std::io::stderr(), "trestle: {message}");
+}
+
+/// A long step. On a terminal it shows its latest line of output; elsewhere it reports now and then.
+pub struct Step {
+    title: String,
+    spinner: ProgressBar,
+    reported: Instant,
+}
+
+impl Step {
+    const REPORT_EVERY: Duration = Duration::from_secs(30);
+
+    pub fn begin(title: impl Display) -> Self {
+        say(&title);
+        let style = ProgressStyle::with_template("  {spinner} {elapsed} {wide_msg}");
+        let spinner = ProgressBar::new_spinner().with_style(style.expect("a valid template"));
+        spinner.enable_steady_tick(Duration::from_millis(200));
+        Self { title: title.to_string(), spinner, reported: Instant::now() }
+    }
+
+    pub fn show(&mut self, line: &str) {
+        self.spinner.set_message(line.trim().to_owned());
+        if self.spinner.is_hidden() && self.reported.elapsed() >= Self::REPORT_EVERY {
+            self.reported = Instant::now();
+            say(format_args!("{} ({} s)", self.title, self.spinner.elapsed().as_secs()));
+        }
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        self.spinner.finish_and_clear();
+    }
+}
