@@ -1,0 +1,93 @@
+//! What a system test has to work with.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use system_plan::{Board, Plan, System};
+use tempfile::TempDir;
+use trestle::build::Builder;
+use trestle::host::process::command;
+use trestle::run::state::State;
+use trestle::run::{Launch, Machine, Platform, Screen};
+
+use super::Test;
+
+/// Ends a test that hangs. It is far beyond what any should take.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub struct Lab {
+    pub builder: Arc<Builder>,
+    pub platform: Platform,
+    folder: TempDir,
+}
+
+impl Lab {
+    /// A failure comes with the end of the consoles' output.
+    pub fn run(builder: Arc<Builder>, platform: Platform, test: &Test) -> Result<(), String> {
+        // QEMU's options are separated by commas.
+        let folder = tempfile::Builder::new().prefix("trestle test,").tempdir();
+        let lab = Self { builder, platform, folder: folder.map_err(|error| error.to_string())? };
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (test.body)(&lab)));
+        result.unwrap_or_else(|_| Err(anyhow::anyhow!("an assertion failed"))).map_err(|error| {
+            let console = lab.console();
+            let lines: Vec<&str> = console.lines().collect();
+            format!(
+                "{error:#}\n--- consoles ---\n{}",
+                lines[lines.len().saturating_sub(60)..].join("\n")
+            )
+        })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// All that the consoles and logs have shown.
+    pub fn console(&self) -> String {
+        fs::read_to_string(self.path("console")).unwrap_or_default()
+    }
+
+    /// The service VM `io`, and a guest `guest` whose table ends with `rest`.
+    pub fn system(sharing: &str, rest: &str) -> String {
+        format!(
+            "[service.io]\nmemory = '256M'\npassthrough = ['net', 'storage']\n\
+             [vm.guest]\nmemory = '512M'\nshared_memory = '{sharing}'\n{rest}"
+        )
+    }
+
+    pub fn plan(&self, text: &str) -> Result<Plan> {
+        let system = System::parse("test", text, Some(self.folder.path()))?;
+        Ok(Plan::new(system, Board::named("qemu-virt").context("no board")?)?)
+    }
+
+    /// Every boot in one test uses the same disk.
+    pub fn boot(&self, text: &str) -> Result<Machine> {
+        self.boot_on(&self.platform, &self.plan(text)?)
+    }
+
+    pub fn boot_on(&self, platform: &Platform, plan: &Plan) -> Result<Machine> {
+        let peripherals = State::lock(&self.path("state"))?.peripherals(plan, false)?;
+        let console = File::options().create(true).append(true).open(self.path("console"))?;
+        let launch = Launch::new(&self.builder, platform, plan, &peripherals)?;
+        let mut machine = launch.start(Screen::new(console))?;
+        machine.deadline = Some(Instant::now() + PATIENCE);
+        Ok(machine)
+    }
+
+    /// The command line, as a user would run it in this test's folder.
+    pub fn tool(&self, subcommand: &str) -> Result<Command> {
+        let mut tool = command(std::env::current_exe()?);
+        tool.current_dir(&self.folder).arg(subcommand);
+        Ok(tool)
+    }
+
+    pub fn run_qemu(&self, commands: &[&str]) -> Result<Command> {
+        let mut tool = self.tool("run-qemu")?;
+        tool.args(commands.iter().flat_map(|command| ["--exec", command]));
+        Ok(tool)
+    }
+}

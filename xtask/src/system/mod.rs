@@ -1,0 +1,56 @@
+//! System tests. Each boots a real system on QEMU.
+
+mod command_line;
+mod isolation;
+mod lab;
+mod network;
+mod processor;
+mod storage;
+
+use anyhow::Result;
+pub use lab::Lab;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tier {
+    /// Runs on every hypervisor.
+    Core,
+    Sel4,
+}
+
+type Body = Box<dyn Fn(&Lab) -> Result<()> + Send>;
+
+pub struct Test {
+    pub name: String,
+    pub tier: Tier,
+    body: Body,
+}
+
+impl Test {
+    fn new(
+        tier: Tier,
+        name: impl Into<String>,
+        body: impl Fn(&Lab) -> Result<()> + Send + 'static,
+    ) -> Self {
+        Self { name: name.into(), tier, body: Box::new(body) }
+    }
+}
+
+/// A test that is named for its function and the arguments that follow the lab.
+macro_rules! case {
+    ($tier:ident, $function:ident $(, $argument:expr)*) => {
+        $crate::system::Test::new(
+            $crate::system::Tier::$tier,
+            [stringify!($function).to_owned() $(, $argument.to_string())*].join("/"),
+            move |lab| $function(lab $(, $argument)*),
+        )
+    };
+}
+use case;
+
+const SHARING: [&str; 2] = ["window", "all"];
+
+pub fn tests() -> Vec<Test> {
+    let areas =
+        [storage::tests, network::tests, processor::tests, isolation::tests, command_line::tests];
+    areas.into_iter().flat_map(|tests| tests()).collect()
+}
