@@ -1,3 +1,4 @@
+mod dist;
 mod system;
 mod test;
 
@@ -14,11 +15,14 @@ enum Task {
     Tool(trestle::cli::Command),
     /// Run the host tests and the system tests
     Test(test::Arguments),
+    /// Build an archive of the tool, under target/dist
+    Dist,
 }
 
 fn main() -> ExitCode {
     trestle::cli::exit_with(match Task::parse() {
         Task::Tool(command) => command.run(),
+        Task::Dist => dist::run(),
         Task::Test(arguments) => arguments.run(),
     })
 }

@@ -12,7 +12,7 @@ use trestle::host::sdk::Sdk;
 use trestle::host::tools::{self, Tool};
 use trestle::run::Platform;
 
-use crate::system::{self, Lab, Tier};
+use crate::system::{self, Lab};
 
 const TEST_TOOLS: &[Tool] =
     &[("qemu-img", "qemu-utils"), ("qemu-storage-daemon", "qemu-system-common")];
@@ -52,13 +52,12 @@ impl Arguments {
         }
 
         let builder = Arc::new(Builder::new(cache)?);
-        let platforms = [(Hypervisor::Sel4, sdk.map(Platform::Sel4))];
+        let platforms =
+            [(Hypervisor::Sel4, sdk.map(Platform::Sel4)), (Hypervisor::Kvm, Ok(Platform::Kvm))];
         let (mut trials, mut tallies) = (Vec::new(), Vec::new());
         for (hypervisor, platform) in &platforms {
             let tally = Arc::new(Tally::default());
-            let wanted = system::tests()
-                .into_iter()
-                .filter(|test| *hypervisor == Hypervisor::Sel4 || test.tier == Tier::Core);
+            let wanted = system::tests().into_iter().filter(|test| test.tier.runs_on(*hypervisor));
             let named = wanted.map(|test| (format!("{hypervisor}::{}", test.name), test));
             let chosen: Vec<_> = named
                 .filter(|(name, _)| name.contains(self.filter.as_deref().unwrap_or("")))

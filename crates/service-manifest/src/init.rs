@@ -15,6 +15,8 @@ pub struct Init {
     pub shell: bool,
     /// The serial port on which the host tool may run commands.
     pub agent: Option<String>,
+    /// Device files that appear late, and that have to be there before anything else.
+    pub devices: Vec<String>,
     /// Run in order. The VM fails to start if one does.
     pub setup: Vec<Argv>,
     /// Then started, and started again whenever they end.

@@ -3,9 +3,11 @@
 
 mod bridge;
 mod init;
+mod kvm;
 
 pub use bridge::*;
 pub use init::*;
+pub use kvm::*;
 
 /// A program and its arguments. No shell sees them.
 pub type Argv = Vec<String>;

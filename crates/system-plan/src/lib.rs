@@ -4,6 +4,7 @@
 
 mod board;
 mod error;
+pub mod kvm;
 pub mod microkit;
 mod placement;
 mod plan;
@@ -16,7 +17,7 @@ pub use board::Board;
 pub use error::Error;
 pub use plan::{Plan, PlannedVm};
 pub use size::Size;
-pub use software::{Access, Hypervisor, Program, Software};
+pub use software::{Access, BUILT_IN_CMDLINE, Hypervisor, Program, Software};
 pub use system::System;
 
 /// The system that runs when none is named, and that `init` writes.

@@ -14,7 +14,7 @@ const BRIDGE: &str = "br0";
 const DHCP_SCRIPT: &str = "/etc/trestle/dhcp-event";
 const DHCP_SERVER_CONFIG: &str = "/etc/trestle/udhcpd.conf";
 /// A panic ends in a warm reset, which tells it from a reboot.
-const BUILT_IN_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1 reboot=panic_warm";
+pub const BUILT_IN_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1 reboot=panic_warm";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hypervisor {
@@ -47,6 +47,7 @@ pub enum Program {
     Net,
     Block,
     Module,
+    KvmVmm,
 }
 
 impl Program {
@@ -55,6 +56,7 @@ impl Program {
             Self::Bridge => "/usr/bin/vhost-bridge",
             Self::Net => "/usr/bin/trestle-net",
             Self::Block => "/usr/bin/trestle-block",
+            Self::KvmVmm => "/usr/bin/kvm-vmm",
             Self::Module => "/usr/lib/modules/sel4-virt.ko",
         }
     }
@@ -142,12 +144,10 @@ impl Plan {
     /// None for a guest with its own kernel.
     pub fn software(&self, index: usize, access: Access) -> Option<Software> {
         let vm = Some(&self.system.vms[index]).filter(|vm| vm.own.is_none())?;
-        let mut software = Software::bare(self.name(index));
-        software.packages.extend(vm.packages.iter().cloned());
-        software.init.shell = self.is_open(index, access);
-        software.init.agent = software.init.shell.then(|| "/dev/ttyAMA1".into());
+        let mut software = self.common_software(index, access);
         if vm.is_service {
             self.add_service(index, &mut software);
+            self.add_bridge(index, &mut software);
         } else {
             let virtual_nics =
                 vm.devices.iter().filter(|device| matches!(device.kind, DeviceKind::Net(_)));
@@ -158,7 +158,16 @@ impl Plan {
         Some(software)
     }
 
-    fn add_service(&self, index: usize, software: &mut Software) {
+    pub(crate) fn common_software(&self, index: usize, access: Access) -> Software {
+        let mut software = Software::bare(self.name(index));
+        software.packages.extend(self.system.vms[index].packages.iter().cloned());
+        software.init.shell = self.is_open(index, access);
+        software.init.agent = software.init.shell.then(|| "/dev/ttyAMA1".into());
+        software
+    }
+
+    /// The disk, the network and the backends.
+    pub(crate) fn add_service(&self, index: usize, software: &mut Software) {
         if let Some(disk) = self.hardware(index).find_map(|device| device.disk.as_deref()) {
             software.init.setup.push(argv(["mount", "-t", "ext4", "-o", "noatime", disk, DATA]));
             software.init.mounts.push(DATA.into());
@@ -173,8 +182,7 @@ impl Plan {
             None => software.serve_addresses(index),
         }
 
-        let devices = self.served_devices(index);
-        for device in &devices {
+        for device in self.served_devices(index) {
             match &device.kind {
                 Kind::Block(block) if block.backend == BlockBackend::TrestleBlock => {
                     software.programs.insert(Program::Block);
@@ -186,6 +194,10 @@ impl Plan {
                 Kind::Net(_) | Kind::Custom(_) => {}
             }
         }
+    }
+
+    fn add_bridge(&self, index: usize, software: &mut Software) {
+        let devices = self.served_devices(index);
         if !devices.is_empty() {
             software.programs.extend([Program::Module, Program::Bridge]);
             let json = serde_json::to_vec(&devices).expect("manifests are plain data");

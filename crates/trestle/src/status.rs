@@ -1,12 +1,28 @@
 //! What the tool says about its work. All of it goes to standard error.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+thread_local! {
+    static IS_QUIET: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work`, if `is_quiet`, with its steps shown only as a spinner that leaves no line behind.
+pub fn quietly<T>(is_quiet: bool, work: impl FnOnce() -> T) -> T {
+    let before = IS_QUIET.replace(is_quiet);
+    let result = work();
+    IS_QUIET.set(before);
+    result
+}
+
 pub fn say(message: impl Display) {
+    if IS_QUIET.get() {
+        return;
+    }
     // A closed standard error is no reason to abandon a running system.
     _ = writeln!(std::io::stderr(), "trestle: {message}");
 }
@@ -25,6 +41,7 @@ impl Step {
         say(&title);
         let style = ProgressStyle::with_template("  {spinner} {elapsed} {wide_msg}");
         let spinner = ProgressBar::new_spinner().with_style(style.expect("a valid template"));
+        spinner.set_message(title.to_string());
         spinner.enable_steady_tick(Duration::from_millis(200));
         Self { title: title.to_string(), spinner, reported: Instant::now() }
     }

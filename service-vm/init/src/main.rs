@@ -21,7 +21,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, sethostname, sync};
 use service_manifest::{Argv, INIT_MANIFEST, Init};
 
-/// How long to wait for a DHCP lease before the VM counts as up without one.
+/// How long to wait for a device or a DHCP lease before going on without it.
 const AWAIT_LIMIT: Duration = Duration::from_secs(10);
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
 const RESPAWN_PAUSE: Duration = Duration::from_millis(200);
@@ -34,6 +34,7 @@ fn main() -> Result<()> {
     let init: Init = serde_json::from_slice(&std::fs::read(INIT_MANIFEST)?)?;
     let init = &*Box::leak(Box::new(init));
     sethostname(&init.hostname)?;
+    await_files(&init.devices);
 
     let children = &*Box::leak(Box::new(Children::default()));
     let agent = init.agent.as_ref().map(|port| Agent::open(port, children)).transpose()?;
@@ -62,11 +63,7 @@ fn start(init: &'static Init, children: &'static Children, agent: Option<Arc<Age
             for daemon in &init.daemons {
                 keep_running(children, move || Ok(children::command(daemon)));
             }
-            let begun = Instant::now();
-            let is_up = || init.awaited.iter().all(|path| Path::new(path).exists());
-            while !is_up() && begun.elapsed() < AWAIT_LIMIT {
-                thread::sleep(Duration::from_millis(10));
-            }
+            await_files(&init.awaited);
         }
         Err(error) => eprintln!("init: {error:#}"),
     }
@@ -75,6 +72,13 @@ fn start(init: &'static Init, children: &'static Children, agent: Option<Arc<Age
     }
     if let Some(agent) = agent {
         agent.serve(result.is_ok());
+    }
+}
+
+fn await_files(paths: &[String]) {
+    let begun = Instant::now();
+    while !paths.iter().all(|path| Path::new(path).exists()) && begun.elapsed() < AWAIT_LIMIT {
+        thread::sleep(Duration::from_millis(10));
     }
 }
 

@@ -13,6 +13,9 @@ pub fn tests() -> Vec<Test> {
         case!(Core, exec_prints_only_output_and_stops_at_a_failure),
         case!(Core, piped_input_is_a_script),
         case!(Core, a_signal_shuts_down_cleanly_and_a_second_run_is_refused),
+        case!(Kvm, only_a_run_that_asks_falls_back),
+        case!(Kvm, what_needs_sel4_is_refused_by_name),
+        case!(Kvm, guests_come_back_when_their_host_reboots),
         case!(Sel4, a_time_out_exits_with_124),
         case!(Sel4, killing_the_tool_ends_qemu),
         case!(Sel4, the_terminal_switches_vms_and_quits),
@@ -179,5 +182,55 @@ fn build_image_writes_an_image_its_versions_and_a_disk(lab: &Lab) -> Result<()> 
     kill(Pid::from_raw(run.id().cast_signed()), Signal::SIGTERM)?;
     run.wait()?;
     assert!(has_lease);
+    Ok(())
+}
+
+fn only_a_run_that_asks_falls_back(lab: &Lab) -> Result<()> {
+    // A cache that has everything but the SDK, which nothing serves.
+    let cache = lab.path("cache/trestle");
+    fs::create_dir_all(&cache)?;
+    for entry in fs::read_dir(lab.builder.cache.root())? {
+        let entry = entry?;
+        if !entry.file_name().to_string_lossy().starts_with("microkit") {
+            std::os::unix::fs::symlink(entry.path(), cache.join(entry.file_name()))?;
+        }
+    }
+    let without_sdk = |subcommand, arguments: &[&str]| {
+        let mut tool = lab.tool(subcommand)?;
+        tool.args(arguments).env("XDG_CACHE_HOME", lab.path("cache")).env_remove("MICROKIT_SDK");
+        anyhow::Ok(tool.env("MICROKIT_SDK_URL", "file:///nonexistent").output()?)
+    };
+    for refused in [without_sdk("run-qemu", &[])?, without_sdk("build-image", &["qemu-virt"])?] {
+        assert_ended(&refused, 1, "");
+        assert!(text(&refused.stderr).contains("save it as"));
+    }
+    let output = without_sdk("run-qemu", &["--fallback", "kvm", "--exec", "guest:hostname"])?;
+    assert_ended(&output, 0, "guest\n");
+    let errors = text(&output.stderr);
+    assert!(
+        errors.lines().next().is_some_and(|line| line.contains("with KVM") && line.contains("SDK")),
+        "{errors}"
+    );
+    Ok(())
+}
+
+fn what_needs_sel4_is_refused_by_name(lab: &Lab) -> Result<()> {
+    for (addition, name) in
+        [("[service.two]", "a second service VM"), ("[vm.two]\ncores = [1]", "`cores`")]
+    {
+        fs::write(
+            lab.path("system.toml"),
+            format!("[service.io]\nmemory = '64M'\n{addition}\nmemory = '64M'"),
+        )?;
+        let output = lab.run_qemu(&[])?.output()?;
+        assert_ended(&output, 1, "");
+        assert!(text(&output.stderr).contains(&format!("{name} needs seL4")));
+    }
+    Ok(())
+}
+
+fn guests_come_back_when_their_host_reboots(lab: &Lab) -> Result<()> {
+    let commands = ["guest:touch old", "io:reboot", "io:true", "guest:ls; hostname"];
+    assert_ended(&lab.run_qemu(&commands)?.args(["--timeout", "600"]).output()?, 0, "guest\n");
     Ok(())
 }

@@ -87,6 +87,7 @@ impl Lab {
 
     pub fn run_qemu(&self, commands: &[&str]) -> Result<Command> {
         let mut tool = self.tool("run-qemu")?;
+        tool.args(["--hypervisor", &self.platform.hypervisor().to_string().to_lowercase()]);
         tool.args(commands.iter().flat_map(|command| ["--exec", command]));
         Ok(tool)
     }

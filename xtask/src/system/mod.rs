@@ -9,12 +9,23 @@ mod storage;
 
 use anyhow::Result;
 pub use lab::Lab;
+use system_plan::Hypervisor;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tier {
     /// Runs on every hypervisor.
     Core,
     Sel4,
+    Kvm,
+}
+
+impl Tier {
+    pub fn runs_on(self, hypervisor: Hypervisor) -> bool {
+        matches!(
+            (self, hypervisor),
+            (Self::Core, _) | (Self::Sel4, Hypervisor::Sel4) | (Self::Kvm, Hypervisor::Kvm)
+        )
+    }
 }
 
 type Body = Box<dyn Fn(&Lab) -> Result<()> + Send>;

@@ -11,8 +11,9 @@ use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, LINUX_TARGET, PD_TARGET};
 use crate::status::Step;
 
-const LINUX_PACKAGES: [&str; 3] = ["trestle-init", "vhost-bridge", "backends"];
-const LINUX_PROGRAMS: [&str; 4] = ["trestle-init", "vhost-bridge", "trestle-net", "trestle-block"];
+const LINUX_PACKAGES: [&str; 4] = ["trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
+const LINUX_PROGRAMS: [&str; 5] =
+    ["trestle-init", "vhost-bridge", "trestle-net", "trestle-block", "kvm-vmm"];
 /// A change under these does not change any program.
 const HOST_ONLY: [&str; 5] =
     ["benches/", "crates/system-plan/", "crates/trestle/", "images/", "xtask/"];
@@ -20,18 +21,27 @@ const HOST_ONLY: [&str; 5] =
 pub struct Programs(PathBuf);
 
 impl Programs {
-    pub fn entry_name() -> String {
+    fn entry_name() -> String {
         let inputs = sources::under("").filter(|(path, _)| {
             !path.contains("/tests/") && !HOST_ONLY.iter().any(|folder| path.starts_with(folder))
         });
         key("programs", sources::hash_inputs(inputs))
     }
 
+    /// A release archive has them beside the tool.
+    pub fn shipped() -> Option<Self> {
+        let folder = std::env::current_exe().ok()?.with_file_name(Self::entry_name());
+        folder.exists().then_some(Self(folder))
+    }
+
     pub fn get(cache: &Cache) -> Result<Self> {
+        if let Some(programs) = Self::shipped() {
+            return Ok(programs);
+        }
         let entry = cache.entry(&Self::entry_name(), |entry| {
             let (workshop, _lock) = cache.workshop("cargo-build")?;
             sources::write(sources::under(""), &workshop)?;
-            tools::install_rust_targets(&workshop)?;
+            tools::install_rust_targets(&workshop, &tools::BOARD_TARGETS)?;
             let mut step = Step::begin("building Trestle's programs for the board");
             let builds: [(_, &[_], &[_]); 2] = [
                 (PD_TARGET, &["pds"], &system_plan::microkit::PROGRAMS),
@@ -42,7 +52,7 @@ impl Programs {
                 cargo.current_dir(&workshop).args(["build", "--locked", "--profile=board"]);
                 cargo.args(["--target-dir=target", "--target", target]);
                 cargo.args(packages.iter().map(|package| format!("--package={package}")));
-                cargo.args((target == PD_TARGET).then_some("--features=sel4"));
+                cargo.arg(if target == PD_TARGET { "--features=sel4" } else { "--features=arm64" });
                 // Rust's own linker, so that no C library for the target is needed.
                 cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Clinker=rust-lld").run_in(&mut step)?;
                 let built = workshop.join("target").join(target).join("board");

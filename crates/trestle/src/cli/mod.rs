@@ -1,6 +1,7 @@
 //! The commands that both `trestle` and `cargo xtask` have.
 
 mod build_image;
+mod housekeeping;
 mod run_qemu;
 
 use std::io::Write;
@@ -20,6 +21,11 @@ const DEFAULT_BOARD: &str = "qemu-virt";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Write a commented system file
+    Init {
+        #[arg(default_value = SYSTEM_FILE)]
+        file: PathBuf,
+    },
     /// Build a system and boot it on QEMU
     RunQemu(run_qemu::Arguments),
     /// Build a system's boot image for a board
@@ -41,6 +47,14 @@ pub enum Command {
         system: SystemArgument,
         #[command(flatten)]
         state: StateArgument,
+    },
+    /// Say what this machine lacks, and how to get it
+    Doctor,
+    /// Empty the cache of builds; no disk is touched
+    Clean {
+        /// Remove the Microkit SDK too
+        #[arg(long)]
+        sdk: bool,
     },
 }
 
@@ -89,6 +103,9 @@ impl Command {
     /// Returns the exit status.
     pub fn run(self) -> Result<u8> {
         match self {
+            Self::Init { file } => housekeeping::init(&file)?,
+            Self::Doctor => return Ok((!housekeeping::doctor()?).into()),
+            Self::Clean { sdk } => housekeeping::clean(sdk)?,
             Self::RunQemu(arguments) => return arguments.run(),
             Self::BuildImage(arguments) => arguments.run()?,
             Self::Check { system, board } => {

@@ -22,6 +22,12 @@ pub struct Arguments {
     board: BoardArgument,
     #[command(flatten)]
     state: StateArgument,
+    /// KVM is for development, and gives none of seL4's isolation
+    #[arg(long, value_enum, default_value = "sel4")]
+    hypervisor: Choice,
+    /// Use this if the Microkit SDK cannot be had
+    #[arg(long, value_name = "HYPERVISOR", value_parser = ["kvm"])]
+    fallback: Option<String>,
     /// Run a shell command in a VM once it is up; stop at the first that fails, and exit with its status
     #[arg(long, value_name = "VM:COMMAND", value_parser = split_exec)]
     exec: Vec<(String, String)>,
@@ -31,6 +37,12 @@ pub struct Arguments {
     /// Replace the guests' disks with the images that they were imported from
     #[arg(long)]
     reimport: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Choice {
+    Sel4,
+    Kvm,
 }
 
 fn split_exec(text: &str) -> Result<(String, String), &'static str> {
@@ -44,13 +56,8 @@ impl Arguments {
         self.check_commands(&plan)?;
         let state = self.state.lock(&self.system)?;
         let cache = Cache::open()?;
-        let platform = Platform::Sel4(Sdk::get(&cache)?);
+        let platform = self.platform(&plan, &cache)?;
         let hypervisor = platform.hypervisor();
-        say(format_args!(
-            "running {} on {hypervisor}, on an emulated {}",
-            plan.system.name(),
-            plan.board.name
-        ));
 
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS])?;
         let builder = Builder::new(cache)?;
@@ -91,6 +98,37 @@ impl Arguments {
         });
         say(format_args!("the system on {hypervisor} has stopped"));
         Ok(status)
+    }
+
+    /// Chooses, and says which.
+    fn platform(&self, plan: &Plan, cache: &Cache) -> Result<Platform> {
+        let running =
+            format!("running {} on an emulated {} with", plan.system.name(), plan.board.name);
+        let on_kvm = format!("{running} KVM, which gives none of seL4's isolation");
+        if let Choice::Kvm = self.hypervisor {
+            plan.check_for_kvm()?;
+            say(on_kvm);
+            return Ok(Platform::Kvm);
+        }
+        let found = Sdk::find(cache);
+        // With a fallback the first line has to wait until we know.
+        let is_decided = found.is_some() || self.fallback.is_none();
+        if is_decided {
+            say(format_args!("{running} seL4"));
+        }
+        let sdk = found.unwrap_or_else(|| crate::status::quietly(!is_decided, || Sdk::get(cache)));
+        match sdk {
+            Err(reason) if !is_decided => {
+                say(format_args!("{on_kvm}, because {reason:#}"));
+                Ok(plan.check_for_kvm().map(|()| Platform::Kvm)?)
+            }
+            sdk => {
+                if !is_decided {
+                    say(format_args!("{running} seL4"));
+                }
+                sdk.map(Platform::Sel4)
+            }
+        }
     }
 
     fn check_commands(&self, plan: &Plan) -> Result<()> {

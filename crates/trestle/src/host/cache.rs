@@ -10,9 +10,10 @@ use sha2::{Digest, Sha256};
 
 use crate::status::say;
 
-#[derive(Clone)]
 pub struct Cache {
     root: PathBuf,
+    /// Locked by every user of the cache, so that it is not cleaned under them.
+    users: File,
 }
 
 /// `kind`, and a hash of `inputs`.
@@ -33,7 +34,14 @@ impl Cache {
     pub fn at(root: &Path) -> Result<Self> {
         fs::create_dir_all(root.join("locks"))
             .with_context(|| format!("cannot create the cache {}", root.display()))?;
-        Ok(Self { root: root.canonicalize()? })
+        let users = File::create(root.join("locks/users"))?;
+        users.lock_shared()?;
+        Ok(Self { root: root.canonicalize()?, users })
+    }
+
+    /// Keeps everyone else out.
+    pub fn claim(&self) -> Result<()> {
+        self.users.try_lock().ok().context("another run is using the cache")
     }
 
     pub fn root(&self) -> &Path {

@@ -53,12 +53,19 @@ impl Release {
         });
         installed.map_err(|error| {
             anyhow!(
-                "the Microkit SDK {VERSION} could not be had: {error:#}\n\
-                 Get {}\nand save it as {}, or set MICROKIT_SDK to an unpacked SDK.",
-                self.url,
-                by_hand.display(),
+                "the Microkit SDK {VERSION} could not be had: {error:#}\n{}",
+                self.instructions(cache)
             )
         })
+    }
+
+    pub fn instructions(&self, cache: &Cache) -> String {
+        let place = cache.root().join(&self.file_name);
+        format!(
+            "Get {}\nand save it as {}, or set MICROKIT_SDK to an unpacked SDK.",
+            self.url,
+            place.display()
+        )
     }
 
     fn download<'a>(&self, cache: &Cache, target: &'a Path) -> Result<&'a Path> {

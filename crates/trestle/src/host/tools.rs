@@ -34,6 +34,8 @@ pub const RUN_TOOLS: &[Tool] = &[("qemu-system-aarch64", "qemu-system-arm")];
 pub const PD_TARGET: &str = "aarch64-unknown-none-softfloat";
 pub const LINUX_TARGET: &str = "aarch64-unknown-linux-musl";
 
+pub const BOARD_TARGETS: [&str; 2] = [PD_TARGET, LINUX_TARGET];
+
 pub fn missing_packages(tools: &[&[Tool]]) -> Vec<&'static str> {
     let missing = tools.concat().into_iter().filter(|(name, _)| find(name).is_none());
     missing.map(|(_, package)| package).collect()
@@ -91,19 +93,16 @@ fn agrees(question: &str) -> Result<bool> {
 }
 
 /// Of the toolchain that applies in `folder`.
-pub fn missing_rust_targets(folder: &Path) -> Result<Vec<&'static str>> {
+pub fn missing_rust_targets<'a>(folder: &Path, targets: &[&'a str]) -> Result<Vec<&'a str>> {
     let sysroot = command("rustc").current_dir(folder).args(["--print", "sysroot"]).read();
     let sysroot =
         sysroot.context("Rust is needed to build for the board; install it with rustup")?;
     let libraries = Path::new(sysroot.trim()).join("lib/rustlib");
-    Ok([PD_TARGET, LINUX_TARGET]
-        .into_iter()
-        .filter(|target| !libraries.join(target).exists())
-        .collect())
+    Ok(targets.iter().copied().filter(|target| !libraries.join(target).exists()).collect())
 }
 
-pub fn install_rust_targets(folder: &Path) -> Result<()> {
-    let targets = missing_rust_targets(folder)?;
+pub fn install_rust_targets(folder: &Path, targets: &[&str]) -> Result<()> {
+    let targets = missing_rust_targets(folder, targets)?;
     if targets.is_empty() {
         return Ok(());
     }

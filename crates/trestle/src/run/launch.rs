@@ -3,7 +3,8 @@
 use std::process::Command;
 
 use anyhow::Result;
-use system_plan::{Access, Hypervisor, Plan};
+use console_wire::{Stream, StreamId};
+use system_plan::{Access, Hypervisor, Plan, Software, kvm};
 
 use super::qemu::{self, Peripherals};
 use super::state::State;
@@ -15,12 +16,14 @@ use crate::host::sdk::Sdk;
 #[derive(Clone, Debug)]
 pub enum Platform {
     Sel4(Sdk),
+    Kvm,
 }
 
 impl Platform {
     pub fn hypervisor(&self) -> Hypervisor {
         match self {
             Self::Sel4(_) => Hypervisor::Sel4,
+            Self::Kvm => Hypervisor::Kvm,
         }
     }
 }
@@ -63,7 +66,68 @@ impl Launch {
         plan: &Plan,
         peripherals: &Peripherals,
     ) -> Result<Self> {
-        let Platform::Sel4(sdk) = platform;
+        match platform {
+            Platform::Sel4(sdk) => Self::on_sel4(builder, sdk, plan, peripherals),
+            Platform::Kvm => Self::on_kvm(builder, plan, peripherals),
+        }
+    }
+
+    fn on_kvm(builder: &Builder, plan: &Plan, peripherals: &Peripherals) -> Result<Self> {
+        plan.check_for_kvm()?;
+        let mut output = builder.output()?;
+        let guests =
+            (1..plan.vms.len()).map(|vm| builder.vm_images(plan, vm, Access::Open, &mut output));
+        let host = plan.kvm_host(guests.collect::<Result<Vec<_>>>()?);
+        let mut members = members(plan, Access::Open);
+        members.truncate(plan.vms.len());
+        Self::linux(
+            builder,
+            output,
+            (&host, &plan.vm_config(0, Access::Open).cmdline),
+            members,
+            peripherals,
+        )
+    }
+
+    /// Linux on the board itself. It is the first member, and relays the others' streams.
+    pub fn linux(
+        builder: &Builder,
+        mut output: Output,
+        (software, cmdline): (&Software, &str),
+        members: Vec<Member>,
+        peripherals: &Peripherals,
+    ) -> Result<Self> {
+        let initrd = builder.initramfs(software, &mut output)?;
+        std::fs::write(output.path("initrd"), initrd)?;
+        let (mut qemu, mut wiring) = (qemu::virt(peripherals, 1), Wiring::default());
+        qemu.arg("-kernel").arg(&builder.linux.image).arg("-initrd").arg(output.path("initrd"));
+        qemu.args(["-append", cmdline]);
+        let ports = kvm::port_number(members.len(), 0);
+        qemu.args([
+            "-device",
+            &format!("virtio-serial-device,max_ports={ports},bus=virtio-mmio-bus.16"),
+        ]);
+        for port in (0..).take(members.len()) {
+            for stream in Stream::ALL {
+                let id = Some(StreamId { port, stream });
+                let mut device =
+                    format!("virtserialport,nr={}", kvm::port_number(port.into(), stream as usize));
+                match (port, stream) {
+                    (0, Stream::Console) => wiring.serial(&mut qemu, id)?,
+                    _ => device += &format!(",chardev={}", wiring.connect(&mut qemu, id)?),
+                }
+                qemu.args(["-device", &device]);
+            }
+        }
+        Ok(Self { qemu, output, wiring, members })
+    }
+
+    fn on_sel4(
+        builder: &Builder,
+        sdk: &Sdk,
+        plan: &Plan,
+        peripherals: &Peripherals,
+    ) -> Result<Self> {
         let output = builder.sel4_image(sdk, plan, Access::Open)?;
         // The SMP kernel starts every core that the board has.
         let mut qemu = qemu::virt(peripherals, if plan.is_smp() { plan.board.cores } else { 1 });

@@ -1,0 +1,15 @@
+use serde::{Deserialize, Serialize};
+use vm_config::VmConfig;
+
+use crate::Device;
+
+/// One guest on the KVM host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KvmGuest {
+    pub vm: VmConfig,
+    pub kernel: String,
+    pub initrd: String,
+    pub devices: Vec<Device>,
+    /// The serial ports of its console, its agent and its log.
+    pub ports: [String; 3],
+}

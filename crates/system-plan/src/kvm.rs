@@ -1,0 +1,84 @@
+//! The same system on Linux/KVM: the service VM is the host, and each guest's VMM a process in it.
+
+use service_manifest::KvmGuest;
+
+use crate::{Access, Error, Plan, Program, Software};
+
+const FOLDER: &str = "/var/lib/trestle";
+
+/// The emulated board's `virtio-serial` device is its third, and its ports count from 1.
+pub fn serial_port(number: usize) -> String {
+    format!("/dev/vport2p{number}")
+}
+
+/// The serial port of one of a VM's three streams.
+pub fn port_number(vm: usize, stream: usize) -> usize {
+    1 + 3 * vm + stream
+}
+
+impl Plan {
+    /// Refuses, by name, what only seL4 can do.
+    pub fn check_for_kvm(&self) -> Result<(), Error> {
+        let source = &self.system.source;
+        let only = |what: &str| format!("{what} needs seL4; it cannot run on KVM");
+        if self.board.name != "qemu-virt" {
+            return Err(source.error(None, only(&format!("the board {}", self.board.name))));
+        }
+        for (index, vm) in self.system.vms.iter().enumerate() {
+            if vm.is_service != (index == 0) {
+                let what = if index == 0 {
+                    "a system without a service VM"
+                } else {
+                    "a second service VM"
+                };
+                return Err(source.at(&vm.name, only(what)));
+            } else if let Some(device) = vm.passthrough.first().filter(|_| !vm.is_service) {
+                return Err(source.at(device, only("`passthrough` to a guest")));
+            } else if *vm.core.get_ref() != 0 {
+                return Err(source.at(&vm.core, only("pinning a VM with `cores`")));
+            }
+        }
+        Ok(())
+    }
+
+    /// The service VM's software, given each guest's kernel and initrd.
+    pub fn kvm_host(&self, guests: impl IntoIterator<Item = [Vec<u8>; 2]>) -> Software {
+        let mut host = self.common_software(0, Access::Open);
+        self.add_service(0, &mut host);
+        host.use_virtio_serial(port_number(self.vms.len(), 0));
+        host.programs.insert(Program::KvmVmm);
+        // Guests' memory is shared memory, and each fault on it is slow.
+        let huge_pages = "echo always >/sys/kernel/mm/transparent_hugepage/shmem_enabled";
+        host.init.setup.push(["sh", "-c", huge_pages].map(String::from).into());
+        for (index, [kernel, initrd]) in (1..).zip(guests) {
+            let path = |kind: &str| format!("{FOLDER}/{}.{kind}", self.name(index));
+            let served = self.served_devices(0).into_iter().zip(&self.vms[0].served);
+            let guest = KvmGuest {
+                vm: self.vm_config(index, Access::Open),
+                kernel: path("kernel"),
+                initrd: path("initrd"),
+                devices: served
+                    .filter(|(_, link)| link.0 == index)
+                    .map(|(device, _)| device)
+                    .collect(),
+                ports: [0, 1, 2].map(|stream| serial_port(port_number(index, stream))),
+            };
+            host.write(&guest.kernel, kernel);
+            host.write(&guest.initrd, initrd);
+            host.write(
+                &path("json"),
+                serde_json::to_vec(&guest).expect("manifests are plain data"),
+            );
+            host.init.daemons.push(vec![Program::KvmVmm.path().into(), path("json")]);
+        }
+        host
+    }
+}
+
+impl Software {
+    /// For a Linux that runs on the emulated board itself, with ports up to `end`.
+    pub fn use_virtio_serial(&mut self, end: usize) {
+        self.init.agent = Some(serial_port(port_number(0, 1)));
+        self.init.devices = (1..end).map(serial_port).collect();
+    }
+}
