@@ -1,3 +1,4 @@
+mod bench;
 mod dist;
 mod system;
 mod test;
@@ -15,6 +16,8 @@ enum Task {
     Tool(trestle::cli::Command),
     /// Run the host tests and the system tests
     Test(test::Arguments),
+    /// Measure Trestle beside native Linux and KVM
+    Bench(bench::Arguments),
     /// Build an archive of the tool, under target/dist
     Dist,
 }
@@ -22,6 +25,7 @@ enum Task {
 fn main() -> ExitCode {
     trestle::cli::exit_with(match Task::parse() {
         Task::Tool(command) => command.run(),
+        Task::Bench(arguments) => arguments.run(),
         Task::Dist => dist::run(),
         Task::Test(arguments) => arguments.run(),
     })

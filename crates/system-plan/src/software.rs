@@ -7,7 +7,7 @@ use service_manifest::{self as manifest, Argv, BlockBackend, Init, Kind, Mac, Ne
 use vm_config::VmConfig;
 
 use crate::Plan;
-use crate::system::{DeviceKind, Disk, SharedMemory};
+use crate::system::{Address, DeviceKind, Disk, SharedMemory};
 
 const DATA: &str = "/data";
 const BRIDGE: &str = "br0";
@@ -93,6 +93,24 @@ impl Software {
         self.files.insert(path.into(), contents.into());
     }
 
+    /// Brings an interface up with this address.
+    pub fn configure(&mut self, interface: &str, address: Address) {
+        if address == Address::Dhcp {
+            return self.ask_for_address(interface);
+        }
+        self.init.setup.push(argv(["ip", "link", "set", interface, "up"]));
+        if let Address::Static(host, prefix) = address {
+            self.init.setup.push(argv([
+                "ip",
+                "address",
+                "add",
+                &format!("{host}/{prefix}"),
+                "dev",
+                interface,
+            ]));
+        }
+    }
+
     fn ask_for_address(&mut self, interface: &str) {
         let retries = ["-T", "1", "-t", "5", "-A", "5"];
         let client = argv(["udhcpc", "-f", "-i", interface, "-s", DHCP_SCRIPT]);
@@ -102,13 +120,14 @@ impl Software {
 
     /// Without an uplink nobody else would, so the service VM hands out addresses.
     fn serve_addresses(&mut self, subnet: usize) {
-        let net = format!("192.168.{}", 100 + subnet);
+        let third = 100 + subnet.to_le_bytes()[0];
+        let net = format!("192.168.{third}");
         let range = format!("start {net}.10\nend {net}.250\noption subnet 255.255.255.0\n");
         self.write(
             DHCP_SERVER_CONFIG,
             format!("interface {BRIDGE}\nlease_file /run/leases\n{range}"),
         );
-        self.init.setup.push(argv(["ip", "address", "add", &format!("{net}.1/24"), "dev", BRIDGE]));
+        self.configure(BRIDGE, Address::Static([192, 168, third, 1].into(), 24));
         // Nothing else is on this network, so there is no need to wait for ARP replies.
         self.init.daemons.push(argv(["udhcpd", "-f", "-a", "1", DHCP_SERVER_CONFIG]));
     }
@@ -149,11 +168,16 @@ impl Plan {
             self.add_service(index, &mut software);
             self.add_bridge(index, &mut software);
         } else {
-            let virtual_nics =
-                vm.devices.iter().filter(|device| matches!(device.kind, DeviceKind::Net(_)));
+            let virtual_nics = vm.devices.iter().filter_map(|device| match &device.kind {
+                DeviceKind::Net(nic) => Some(nic.address),
+                _ => None,
+            });
             let real_nics = self.hardware(index).filter(|device| device.interface.is_some());
-            (0..virtual_nics.count() + real_nics.count())
-                .for_each(|number| software.ask_for_address(&format!("eth{number}")));
+            for (number, address) in
+                virtual_nics.chain(real_nics.map(|_| Address::Dhcp)).enumerate()
+            {
+                software.configure(&format!("eth{number}"), address);
+            }
         }
         Some(software)
     }
@@ -161,6 +185,7 @@ impl Plan {
     pub(crate) fn common_software(&self, index: usize, access: Access) -> Software {
         let mut software = Software::bare(self.name(index));
         software.packages.extend(self.system.vms[index].packages.iter().cloned());
+        software.files.extend(self.system.vms[index].files.clone());
         software.init.shell = self.is_open(index, access);
         software.init.agent = software.init.shell.then(|| "/dev/ttyAMA1".into());
         software
@@ -173,13 +198,12 @@ impl Plan {
             software.init.mounts.push(DATA.into());
         }
         software.init.setup.push(argv(["ip", "link", "add", BRIDGE, "type", "bridge"]));
-        software.init.setup.push(argv(["ip", "link", "set", BRIDGE, "up"]));
-        match self.uplink(index) {
-            Some(nic) => {
-                software.init.setup.push(argv(["ip", "link", "set", nic, "master", BRIDGE, "up"]));
-                software.ask_for_address(BRIDGE);
-            }
-            None => software.serve_addresses(index),
+        if let Some(nic) = self.uplink(index) {
+            software.init.setup.push(argv(["ip", "link", "set", nic, "master", BRIDGE, "up"]));
+        }
+        match self.system.vms[index].address {
+            Address::Dhcp if self.uplink(index).is_none() => software.serve_addresses(index),
+            address => software.configure(BRIDGE, address),
         }
 
         for device in self.served_devices(index) {

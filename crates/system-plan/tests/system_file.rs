@@ -34,6 +34,8 @@ fn a_bad_vm_is_refused_at_its_line() {
     assert_refused("memory = '64M'\ncores = [4]", 6, "cores 0 to 3");
     assert_refused("memory = '64M'\ncores = [0, 1]", 6, "must share one core");
     assert_refused("memory = '64M'\npackages = ['a; rm']", 6, "not a Debian package");
+    assert_refused("memory = '64M'\nfiles = { '/a/../b' = 'text' }", 6, "full path");
+    assert_refused("memory = '64M'\nfiles = { '/a' = 'absent' }", 6, "cannot read");
     assert_refused("memory = '64M'\nkernel = 'absent'", 6, "cannot read");
     assert_refused("memory = '64M'\nkernel = 'text'", 6, "not an arm64 Linux Image");
     assert_refused(
@@ -52,6 +54,7 @@ fn a_bad_device_is_refused_at_its_line() {
     refused("type = 'blok'", 7, "did you mean `block`?");
     refused("type = 'net'\nsize = '1G'", 8, "a net device has no `size`");
     refused("type = 'net'\nmac = '01:00:00:00:00:01'", 8, "unicast");
+    refused("type = 'net'\naddress = '10.0.0.1'", 8, "an address such as");
     refused("type = 'net'\nservice = 'other'", 8, "no service VM `other`");
     refused("type = 'block'\nimage = 'absent'", 8, "no `size`");
     refused("type = 'block'\nimage = 'text'", 8, "whole number of sectors");

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{Pid, getsid};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 
@@ -52,6 +54,16 @@ impl Children {
                 _ = sender.send(status.to_le_bytes()[0]);
             }
         }
+    }
+
+    /// Ends the console's shell, which ignores SIGTERM. Only it leads a session.
+    pub fn hang_up(&self) {
+        let waiting = self.waiting.lock().unwrap();
+        let leaders = waiting
+            .keys()
+            .map(|&pid| Pid::from_raw(pid))
+            .filter(|&pid| getsid(Some(pid)) == Ok(pid));
+        leaders.for_each(|pid| _ = kill(pid, Signal::SIGHUP));
     }
 
     /// The VM is going down, so nothing is to be started again.

@@ -52,7 +52,7 @@ fn main() -> Result<()> {
     };
     children.close();
     agent.inspect(|agent| agent.going_down());
-    stop();
+    stop(children);
     match reboot(mode)? {}
 }
 
@@ -109,11 +109,11 @@ fn keep_running(
     });
 }
 
-fn stop() {
-    // An interactive shell ignores SIGTERM.
-    for signals in [[Signal::SIGTERM, Signal::SIGHUP], [Signal::SIGKILL; 2]] {
-        // These fail only when no process is left.
-        signals.into_iter().for_each(|signal| _ = kill(Pid::from_raw(-1), signal));
+fn stop(children: &Children) {
+    children.hang_up();
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        // It fails only when no process is left.
+        _ = kill(Pid::from_raw(-1), signal);
         let begun = Instant::now();
         while begun.elapsed() < EXIT_LIMIT {
             match waitpid(None, Some(WaitPidFlag::WNOHANG)) {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use service_manifest::{BlockBackend, ImageFormat, NetBackend, RequestLimit};
 use toml::Spanned;
 
-use super::{System, file};
+use super::{Address, System, file};
 use crate::error::{Source, choices};
 use crate::{Error, Size};
 
@@ -46,6 +46,7 @@ pub struct Disk {
 #[derive(Clone, Debug)]
 pub struct Nic {
     pub mac: Option<Spanned<[u8; 6]>>,
+    pub address: Address,
     pub backend: NetBackend,
 }
 
@@ -96,7 +97,7 @@ impl Device {
                 DeviceKind::Block(read_disk(source, &table, folder)?)
             }
             "net" => {
-                takes(&["backend", "mac"])?;
+                takes(&["backend", "mac", "address"])?;
                 DeviceKind::Net(read_nic(source, &table)?)
             }
             other => {
@@ -148,7 +149,8 @@ fn read_nic(source: &Source, table: &file::Device) -> Result<Nic, Error> {
         }
     });
     let backends = [("trestle-net", NetBackend::TrestleNet), ("vhost-net", NetBackend::VhostNet)];
-    Ok(Nic { mac: mac.transpose()?, backend: backend(source, table, &backends)? })
+    let address = table.address.clone().map_or(Address::Dhcp, Spanned::into_inner);
+    Ok(Nic { mac: mac.transpose()?, address, backend: backend(source, table, &backends)? })
 }
 
 fn read_disk(source: &Source, table: &file::Device, folder: Option<&Path>) -> Result<Disk, Error> {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::SharedMemory;
+use super::{Address, SharedMemory};
 use crate::Size;
 
 type Text = Spanned<String>;
@@ -27,7 +27,9 @@ pub struct Vm {
     pub cores: Option<Spanned<Vec<u8>>>,
     pub passthrough: Vec<Text>,
     pub packages: Vec<Text>,
+    pub files: BTreeMap<Text, Text>,
     pub shell: bool,
+    pub address: Option<Spanned<Address>>,
     pub cmdline: Option<Text>,
     pub shared_memory: Option<Spanned<SharedMemory>>,
     pub kernel: Option<Text>,
@@ -45,6 +47,7 @@ pub struct Device {
     pub size: Option<Spanned<Size>>,
     pub read_only: Option<Spanned<bool>>,
     pub mac: Option<Text>,
+    pub address: Option<Spanned<Address>>,
 }
 
 type Key = (&'static str, Range<usize>);
@@ -71,6 +74,7 @@ impl Device {
             key("size", self.size.as_ref()),
             key("read_only", self.read_only.as_ref()),
             key("mac", self.mac.as_ref()),
+            key("address", self.address.as_ref()),
         ]
         .into_iter()
         .flatten()

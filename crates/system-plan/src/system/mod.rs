@@ -1,12 +1,15 @@
 //! A system file, read and checked as far as that is possible without a board.
 
+mod address;
 mod device;
 mod file;
 mod own_guest;
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
+pub use address::Address;
 pub use device::{Device, DeviceKind, Disk, Nic};
 pub use own_guest::OwnGuest;
 use serde::Deserialize;
@@ -47,7 +50,10 @@ pub struct Vm {
     pub shared_memory: SharedMemory,
     pub passthrough: Vec<Spanned<String>>,
     pub packages: Vec<String>,
+    pub files: BTreeMap<String, Vec<u8>>,
     pub shell: bool,
+    /// A service VM's own, on its guests' network.
+    pub address: Address,
     pub cmdline: Option<String>,
     /// None for the built-in Linux.
     pub own: Option<OwnGuest>,
@@ -109,6 +115,9 @@ impl System {
         if is_service && let Some((key, span)) = table.guest_only_key() {
             return Err(source.error(Some(span), format!("`{key}` is for guests, not service VMs")));
         }
+        if let Some(address) = table.address.as_ref().filter(|_| !is_service) {
+            return Err(source.at(address, "a guest's `address` goes in its net device's table"));
+        }
         let Some(mut memory) = table.memory.clone() else {
             return Err(source.at(&name, format!("{name} needs `memory`, such as \"256MiB\"")));
         };
@@ -132,6 +141,7 @@ impl System {
         if let Some(device) = table.device.get(MAX_VIRTIO) {
             return Err(source.at(device, format!("a guest has at most {MAX_VIRTIO} devices")));
         }
+        let files = own_guest::read_files(source, &table, folder)?;
         let (vcpus, core) = self.read_cores(&name, table.cores)?;
         let devices = table.device.into_iter().map(|device| Device::read(self, device, folder));
         Ok(Vm {
@@ -142,7 +152,9 @@ impl System {
             shared_memory: table.shared_memory.map_or(SharedMemory::Window, Spanned::into_inner),
             passthrough: table.passthrough,
             packages: table.packages.into_iter().map(Spanned::into_inner).collect(),
+            files,
             shell: table.shell,
+            address: table.address.map_or(Address::Dhcp, Spanned::into_inner),
             cmdline: table.cmdline.map(Spanned::into_inner),
             own,
             devices: devices.collect::<Result<_, _>>()?,

@@ -1,4 +1,4 @@
-//! Debian 13's arm64 packages, unpacked without running anything in them.
+//! Debian 13's packages, unpacked without running anything in them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,6 +11,7 @@ use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::Step;
 
+pub const BOARD_ARCHITECTURE: &str = "arm64";
 const SUITE: &str = "trixie";
 const LEFT_OUT: [&str; 8] = [
     "dev",
@@ -26,9 +27,14 @@ const LEFT_OUT: [&str; 8] = [
 const MERGED: [&str; 3] = ["bin", "lib", "sbin"];
 
 /// Unpacks `packages` and their dependencies into `root`. Returns a `name version` line for each.
-pub fn extract(packages: &[&str], root: &Path, step: &mut Step) -> Result<Vec<String>> {
+pub fn extract(
+    architecture: &str,
+    packages: &[&str],
+    root: &Path,
+    step: &mut Step,
+) -> Result<Vec<String>> {
     let mut mmdebstrap = command("mmdebstrap");
-    mmdebstrap.args(["--variant=extract", "--mode=chrootless", "--architectures=arm64"]);
+    mmdebstrap.args(["--variant=extract", "--mode=chrootless", "--architectures", architecture]);
     mmdebstrap.args(["--components=main,non-free-firmware", "--format=directory"]);
     mmdebstrap.args(["--skip=check/chrootless", "--skip=cleanup/apt/cache"]);
     mmdebstrap.arg(format!("--include={}", packages.join(","))).arg(SUITE).arg(root);
@@ -58,7 +64,10 @@ impl Layer {
         let entry = cache.entry(&name, |entry| {
             let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
             let root = entry.join("root");
-            fs::write(entry.join("versions"), extract(&packages, &root, &mut step)?.join("\n"))?;
+            fs::write(
+                entry.join("versions"),
+                extract(BOARD_ARCHITECTURE, &packages, &root, &mut step)?.join("\n"),
+            )?;
             LEFT_OUT.iter().try_for_each(|folder| remove_folder(&root.join(folder)))?;
             for name in MERGED.iter().filter(|name| root.join(name).symlink_metadata().is_err()) {
                 fs::create_dir_all(root.join("usr").join(name))?;
@@ -75,5 +84,32 @@ impl Layer {
             image: entry.join("layer"),
             versions: versions.lines().map(String::from).collect(),
         })
+    }
+}
+
+/// Packages for this machine, which run from the cache whatever its own distribution has.
+pub struct HostPackages(PathBuf);
+
+impl HostPackages {
+    /// Debian's name for this machine's architecture, its library folder and its dynamic linker.
+    const HOST: [&str; 3] = if cfg!(target_arch = "aarch64") {
+        ["arm64", "usr/lib/aarch64-linux-gnu", "ld-linux-aarch64.so.1"]
+    } else {
+        ["amd64", "usr/lib/x86_64-linux-gnu", "ld-linux-x86-64.so.2"]
+    };
+
+    pub fn get(cache: &Cache, packages: &[&str]) -> Result<Self> {
+        let entry = cache.entry(&key("host-packages", [&[SUITE], packages].concat()), |entry| {
+            let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
+            extract(Self::HOST[0], packages, &entry.join("root"), &mut step).map(drop)
+        })?;
+        Ok(Self(entry.join("root")))
+    }
+
+    pub fn command(&self, program: &str) -> std::process::Command {
+        let libraries = self.0.join(Self::HOST[1]);
+        let mut linker = command(libraries.join(Self::HOST[2]));
+        linker.arg("--library-path").arg(libraries).arg(self.0.join("usr/bin").join(program));
+        linker
     }
 }

@@ -34,7 +34,7 @@ fn source(cache: &Cache) -> Result<PathBuf> {
     cache.entry(PACKAGE, |entry| {
         let mut step = Step::begin(format_args!("getting {PACKAGE} from Debian"));
         let root = entry.join("root");
-        let versions = debian::extract(&[PACKAGE], &root, &mut step)?;
+        let versions = debian::extract(debian::BOARD_ARCHITECTURE, &[PACKAGE], &root, &mut step)?;
         let version = versions.iter().find(|line| line.starts_with(PACKAGE));
         fs::write(entry.join("version"), version.context("the source package is missing")?)?;
         let mut tar = command("tar");

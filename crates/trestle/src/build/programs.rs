@@ -11,12 +11,13 @@ use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, LINUX_TARGET, PD_TARGET};
 use crate::status::Step;
 
-const LINUX_PACKAGES: [&str; 4] = ["trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
-const LINUX_PROGRAMS: [&str; 5] =
-    ["trestle-init", "vhost-bridge", "trestle-net", "trestle-block", "kvm-vmm"];
+const LINUX_PACKAGES: [&str; 5] =
+    ["irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
+const LINUX_PROGRAMS: [&str; 6] =
+    ["irq-latency", "trestle-init", "vhost-bridge", "trestle-net", "trestle-block", "kvm-vmm"];
 /// A change under these does not change any program.
 const HOST_ONLY: [&str; 5] =
-    ["benches/", "crates/system-plan/", "crates/trestle/", "images/", "xtask/"];
+    ["benches/micro/", "crates/system-plan/", "crates/trestle/", "images/", "xtask/"];
 
 pub struct Programs(PathBuf);
 

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -12,6 +13,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::libc;
+use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 
@@ -44,6 +46,13 @@ pub fn inherit(command: &mut Command, descriptor: &impl AsRawFd) -> RawFd {
         command.pre_exec(move || Ok(Errno::result(libc::fcntl(raw, libc::F_SETFD, 0)).map(drop)?))
     };
     raw
+}
+
+/// Makes `command` run in these namespaces, which are files from `/proc/PID/ns`.
+pub fn join_namespaces(command: &mut Command, namespaces: Vec<File>) {
+    let join = move || namespaces.iter().try_for_each(|file| Ok(setns(file, CloneFlags::empty())?));
+    // SAFETY: the hook makes only system calls.
+    unsafe { command.pre_exec(join) };
 }
 
 pub trait CommandOutcome {

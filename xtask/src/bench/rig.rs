@@ -1,0 +1,172 @@
+//! Booting a subject, and the instruments around it.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use system_plan::Plan;
+use tempfile::TempDir;
+use trestle::build::Builder;
+use trestle::build::debian::HostPackages;
+use trestle::host::cache::Cache;
+use trestle::host::process::{CommandOutcome, command};
+use trestle::host::sdk::Sdk;
+use trestle::host::tools;
+use trestle::run::qemu::Peripherals;
+use trestle::run::state::State;
+use trestle::run::{Launch, Machine, Platform, Screen};
+
+use super::namespace::{self, Namespace};
+use super::rows::Row;
+use super::subject::{self, Subject, VM};
+
+pub const DISK_MIB: usize = 128;
+const PACKAGES: [&str; 5] = ["fio", "iperf3", "netperf", "rt-tests", "sysbench"];
+const PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// With BusyBox alone.
+    Bare,
+    Timed,
+    /// Under `-icount`, where a nanosecond is an instruction. One boot is enough.
+    Counted,
+}
+
+impl Mode {
+    pub const ALL: [Self; 3] = [Self::Bare, Self::Timed, Self::Counted];
+}
+
+pub struct Bench {
+    pub builder: Builder,
+    sel4: Platform,
+    namespace: Namespace,
+    pub seconds: u32,
+}
+
+/// A subject that is up.
+pub struct Rig<'a> {
+    pub bench: &'a Bench,
+    pub subject: Subject,
+    pub machine: Machine,
+    pub boot_time: Duration,
+    pub plan: Option<Plan>,
+    pub folder: TempDir,
+    /// Whether the disk has been written once, as that costs more than writing it again.
+    pub is_disk_filled: bool,
+}
+
+impl Bench {
+    pub fn set_up(seconds: u32) -> Result<Self> {
+        let cache = Cache::open()?;
+        let sdk = Sdk::get(&cache).context("Trestle's figures come from seL4 and no other host")?;
+        tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS, &[("ip", "iproute2")]])?;
+        let servers = HostPackages::get(&cache, &["iperf3", "netperf"])?;
+        let mut namespace = Namespace::new()?;
+        namespace.serve(servers.command("iperf3").args(["--server", "--bind", namespace::HOST]))?;
+        namespace.serve(servers.command("netserver").args([
+            "-D",
+            "-N",
+            "-4",
+            "-L",
+            namespace::HOST,
+        ]))?;
+        Ok(Self { builder: Builder::new(cache)?, sel4: Platform::Sel4(sdk), namespace, seconds })
+    }
+
+    pub fn emulator(&self) -> Result<String> {
+        let version = command("qemu-system-aarch64").arg("--version").read()?;
+        Ok(format!("Emulated: {} with TCG", version.lines().next().unwrap_or("QEMU")))
+    }
+
+    pub fn launch(&self, plan: &Plan, peripherals: &Peripherals) -> Result<Launch> {
+        Launch::new(&self.builder, &self.sel4, plan, peripherals)
+    }
+
+    pub fn boot(&self, subject: Subject, mode: Mode) -> Result<Rig<'_>> {
+        // In RAM, so that the host's disk plays no part.
+        let folder = tempfile::Builder::new().prefix("trestle-bench-").tempdir_in("/dev/shm")?;
+        let raw = folder.path().join("raw.img");
+        fs::write(&raw, vec![1; DISK_MIB << 20])?;
+        let packages: &[&str] = if mode == Mode::Bare { &[] } else { &PACKAGES };
+        let plan = subject.plan(&self.builder, packages, folder.path())?;
+        let state = State::lock(folder.path())?;
+        let mut peripherals = match &plan {
+            Some(plan) => state.peripherals(plan, false)?,
+            None => Peripherals::new(&raw, state.board_mac()?),
+        };
+        peripherals.network = namespace::NETDEV.into();
+        if mode == Mode::Counted {
+            let monitor =
+                format!("unix:{},server=on,wait=off", folder.path().join("qmp").display());
+            peripherals.extra_arguments =
+                ["-icount", "shift=0", "-qmp", &monitor].map(String::from).into();
+        }
+        let mut launch = match (&plan, subject) {
+            (Some(plan), _) => self.launch(plan, &peripherals)?,
+            (None, Subject::Native) => subject::native(&self.builder, packages, &peripherals)?,
+            (None, _) => subject::kvm_with_qemu(&self.builder, packages, &peripherals)?,
+        };
+        self.namespace.enter(&mut launch.qemu)?;
+
+        let (console, begun) = (folder.path().join("console"), Instant::now());
+        let mut machine = launch.start(Screen::new(File::create(&console)?))?;
+        machine.deadline = Some(begun + PATIENCE);
+        machine
+            .wait_until_up(VM)
+            .with_context(|| fs::read_to_string(console).unwrap_or_default())?;
+        let is_disk_filled = !matches!(subject, Subject::Service | Subject::TrestleQcow2);
+        Ok(Rig {
+            bench: self,
+            subject,
+            machine,
+            boot_time: begun.elapsed(),
+            plan,
+            folder,
+            is_disk_filled,
+        })
+    }
+}
+
+impl Rig<'_> {
+    pub fn measure(&mut self, row: &Row) -> Result<f64> {
+        self.machine.deadline = Some(Instant::now() + PATIENCE);
+        (row.measure)(self)
+    }
+
+    pub fn run(&mut self, script: &str) -> Result<String> {
+        self.machine.run(VM, script)
+    }
+
+    /// All that the emulated processor has executed.
+    pub fn instructions(&mut self) -> Result<f64> {
+        let mut monitor = UnixStream::connect(self.folder.path().join("qmp"))?;
+        monitor.write_all(b"{\"execute\":\"qmp_capabilities\"}{\"execute\":\"query-replay\"}")?;
+        let replies = BufReader::new(monitor).lines().map_while(Result::ok);
+        let mut replies =
+            replies.filter_map(|line| serde_json::from_str::<serde_json::Value>(&line).ok());
+        replies.find_map(|reply| reply["return"]["icount"].as_f64()).context("QEMU gave no count")
+    }
+
+    /// The exits of every VM together.
+    pub fn exits(&mut self) -> Result<f64> {
+        let vms: Vec<String> =
+            self.machine.members().filter(|it| it.is_vm).map(|it| it.name.clone()).collect();
+        let counters =
+            vms.iter().map(|vm| self.machine.counters(vm)).collect::<Result<Vec<_>>>()?;
+        let exits = counters.iter().flatten().filter(|(name, _)| name.ends_with("-exits"));
+        if std::env::var_os("SHOW").is_some() {
+            eprintln!("{counters:?}");
+        }
+        Ok(exits.map(|(_, count)| *count as f64).sum())
+    }
+
+    /// The processor time that QEMU has used, in seconds.
+    pub fn host_time(&self) -> Result<f64> {
+        let process =
+            nix::unistd::Pid::from_raw(self.machine.qemu_id().context("no QEMU")?.cast_signed());
+        Ok(Duration::from(nix::time::clock_getcpuclockid(process)?.now()?).as_secs_f64())
+    }
+}

@@ -1,0 +1,166 @@
+//! What is measured, and what each figure has to reach.
+
+use anyhow::Result;
+
+use super::rig::{Mode, Rig};
+use super::subject::Subject::{self, *};
+use super::workloads::Requests;
+
+const MAIN: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow];
+const WITH_BACKENDS: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow, TrestleOther];
+const ON_SEL4: &[Subject] = &[Service, Trestle, TrestleWindow];
+
+/// A factor of another subject's figure, or with none a plain limit.
+pub type Bound = (f64, Option<Subject>);
+
+type Measure = Box<dyn Fn(&mut Rig) -> Result<f64>>;
+
+pub struct Row {
+    pub name: &'static str,
+    pub unit: &'static str,
+    pub mode: Mode,
+    pub subjects: &'static [Subject],
+    pub measure: Measure,
+    /// What `trestle` must reach, and its goal.
+    pub targets: Option<[Bound; 2]>,
+    /// The share of native that `trestle-window` must reach.
+    pub window_share: Option<f64>,
+}
+
+fn row(
+    name: &'static str,
+    unit: &'static str,
+    measure: impl Fn(&mut Rig) -> Result<f64> + 'static,
+) -> Row {
+    let measure = Box::new(measure);
+    Row {
+        name,
+        unit,
+        mode: Mode::Timed,
+        subjects: MAIN,
+        measure,
+        targets: None,
+        window_share: None,
+    }
+}
+
+impl Row {
+    fn on(self, subjects: &'static [Subject]) -> Self {
+        Self { subjects, ..self }
+    }
+
+    fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    fn targets(self, must: Bound, goal: Bound) -> Self {
+        Self { targets: Some([must, goal]), ..self }
+    }
+
+    fn window(self, share: f64) -> Self {
+        Self { window_share: Some(share), ..self }
+    }
+
+    /// Rates are better high; times and counts, low.
+    pub fn is_rate(&self) -> bool {
+        self.unit.ends_with("/s")
+    }
+}
+
+pub fn all() -> Vec<Row> {
+    let mut rows = with_targets();
+    rows.extend(untuned());
+    rows.extend(from_papers());
+    for (names, requests) in [
+        (["exits-qd1", "instructions-qd1"], Requests::Reads { depth: 1 }),
+        (["exits-qd32", "instructions-qd32"], Requests::Reads { depth: 32 }),
+        (["exits-rr", "instructions-rr"], Requests::RoundTrips),
+    ] {
+        let unit = "a request";
+        rows.push(
+            row(names[0], unit, move |rig| rig.per_request(requests, Rig::exits)).on(ON_SEL4),
+        );
+        rows.push(
+            row(names[1], unit, move |rig| rig.per_request(requests, Rig::instructions))
+                .mode(Mode::Counted),
+        );
+    }
+    rows
+}
+
+fn with_targets() -> Vec<Row> {
+    let (kvm, native) = (|factor| (factor, Some(Kvm)), |factor| (factor, Some(Native)));
+    let iops = |name, pattern, depth| {
+        row(name, "IO/s", move |rig| Ok(rig.direct(pattern, "4k", depth)?.0))
+    };
+    let streaming = |name, pattern| {
+        row(name, "MiB/s", move |rig| Ok(rig.direct(pattern, "1m", 4)?.1))
+            .targets(kvm(1.0), kvm(3.0))
+            .window(0.07)
+    };
+    const IMAGES: &[Subject] = &Subject::ALL;
+    vec![
+        row("tcp-tx", "Mbit/s", |rig| rig.iperf3(""))
+            .on(WITH_BACKENDS)
+            .targets(kvm(1.0), native(0.9))
+            .window(0.13),
+        row("tcp-rx", "Mbit/s", |rig| rig.iperf3("-R"))
+            .on(WITH_BACKENDS)
+            .targets(kvm(1.0), kvm(2.0))
+            .window(0.11),
+        row("tcp-rr", "1/s", |rig| rig.round_trips()).on(WITH_BACKENDS).targets(kvm(1.0), kvm(2.0)),
+        iops("read-4k-qd1", "randread", 1).on(WITH_BACKENDS).targets(kvm(1.0), kvm(3.3)),
+        iops("read-4k-qd32", "randread", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.15),
+        iops("write-4k-qd32", "randwrite", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.14),
+        streaming("read-1m", "read"),
+        streaming("write-1m", "write"),
+        row("cpu", "events/s", |rig| rig.sysbench("cpu"))
+            .mode(Mode::Counted)
+            .targets(native(0.98), native(0.99)),
+        row("timer", "µs", |rig| rig.cyclictest()).targets(kvm(1.5), kvm(1.0)),
+        row("idle", "%", |rig| rig.idle()).mode(Mode::Bare).targets((3.0, None), (1.0, None)),
+        row("boot", "s", |rig| Ok(rig.boot_time.as_secs_f64()))
+            .mode(Mode::Bare)
+            .targets(kvm(1.0), kvm(0.5)),
+    ]
+}
+
+fn untuned() -> Vec<Row> {
+    vec![
+        row("udp-tx", "Mbit/s", |rig| rig.iperf3("-u -b 0 -l 1400")),
+        row("udp-64-tx", "Mbit/s", |rig| rig.iperf3("-u -b 0 -l 64")),
+        row("tcp-tx-8", "Mbit/s", |rig| rig.iperf3("-P 8")),
+        row("tcp-rx-8", "Mbit/s", |rig| rig.iperf3("-P 8 -R")),
+        row("mixed-16k-qd8", "IO/s", |rig| Ok(rig.direct("randrw", "16k", 8)?.0)),
+        row("console", "KiB/s", |rig| rig.console()).mode(Mode::Bare),
+        row("rebuild", "s", |rig| rig.rebuild()).on(&[Trestle]),
+    ]
+}
+
+fn from_papers() -> Vec<Row> {
+    let posixaio = [
+        "posixaio-4k",
+        "posixaio-16k",
+        "posixaio-64k",
+        "posixaio-256k",
+        "posixaio-1m",
+        "posixaio-2m",
+        "posixaio-4m",
+    ];
+    let posixaio = posixaio.map(|name| {
+        let block = name.trim_start_matches("posixaio-");
+        row(name, "MiB/s", move |rig| rig.posixaio(block)).on(&[Kvm, Service, Trestle])
+    });
+    let sysbench = [
+        ("memory", "memory --memory-block-size=1M"),
+        ("threads", "threads --threads=4"),
+        ("mutex", "mutex --threads=4"),
+    ];
+    let sysbench = sysbench.map(|(name, test)| {
+        row(name, "events/s", move |rig| rig.sysbench(test))
+            .mode(Mode::Counted)
+            .on(&[Native, Kvm, Trestle])
+    });
+    let interrupt = row("interrupt", "µs", |rig| rig.interrupt_latency()).on(&[Native, Service]);
+    posixaio.into_iter().chain(sysbench).chain([interrupt]).collect()
+}

@@ -1,0 +1,156 @@
+//! The things that are measured. Each has the same kernel, programs, RAM and outer devices.
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use system_plan::system::Address;
+use system_plan::{BUILT_IN_CMDLINE, Board, Plan, Software, System, kvm};
+use trestle::build::Builder;
+use trestle::run::qemu::Peripherals;
+use trestle::run::{Launch, Member};
+
+/// The VM that runs the workloads, whatever the subject.
+pub const VM: &str = "subject";
+pub const PROBE: &str = "irq-latency";
+const ADDRESS: [u8; 4] = [192, 168, 50, 2];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Subject {
+    /// Linux on the emulated board
+    Native,
+    /// A guest of Linux/KVM, with Debian's QEMU and vhost-net
+    Kvm,
+    /// A service VM on seL4
+    Service,
+    /// A guest on seL4 with shared_memory = "all"
+    Trestle,
+    /// A guest on seL4 with its default window
+    TrestleWindow,
+    /// Like trestle, with the other net backend and with qemu-storage-daemon
+    TrestleOther,
+    /// Like trestle, with a qcow2 image
+    TrestleQcow2,
+    /// Like trestle, with a 100 GiB image that has never been written
+    TrestleSparse,
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+impl Subject {
+    pub const ALL: [Self; 8] = [
+        Self::Native,
+        Self::Kvm,
+        Self::Service,
+        Self::Trestle,
+        Self::TrestleWindow,
+        Self::TrestleOther,
+        Self::TrestleQcow2,
+        Self::TrestleSparse,
+    ];
+
+    /// What the workloads do their I/O on.
+    pub fn disk(self) -> &'static str {
+        if self == Self::Service { "/data/bench.img" } else { "/dev/vda" }
+    }
+
+    /// None unless it runs on seL4.
+    pub fn plan(
+        self,
+        builder: &Builder,
+        packages: &[&str],
+        folder: &std::path::Path,
+    ) -> Result<Option<Plan>> {
+        let (sharing, disk, net) = match self {
+            Self::Native | Self::Kvm => return Ok(None),
+            Self::Service | Self::Trestle => ("all", "image = 'raw.img'", ""),
+            Self::TrestleWindow => ("window", "image = 'raw.img'", ""),
+            Self::TrestleOther => (
+                "all",
+                "image = 'raw.img'\nbackend = 'qemu-storage-daemon'",
+                "backend = 'vhost-net'",
+            ),
+            Self::TrestleQcow2 => ("all", "image = 'disk.qcow2'\nsize = '256M'", ""),
+            Self::TrestleSparse => ("all", "image = 'sparse.img'\nsize = '100G'", ""),
+        };
+        let address = format!("address = '{}/24'", std::net::Ipv4Addr::from(ADDRESS));
+        let common = format!("memory = '512M'\npackages = {packages:?}");
+        let text = if self == Self::Service {
+            std::fs::copy(builder.programs.folder().join(PROBE), folder.join(PROBE))?;
+            let rest = format!(
+                "files = {{ '/usr/bin/{PROBE}' = '{PROBE}' }}\npassthrough = ['net', 'storage', 'gpio']"
+            );
+            format!("[service.{VM}]\n{common}\n{address}\n{rest}")
+        } else {
+            format!(
+                "[service.io]\nmemory = '256M'\npassthrough = ['net', 'storage']\naddress = 'none'
+                 [vm.{VM}]\n{common}\nshared_memory = '{sharing}'
+                 [[vm.{VM}.device]]\ntype = 'block'\n{disk}
+                 [[vm.{VM}.device]]\ntype = 'net'\n{address}\n{net}"
+            )
+        };
+        let system = System::parse("the benchmark's system", &text, Some(folder))?;
+        Ok(Some(Plan::new(system, Board::named("qemu-virt").context("no board")?)?))
+    }
+}
+
+fn software(packages: &[&str]) -> Software {
+    let mut software = Software::bare(VM);
+    software.packages.extend(packages.iter().map(|&package| package.into()));
+    software.configure("eth0", Address::Static(ADDRESS.into(), 24));
+    software
+}
+
+fn member(name: &str) -> Member {
+    Member { name: name.into(), is_vm: true, is_service: false, has_agent: true }
+}
+
+pub fn native(builder: &Builder, packages: &[&str], peripherals: &Peripherals) -> Result<Launch> {
+    let mut software = software(packages);
+    software
+        .write(&format!("/usr/bin/{PROBE}"), std::fs::read(builder.programs.folder().join(PROBE))?);
+    software.use_virtio_serial(kvm::port_number(1, 0));
+    let cmdline = format!("{BUILT_IN_CMDLINE} mem=512M");
+    Launch::linux(builder, builder.output()?, (&software, &cmdline), vec![member(VM)], peripherals)
+}
+
+/// The guest has the whole outer disk, and a macvtap on the outer NIC.
+pub fn kvm_with_qemu(
+    builder: &Builder,
+    packages: &[&str],
+    peripherals: &Peripherals,
+) -> Result<Launch> {
+    let mut output = builder.output()?;
+    let mut guest = software(packages);
+    guest.init.agent = Some("/dev/ttyAMA1".into());
+    let [console, agent] = [0, 1].map(|stream| kvm::serial_port(kvm::port_number(1, stream)));
+    let script = format!(
+        "#!/bin/sh -e
+         ip link set eth0 up
+         ip link add link eth0 name guest type macvtap
+         ip link set guest up
+         exec 3<>/dev/tap$(cat /sys/class/net/guest/ifindex)
+         exec qemu-system-aarch64 -nodefaults -no-user-config -display none -accel kvm -cpu host \\
+             -machine virt,gic-version=2,memory-backend=ram -m 512M \\
+             -object memory-backend-memfd,id=ram,size=512M,hugetlb=on \\
+             -kernel /guest/kernel -initrd /guest/initrd -append '{BUILT_IN_CMDLINE}' \\
+             -serial pipe:{console} -serial pipe:{agent} -global virtio-mmio.force-legacy=false \\
+             -drive if=none,id=disk,format=raw,file=/dev/vda,cache=none,aio=native \\
+             -object iothread,id=io,poll-max-ns=0 -device virtio-blk-device,drive=disk,iothread=io \\
+             -netdev tap,id=net,fd=3,vhost=on \\
+             -device virtio-net-device,netdev=net,rx_queue_size=1024,mac=$(cat /sys/class/net/guest/address)"
+    );
+    let mut host = Software::bare("host");
+    host.packages.insert("qemu-system-arm".into());
+    host.use_virtio_serial(kvm::port_number(2, 0));
+    host.write("/guest/kernel", std::fs::read(&builder.linux.image)?);
+    host.write("/guest/initrd", builder.initramfs(&guest, &mut output)?);
+    host.write("/guest/run", script);
+    host.init.daemons.push(vec!["/guest/run".into()]);
+    let cmdline = format!("{BUILT_IN_CMDLINE} hugepages=256");
+    Launch::linux(builder, output, (&host, &cmdline), vec![member("host"), member(VM)], peripherals)
+}
