@@ -52,7 +52,11 @@ fn transport(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("transport");
     let mut bench = |name: &str, step: fn(&mut Front, &Link)| {
         let (page, link) = (RegisterPage::new_zeroed(), Link::new_zeroed());
-        let mut front = Front::new(Device { id: 1, window: WINDOW, bounced: false }, &page, &link);
+        let mut front = Front::new(
+            Device { id: 1, window: WINDOW, bounced: false, polled: false },
+            &page,
+            &link,
+        );
         initialise(&mut front, &link);
         group.bench_function(name, |bencher| bencher.iter(|| step(&mut front, &link)));
     };

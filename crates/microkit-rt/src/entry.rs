@@ -59,7 +59,6 @@ pub enum Fault {
     UnknownSyscall {
         pc: u64,
         number: u64,
-        argument: u64,
     },
     VgicMaintenance {
         slot: u64,
@@ -75,11 +74,7 @@ impl Fault {
     fn decode(message: &Message) -> Self {
         let [first, second, _, fourth] = message.fast;
         match message.label() {
-            2 => Self::UnknownSyscall {
-                pc: message.word(8),
-                number: message.word(7),
-                argument: first,
-            },
+            2 => Self::UnknownSyscall { pc: message.word(8), number: message.word(7) },
             6 => Self::Memory { pc: first, address: second, syndrome: fourth },
             7 => Self::VgicMaintenance { slot: first },
             8 => Self::Vcpu { syndrome: first },

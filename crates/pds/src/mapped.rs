@@ -7,8 +7,8 @@ use core::mem::MaybeUninit;
 use console_wire::Port;
 use linked_list_allocator::LockedHeap;
 use microkit_rt::memory::{self, Foreign, Registers};
-use sel4_virt_sys::Link;
 use vm_config::pd::{VmmSetup, address};
+use vmm::Events;
 use vmm::boot::Images;
 use vmm::devices::VirtioPages;
 
@@ -45,9 +45,13 @@ pub fn virtio(device: usize) -> VirtioPages<'static> {
     }
 }
 
-pub fn served_link(index: usize) -> &'static Link {
-    // SAFETY: the plan maps it for each served device, and it is all atomics.
-    unsafe { memory::shared(address::served_link(index)) }
+pub fn events(setup: &'static VmmSetup) -> Option<Events<'static>> {
+    // SAFETY: the plan maps a service VM's event page and links, and they are all atomics.
+    setup.vm.is_service.then(|| unsafe {
+        let links = setup.vm.served.iter().enumerate();
+        let links = links.map(|(index, link)| (memory::shared(address::served_link(index)), link));
+        Events::new(memory::shared(address::EVENTS), links.collect())
+    })
 }
 
 pub fn images(setup: &VmmSetup) -> Images<'static> {

@@ -4,10 +4,12 @@
 //! copy that may hold any bits.
 #![no_std]
 
+mod events;
 mod link;
 pub mod module;
 mod state;
 
+pub use events::EventPage;
 pub use link::{BridgeEnd, CONTROL, End, FrontEnd, Link, Unreadable};
 pub use state::{
     CONFIG_BYTES, ConfigWrite, Health, MAX_QUEUES, Offer, Ring, RingError, Session, Window,

@@ -12,7 +12,7 @@ use crate::{Offer, Session};
 pub const CONTROL: u32 = 31;
 
 const VERSION: u32 = 1;
-const STATE_WORDS: usize = 508;
+const STATE_WORDS: usize = 507;
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -22,6 +22,8 @@ pub(crate) struct Half {
     /// read-modify-write, which a hostile peer could make fail for ever.
     pub(crate) raised: AtomicU32,
     pub(crate) taken: AtomicU32,
+    /// The writer will look for signals soon, and wants waking only when its peer goes idle.
+    dozing: AtomicU32,
     /// Odd while `state` is being written.
     sequence: AtomicU32,
     state: [AtomicU32; STATE_WORDS],
@@ -95,6 +97,15 @@ impl<Own: IntoBytes + Immutable, Peer: FromBytes + IntoBytes> End<'_, Own, Peer>
     /// True while the peer has yet to take a signal of ours.
     pub fn has_untaken(&self) -> bool {
         self.own.raised.load(Relaxed) != self.peer.taken.load(Relaxed)
+    }
+
+    pub fn set_dozing(&self, is_dozing: bool) {
+        self.own.dozing.store(is_dozing.into(), Relaxed);
+    }
+
+    /// Only a peer on the same core dozes, so this needs no fence.
+    pub fn is_peer_dozing(&self) -> bool {
+        self.peer.dozing.load(Acquire) != 0
     }
 
     /// Replaces this side's state. The caller then raises [`CONTROL`].

@@ -21,8 +21,11 @@ pub const IOCTL_BIND_KICK: u8 = 1;
 /// The module raises the signal when the eventfd is written.
 pub const IOCTL_BIND_CALL: u8 = 2;
 
-/// `hvc` with this in x7 wakes the peer whose number is in x0. seL4's own calls are negative.
+/// `hvc` with this in x7 makes the VMM pass on calls and finished interrupts. seL4's own call
+/// numbers are negative.
 pub const HYPERCALL_DOORBELL: u64 = 0x7472;
+/// The same, and then it waits for an event or an interrupt.
+pub const HYPERCALL_WAIT: u64 = 0x7473;
 
 /// Offsets in the link page of the only words that the module touches.
 pub const KICKS_RAISED: usize = offset_of!(Link, front) + offset_of!(Half, raised);

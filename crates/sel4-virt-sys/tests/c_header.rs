@@ -1,5 +1,7 @@
+use std::mem::offset_of;
 use std::process::Command;
 
+use sel4_virt_sys::EventPage;
 use sel4_virt_sys::module::*;
 
 #[test]
@@ -10,6 +12,11 @@ fn the_modules_header_agrees_with_this_crate() {
         ("SEL4_VIRT_CALLS_RAISED", CALLS_RAISED.to_string()),
         ("SEL4_VIRT_CALLS_TAKEN", CALLS_TAKEN.to_string()),
         ("SEL4_VIRT_HYPERCALL_DOORBELL", HYPERCALL_DOORBELL.to_string()),
+        ("SEL4_VIRT_HYPERCALL_WAIT", HYPERCALL_WAIT.to_string()),
+        ("SEL4_VIRT_INTERRUPTS_RAISED", offset_of!(EventPage, raised).to_string()),
+        ("SEL4_VIRT_INTERRUPTS_TAKEN", offset_of!(EventPage, taken).to_string()),
+        ("SEL4_VIRT_INTERRUPTS_FINISHED", offset_of!(EventPage, finished).to_string()),
+        ("SEL4_VIRT_POLLING", offset_of!(EventPage, polling).to_string()),
         ("_IOC_TYPE(SEL4_VIRT_BIND_KICK)", IOCTL_TYPE.to_string()),
         ("_IOC_TYPE(SEL4_VIRT_BIND_CALL)", IOCTL_TYPE.to_string()),
         ("_IOC_NR(SEL4_VIRT_BIND_KICK)", IOCTL_BIND_KICK.to_string()),
@@ -17,7 +24,7 @@ fn the_modules_header_agrees_with_this_crate() {
         ("sizeof(struct sel4_virt_binding)", size_of::<Binding>().to_string()),
         (
             "__builtin_offsetof(struct sel4_virt_binding, eventfd)",
-            std::mem::offset_of!(Binding, eventfd).to_string(),
+            offset_of!(Binding, eventfd).to_string(),
         ),
     ];
     let checks = expected.map(|(c, rust)| format!("_Static_assert({c} == {rust}, \"{c}\");\n"));

@@ -16,6 +16,8 @@ pub struct Device {
     pub window_size: u64,
     /// The most entries in each queue.
     pub queue_sizes: Vec<u16>,
+    /// The guest's VMM follows every call with a kick.
+    pub is_polled: bool,
     pub kind: Kind,
 }
 

@@ -19,6 +19,8 @@ pub struct Init {
     pub devices: Vec<String>,
     /// Run in order. The VM fails to start if one does.
     pub setup: Vec<Argv>,
+    /// Then each of these files is written with its value.
+    pub settings: Vec<(String, String)>,
     /// Then started, and started again whenever they end.
     pub daemons: Vec<Argv>,
     /// The VM is up once these exist, or once it has waited a few seconds for them.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use toml::{Table, Value};
 use vm_config::pd::{Alarm, Entropy, Rtc, Uart};
-use vm_config::{FIRST_FREE_PHANDLE, Line, Node, Range, Trigger};
+use vm_config::{FIRST_FREE_PHANDLE, Line, Node, Range, Trigger, interrupt_parent};
 
 const BOARDS: [(&str, &str); 1] =
     [("qemu-virt", include_str!("../../../images/boards/qemu-virt.toml"))];
@@ -78,15 +78,20 @@ impl Board {
 
 /// The nodes of one VM's devices, whose interrupts it knows by their place in `interrupts`.
 ///
-/// In a list of cells, `"interrupt N"` stands for the three cells of the board's interrupt N, and
-/// `"&name"` for the node that has `phandle = ["&name"]`.
-pub(crate) fn device_nodes(devices: &[&Device], interrupts: &[Interrupt]) -> Vec<Node> {
-    let mut builder = Builder { interrupts, labels: Vec::new() };
+/// In a list of cells, `"interrupt N"` stands for the controller and the cells of the board's
+/// interrupt N, and `"&name"` for the node that has `phandle = ["&name"]`.
+pub(crate) fn device_nodes(
+    devices: &[&Device],
+    interrupts: &[Interrupt],
+    is_service: bool,
+) -> Vec<Node> {
+    let mut builder = Builder { interrupts, is_service, labels: Vec::new() };
     devices.iter().flat_map(|device| builder.node("", &device.tree).children).collect()
 }
 
 struct Builder<'a> {
     interrupts: &'a [Interrupt],
+    is_service: bool,
     labels: Vec<String>,
 }
 
@@ -109,7 +114,9 @@ impl Builder<'_> {
             Value::Array(items) => items.iter().flat_map(|item| self.bytes(item)).collect(),
             Value::String(text) if text.starts_with('&') => self.phandle(text).to_be_bytes().into(),
             Value::String(text) => match text.strip_prefix("interrupt ") {
-                Some(number) => self.line(number).cells().map(u32::to_be_bytes).concat(),
+                Some(number) => {
+                    self.interrupt(number).into_iter().flat_map(u32::to_be_bytes).collect()
+                }
                 None => format!("{text}\0").into(),
             },
             _ => panic!("a board's device tree cannot hold {value:?}"),
@@ -124,9 +131,13 @@ impl Builder<'_> {
         numbered.find(|(_, known)| *known == label).map_or(0, |(phandle, _)| phandle)
     }
 
-    fn line(&self, number: &str) -> Line {
+    fn interrupt(&self, number: &str) -> Vec<u32> {
         let index = self.interrupts.iter().position(|known| Ok(known.number) == number.parse());
         let index = index.expect("a device lists the interrupts that its nodes use");
-        Line::Passthrough(index, self.interrupts[index].trigger)
+        let cells = match self.is_service {
+            true => vec![index.try_into().expect("a VM has few interrupts")],
+            false => Line::Passthrough(index, self.interrupts[index].trigger).cells().into(),
+        };
+        [vec![interrupt_parent(self.is_service)], cells].concat()
     }
 }

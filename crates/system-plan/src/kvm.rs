@@ -48,12 +48,11 @@ impl Plan {
         host.use_virtio_serial(port_number(self.vms.len(), 0));
         host.programs.insert(Program::KvmVmm);
         // Guests' memory is shared memory, and each fault on it is slow.
-        let huge_pages = "echo always >/sys/kernel/mm/transparent_hugepage/shmem_enabled";
-        host.init.setup.push(["sh", "-c", huge_pages].map(String::from).into());
+        host.set("/sys/kernel/mm/transparent_hugepage/shmem_enabled", "always");
         for (index, [kernel, initrd]) in (1..).zip(guests) {
             let path = |kind: &str| format!("{FOLDER}/{}.{kind}", self.name(index));
             let served = self.served_devices(0).into_iter().zip(&self.vms[0].served);
-            let guest = KvmGuest {
+            let mut guest = KvmGuest {
                 vm: self.vm_config(index, Access::Open),
                 kernel: path("kernel"),
                 initrd: path("initrd"),
@@ -63,6 +62,9 @@ impl Plan {
                     .collect(),
                 ports: [0, 1, 2].map(|stream| serial_port(port_number(index, stream))),
             };
+            // KVM does not tell a VMM when its guest is idle.
+            guest.vm.virtio.iter_mut().for_each(|virtio| virtio.is_polled = false);
+            guest.devices.iter_mut().for_each(|device| device.is_polled = false);
             host.write(&guest.kernel, kernel);
             host.write(&guest.initrd, initrd);
             host.write(

@@ -192,12 +192,15 @@ impl Plan {
         let virtio = vm.devices.iter().enumerate().map(|(number, device)| Virtio {
             id: device.virtio_id(),
             pool: planned.pools.get(number).copied().map(&mut seen),
+            // On a core of its own, a backend can work while the guest does.
+            is_polled: device.may_poll && vm.core == self.system.vms[device.service].core,
             peer: 0,
         });
         let hardware: Vec<_> = self.hardware(index).collect();
         VmConfig {
             name: vm.name.get_ref().clone(),
             vcpus: vm.vcpus,
+            is_service: vm.is_service,
             ram,
             map: match sees_real_addresses {
                 true => DeviceMap { base: self.board.emulated_devices },
@@ -205,7 +208,7 @@ impl Plan {
             },
             has_rtc: self.board.timer.rtc.is_some(),
             virtio: virtio.collect(),
-            passthrough_nodes: board::device_nodes(&hardware, &planned.interrupts),
+            passthrough_nodes: board::device_nodes(&hardware, &planned.interrupts, vm.is_service),
             passthrough_interrupts: planned.interrupts.iter().map(|irq| irq.trigger).collect(),
             ..VmConfig::default()
         }
@@ -232,6 +235,7 @@ impl Plan {
                     label: format!("{}.{number}", vm.name),
                     window: self.window(guest, number).0,
                     peer: self.vms[service].peer_number(guest),
+                    shares_core: vm.core == self.system.vms[service].core,
                 };
                 self.vms[guest].config.virtio[number].peer = self.vms[guest].peer_number(service);
                 self.vms[service].config.served.push(link);

@@ -93,6 +93,18 @@ impl Software {
         self.files.insert(path.into(), contents.into());
     }
 
+    /// Writes to a file in `/sys` or `/proc` at start-up.
+    pub fn set(&mut self, file: &str, value: &str) {
+        self.init.settings.push((file.into(), value.into()));
+    }
+
+    /// The guests count and merge their own requests, so a disk that serves them need not.
+    pub fn streamline_disk(&mut self, disk: &str) {
+        let queue = disk.replace("/dev/", "/sys/block/") + "/queue";
+        self.set(&format!("{queue}/iostats"), "0");
+        self.set(&format!("{queue}/nomerges"), "1");
+    }
+
     /// Brings an interface up with this address.
     pub fn configure(&mut self, interface: &str, address: Address) {
         if address == Address::Dhcp {
@@ -194,8 +206,17 @@ impl Plan {
     /// The disk, the network and the backends.
     pub(crate) fn add_service(&self, index: usize, software: &mut Software) {
         if let Some(disk) = self.hardware(index).find_map(|device| device.disk.as_deref()) {
-            software.init.setup.push(argv(["mount", "-t", "ext4", "-o", "noatime", disk, DATA]));
+            software.init.setup.push(argv([
+                "mount",
+                "-t",
+                "ext4",
+                "-o",
+                "noatime,lazytime",
+                disk,
+                DATA,
+            ]));
             software.init.mounts.push(DATA.into());
+            software.streamline_disk(disk);
         }
         software.init.setup.push(argv(["ip", "link", "add", BRIDGE, "type", "bridge"]));
         if let Some(nic) = self.uplink(index) {
@@ -222,11 +243,13 @@ impl Plan {
 
     fn add_bridge(&self, index: usize, software: &mut Software) {
         let devices = self.served_devices(index);
+        // First, as the real devices' interrupts come through it.
+        software.programs.insert(Program::Module);
+        software.init.setup.insert(0, argv(["insmod", Program::Module.path()]));
         if !devices.is_empty() {
-            software.programs.extend([Program::Module, Program::Bridge]);
+            software.programs.insert(Program::Bridge);
             let json = serde_json::to_vec(&devices).expect("manifests are plain data");
             software.write(manifest::BRIDGE_MANIFEST, json);
-            software.init.setup.push(argv(["insmod", Program::Module.path()]));
             software.init.daemons.insert(0, argv([Program::Bridge.path()]));
         }
     }
@@ -270,6 +293,7 @@ impl Plan {
                 window_base: self.window(guest, number).1,
                 window_size: link.window.size,
                 queue_sizes: device.queue_sizes(),
+                is_polled: self.vms[guest].config.virtio[number].is_polled,
                 kind,
             }
         });

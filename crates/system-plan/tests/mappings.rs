@@ -26,7 +26,7 @@ fn with_the_window_a_service_vm_maps_no_other_guest_memory() {
     let names: Vec<_> = reach(&description, "io").into_iter().map(|(name, _)| name).collect();
     assert_eq!(
         names,
-        ["link-guest.0", "link-guest.1", "ram-io", "window-guest.0", "window-guest.1"]
+        ["events-io", "link-guest.0", "link-guest.1", "ram-io", "window-guest.0", "window-guest.1"]
     );
 }
 
@@ -34,7 +34,7 @@ fn with_the_window_a_service_vm_maps_no_other_guest_memory() {
 fn sharing_all_maps_the_guests_ram_once() {
     let (_, description) = describe(&DEFAULT_SYSTEM.replace("= \"window\"", "= \"all\""));
     let names: Vec<_> = reach(&description, "io").into_iter().map(|(name, _)| name).collect();
-    assert_eq!(names, ["link-guest.0", "link-guest.1", "ram-guest", "ram-io"]);
+    assert_eq!(names, ["events-io", "link-guest.0", "link-guest.1", "ram-guest", "ram-io"]);
 }
 
 #[test]

@@ -23,6 +23,8 @@ pub struct Device {
     pub window: Window,
     /// The window is a pool beside the guest's RAM, through which the driver must bounce.
     pub bounced: bool,
+    /// After a call the backend asks the driver for no kicks, as it is owed one by us.
+    pub polled: bool,
 }
 
 /// Why a device stopped working. Each is reported once, until the next reset.
@@ -69,6 +71,7 @@ pub struct Front<'a> {
     live_rings: u32,
     waiting: bool,
     faulted: bool,
+    owes_kick: bool,
 }
 
 impl<'a> Front<'a> {
@@ -95,6 +98,7 @@ impl<'a> Front<'a> {
             live_rings: 0,
             waiting: false,
             faulted: false,
+            owes_kick: false,
         };
         front.link.publish(&front.session);
         front
@@ -108,6 +112,11 @@ impl<'a> Front<'a> {
     /// True until the bridge has applied a change that a driver will not poll for.
     pub fn is_waiting(&self) -> bool {
         self.waiting
+    }
+
+    /// True if the bridge's VM is to be woken when the guest goes idle, and not for each kick.
+    pub fn is_bridge_dozing(&self) -> bool {
+        self.link.is_peer_dozing()
     }
 
     /// True if the backend may be using the guest's memory.
@@ -154,6 +163,7 @@ impl<'a> Front<'a> {
         let signals = self.link.take();
         if signals & self.live_rings != 0 {
             self.set_interrupt_status(self.interrupt_status | reg::USED_BUFFER);
+            self.owes_kick = self.device.polled;
         }
         if signals & (1 << CONTROL) == 0 {
             return Outcome::default();
@@ -163,6 +173,16 @@ impl<'a> Front<'a> {
             Err(Unreadable::NotYet) => Outcome::default(),
             Err(error) => self.fail(Fault::Link(error)),
         }
+    }
+
+    pub fn owes_kick(&self) -> bool {
+        self.owes_kick
+    }
+
+    /// A polled backend looks at all of its queues, whichever is kicked.
+    pub fn pay_kick(&mut self) -> Outcome {
+        let is_owed = core::mem::take(&mut self.owes_kick);
+        self.kick(self.live_rings.checked_ilog2().filter(|_| is_owed).map_or(0, |last| 1 << last))
     }
 
     /// Ends a wait that has passed its deadline.
@@ -185,7 +205,10 @@ impl<'a> Front<'a> {
 
     fn kick(&self, queues: u32) -> Outcome {
         let queues = queues & self.live_rings;
-        Outcome { wake_bridge: self.link.raise(queues), ..Outcome::default() }
+        Outcome {
+            wake_bridge: self.link.raise(queues) && !self.is_bridge_dozing(),
+            ..Outcome::default()
+        }
     }
 
     fn offered_features(&self) -> u64 {

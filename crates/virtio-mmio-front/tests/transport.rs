@@ -22,7 +22,7 @@ impl Rig {
         let link = &*Box::leak(Box::new(Link::new_zeroed()));
         let mut offer = Offer { health: Health::SERVING, features: !0, ..Offer::new_zeroed() };
         offer.queue_max[..2].fill(256);
-        let front = Front::new(Device { id: 2, window: WINDOW, bounced }, page, link);
+        let front = Front::new(Device { id: 2, window: WINDOW, bounced, polled: true }, page, link);
         let mut rig = Self { front, page, link, offer };
         rig.write(STATUS, 0u32);
         rig.answer();

@@ -5,9 +5,9 @@ use alloc::vec::Vec;
 
 use vm_fdt::{Error, FdtReserveEntry, FdtWriter};
 
-use crate::{BootLayout, DeviceMap, Line, Node, PAGE, Range, VmConfig};
+use crate::{BootLayout, DeviceMap, Line, Node, PAGE, Range, VmConfig, interrupt_parent};
 
-const GIC: u32 = 1;
+const GIC: u32 = interrupt_parent(false);
 const CLOCK: u32 = 2;
 const FIRST_POOL: u32 = 0x10;
 
@@ -25,7 +25,9 @@ pub fn device_tree(vm: &VmConfig, layout: &BootLayout, seed: Option<[u8; 32]>) -
         processors(fdt, vm)?;
         platform_devices(fdt, vm)?;
         virtio_devices(fdt, vm)?;
-        links(fdt, vm)?;
+        if vm.is_service {
+            service(fdt, vm)?;
+        }
         vm.passthrough_nodes.iter().try_for_each(|device| passthrough(fdt, device))
     })?;
     fdt.finish()
@@ -185,13 +187,19 @@ fn virtio_devices(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
     })
 }
 
-fn links(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
-    vm.served.iter().enumerate().try_for_each(|(index, link)| {
-        let wiring = (vm.map.link(index), Line::Peer(link.peer));
-        device(fdt, ("link", "trestle,link"), wiring, |fdt| {
-            fdt.property_string("label", &link.label)?;
-            fdt.property_u32("trestle,peer", link.peer.try_into().unwrap_or(u32::MAX))?;
-            fdt.property_array_u64("trestle,window", &[link.window.base, link.window.size])
+fn service(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    device(fdt, ("service", "trestle,service"), (vm.map.events(), Line::Upcall), |fdt| {
+        fdt.property_null("interrupt-controller")?;
+        fdt.property_u32("#interrupt-cells", 1)?;
+        fdt.property_u32("#address-cells", 0)?;
+        fdt.property_phandle(interrupt_parent(true))?;
+        vm.served.iter().enumerate().try_for_each(|(index, link)| {
+            node(fdt, &format!("link-{index}"), |fdt| {
+                fdt.property_string("label", &link.label)?;
+                fdt.property_u64("trestle,page", vm.map.link(index))?;
+                fdt.property_array_u64("trestle,window", &[link.window.base, link.window.size])?;
+                if link.shares_core { fdt.property_null("trestle,shares-core") } else { Ok(()) }
+            })
         })
     })
 }
@@ -224,7 +232,12 @@ mod tests {
 
     #[test]
     fn a_device_points_at_its_own_pool() {
-        let pool = |base| Virtio { id: 2, pool: Some(Range { base, size: PAGE }), peer: 0 };
+        let pool = |base| Virtio {
+            id: 2,
+            pool: Some(Range { base, size: PAGE }),
+            is_polled: false,
+            peer: 0,
+        };
         let bytes =
             tree(&VmConfig { virtio: vec![pool(0xa000), pool(0xb000)], ..VmConfig::default() });
         let tree = fdt::Fdt::new(&bytes).unwrap();
@@ -235,7 +248,12 @@ mod tests {
 
     #[test]
     fn a_window_that_two_links_share_is_reserved_once() {
-        let link = Served { label: "x".into(), window: Range { base: PAGE, size: PAGE }, peer: 0 };
+        let link = Served {
+            label: "x".into(),
+            window: Range { base: PAGE, size: PAGE },
+            peer: 0,
+            shares_core: true,
+        };
         let bytes = tree(&VmConfig { served: vec![link.clone(), link], ..VmConfig::default() });
         let tree = fdt::Fdt::new(&bytes).unwrap();
         assert_eq!(tree.find_node("/reserved-memory").unwrap().children().count(), 1);

@@ -46,6 +46,8 @@ pub struct VmConfig {
     pub has_agent: bool,
     /// Devices that this VM uses.
     pub virtio: Vec<Virtio>,
+    /// A service VM takes its real devices' interrupts through its event page.
+    pub is_service: bool,
     /// Devices that this VM serves.
     pub served: Vec<Served>,
     pub passthrough_nodes: Vec<Node>,
@@ -57,6 +59,7 @@ pub struct Virtio {
     pub id: u32,
     /// The device's bounce pool. Without one, its backend reaches the whole RAM.
     pub pool: Option<Range>,
+    pub is_polled: bool,
     /// Which of this VM's peers serves it.
     pub peer: usize,
 }
@@ -66,6 +69,8 @@ pub struct Served {
     pub label: String,
     pub window: Range,
     pub peer: usize,
+    /// Whether the guest runs on the service VM's core.
+    pub shares_core: bool,
 }
 
 /// A device tree node of a real device.

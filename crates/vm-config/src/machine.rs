@@ -12,6 +12,10 @@ pub const MAX_PASSTHROUGH_INTERRUPTS: usize = 32;
 /// SGIs, PPIs and SPIs together.
 pub const INTERRUPT_LINES: usize = 128;
 pub const FIRST_SPI: u8 = 32;
+/// The handle of the controller that a VM's real devices interrupt.
+pub const fn interrupt_parent(is_service: bool) -> u32 {
+    if is_service { 3 } else { 1 }
+}
 /// Handles from here up are free for passed-through devices.
 pub const FIRST_FREE_PHANDLE: u32 = 0x100;
 
@@ -51,6 +55,10 @@ impl DeviceMap {
         self.base + 0x104_0000
     }
 
+    pub fn events(self) -> u64 {
+        self.base + 0x105_0000
+    }
+
     pub fn virtio(self, index: usize) -> u64 {
         self.base + 0x200_0000 + index as u64 * PAGE
     }
@@ -74,8 +82,8 @@ pub enum Line {
     Agent,
     Rtc,
     Virtio(usize),
-    /// The links of one guest, as its service VM sees them.
-    Peer(usize),
+    /// Tells a service VM to look at its events.
+    Upcall,
     Passthrough(usize, Trigger),
 }
 
@@ -89,7 +97,7 @@ impl Line {
             Self::Rtc => 34,
             Self::Agent => 35,
             Self::Virtio(index) => 48 + index as u8,
-            Self::Peer(index) => 72 + index as u8,
+            Self::Upcall => 36,
             Self::Passthrough(index, _) => 96 + index as u8,
         }
     }
@@ -100,7 +108,7 @@ impl Line {
 
     pub fn trigger(self) -> Trigger {
         match self {
-            Self::Peer(_) => Trigger::Edge,
+            Self::Upcall => Trigger::Edge,
             Self::Passthrough(_, trigger) => trigger,
             _ => Trigger::Level,
         }
@@ -123,10 +131,9 @@ impl crate::VmConfig {
     /// Every line that something drives.
     pub fn lines(&self) -> impl Iterator<Item = Line> {
         let passthrough = self.passthrough_interrupts.iter().enumerate();
-        [Line::Timer, Line::Console, Line::Agent, Line::Rtc]
+        [Line::Timer, Line::Console, Line::Agent, Line::Rtc, Line::Upcall]
             .into_iter()
             .chain((0..self.virtio.len()).map(Line::Virtio))
-            .chain(self.served.iter().map(|link| Line::Peer(link.peer)))
             .chain(passthrough.map(|(index, &trigger)| Line::Passthrough(index, trigger)))
     }
 }

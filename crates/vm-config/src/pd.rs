@@ -15,6 +15,7 @@ pub mod address {
     pub const SETUP: u64 = 0x1000_0000;
     pub const SETUP_SIZE: u64 = 0x2_0000;
     pub const PORT_SIZE: u64 = 0x2_0000;
+    pub const EVENTS: u64 = 0x3300_0000;
     pub const KERNEL: u64 = 0x10_0000_0000;
     pub const INITRD: u64 = 0x20_0000_0000;
     pub const RAM: u64 = 0x30_0000_0000;

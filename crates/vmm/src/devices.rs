@@ -55,6 +55,7 @@ pub struct Devices<'a> {
     rtc: Pl031,
     virtio: Vec<Slot<'a>>,
     flush_by: Option<u64>,
+    kick_by: Option<u64>,
     complaints: u32,
 }
 
@@ -67,7 +68,12 @@ impl<'a> Devices<'a> {
         let virtio = config.virtio.iter().zip(pages).map(|(virtio, pages)| {
             let range = virtio.pool.unwrap_or(config.ram);
             let window = Window { base: range.base, size: range.size };
-            let device = Device { id: virtio.id, window, bounced: virtio.pool.is_some() };
+            let device = Device {
+                id: virtio.id,
+                window,
+                bounced: virtio.pool.is_some(),
+                polled: virtio.is_polled,
+            };
             let front = Front::new(device, pages.registers, pages.link);
             Slot { front, registers: pages.registers, peer: virtio.peer, answer_by: 0 }
         });
@@ -78,6 +84,7 @@ impl<'a> Devices<'a> {
             rtc: Pl031::default(),
             virtio: virtio.collect(),
             flush_by: None,
+            kick_by: None,
             complaints: 0,
         }
     }
@@ -173,8 +180,19 @@ impl<'a> Devices<'a> {
             if peers >> self.virtio[index].peer & 1 != 0 {
                 let outcome = self.virtio[index].front.poll();
                 self.follow(index, outcome, host);
+                if self.virtio[index].front.owes_kick() {
+                    self.kick_by.get_or_insert_with(|| crate::end_of_batch(host));
+                }
             }
         }
+    }
+
+    /// Wakes the service VMs that were leaving the core to this guest.
+    pub fn hand_over(&mut self, host: &mut (impl Clock + Signals)) {
+        self.pay_kicks(host);
+        // Each check sees the effect of the last signal, as a service VM's VMM preempts us.
+        let dozing = self.virtio.iter().filter(|slot| slot.front.is_bridge_dozing());
+        dozing.for_each(|slot| host.wake_peer(slot.peer));
     }
 
     pub fn is_waiting(&self, target: Target) -> bool {
@@ -209,13 +227,22 @@ impl<'a> Devices<'a> {
     pub fn deadline(&self, clock: &impl Clock) -> u64 {
         let waits = self.virtio.iter().filter(|slot| slot.front.is_waiting());
         let rtc = self.rtc.alarm.map(|uptime| uptime.saturating_mul(clock.ticks_per_second()));
-        waits.map(|slot| slot.answer_by).chain(self.flush_by).chain(rtc).min().unwrap_or(u64::MAX)
+        waits
+            .map(|slot| slot.answer_by)
+            .chain(self.flush_by)
+            .chain(self.kick_by)
+            .chain(rtc)
+            .min()
+            .unwrap_or(u64::MAX)
     }
 
     pub fn tick(&mut self, host: &mut (impl Clock + Signals)) {
         let now = host.now();
         self.rtc.tick(uptime(host));
         self.flush(host);
+        if self.kick_by.is_some_and(|deadline| deadline <= now) {
+            self.hand_over(host);
+        }
         for index in 0..self.virtio.len() {
             let slot = &mut self.virtio[index];
             if slot.front.is_waiting() && slot.answer_by <= now {
@@ -249,6 +276,15 @@ impl<'a> Devices<'a> {
     /// The next byte that the host tool has sent to the VMM itself.
     pub fn next_request(&self) -> Option<u8> {
         self.port[Stream::Log].input.pop()
+    }
+
+    fn pay_kicks(&mut self, host: &mut (impl Clock + Signals)) {
+        if self.kick_by.take().is_some() {
+            for index in 0..self.virtio.len() {
+                let outcome = self.virtio[index].front.pay_kick();
+                self.follow(index, outcome, host);
+            }
+        }
     }
 
     fn flush_soon(&mut self, clock: &impl Clock) {

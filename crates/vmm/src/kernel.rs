@@ -16,7 +16,6 @@ pub enum Exit {
     Hypercall {
         pc: u64,
         number: u64,
-        argument: u64,
     },
     /// An instruction that the kernel could make nothing of.
     Undefined,
@@ -104,6 +103,8 @@ pub trait Kernel: Clock + Signals {
 
     /// Asks for one alarm notification at `deadline`, in place of any earlier request.
     fn set_alarm(&mut self, deadline: u64);
+    /// Returns at `deadline`, which is only microseconds away.
+    fn spin_until(&mut self, deadline: u64);
     /// Seconds since 1970.
     fn wall_clock(&mut self) -> Option<u64>;
     fn fresh_seed(&mut self) -> Option<[u8; 32]>;

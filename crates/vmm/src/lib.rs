@@ -10,6 +10,7 @@ extern crate alloc;
 pub mod boot;
 mod counters;
 pub mod devices;
+mod events;
 pub mod exit;
 pub mod gic;
 mod kernel;
@@ -18,12 +19,18 @@ mod pl031;
 mod psci;
 mod vm;
 
+pub use events::Events;
 pub use kernel::{Clock, Exit, Frame, Injection, Kernel, Signals, SystemRegister};
 pub use vm::{Notifications, Resume, Vm};
 
 #[expect(clippy::cast_possible_truncation, reason = "taking 32 bits is the point")]
 fn low32(value: u64) -> u32 {
     value as u32
+}
+
+/// How long a busy guest may keep its requests from its service VM: 4 ms.
+fn end_of_batch(clock: &impl Clock) -> u64 {
+    clock.now() + clock.ticks_per_second() / 250
 }
 
 /// The indexes of the set bits, lowest first.

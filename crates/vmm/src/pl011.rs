@@ -25,11 +25,13 @@ pub struct Pl011<'a> {
     pub rings: &'a Duplex,
     settings: [u32; 6],
     interrupt_mask: u32,
+    /// Bytes written since the FIFO last seemed full.
+    written: u32,
 }
 
 impl<'a> Pl011<'a> {
     pub fn new(rings: &'a Duplex) -> Self {
-        Self { rings, settings: [0, 0, 0, 0, 0x300, 0x12], interrupt_mask: 0 }
+        Self { rings, settings: [0, 0, 0, 0, 0x300, 0x12], interrupt_mask: 0, written: 0 }
     }
 
     pub fn interrupt(&self) -> bool {
@@ -50,7 +52,16 @@ impl<'a> Pl011<'a> {
             DATA => self.rings.input.pop().map_or(0, u32::from),
             FLAGS => {
                 let receive = if self.rings.input.is_empty() { RECEIVE_EMPTY } else { 0 };
-                receive | if self.can_transmit() { TRANSMIT_EMPTY } else { TRANSMIT_FULL }
+                // Seeming full now and then, as a real FIFO is, moves Linux on to its interrupt
+                // handler, which does not read this register before every byte.
+                let seems_full = self.written >= FIFO_BYTES;
+                self.written %= FIFO_BYTES;
+                receive
+                    | if self.can_transmit() && !seems_full {
+                        TRANSMIT_EMPTY
+                    } else {
+                        TRANSMIT_FULL
+                    }
             }
             INTERRUPT_MASK => self.interrupt_mask,
             RAW_INTERRUPTS => self.raw_interrupts(),
@@ -62,7 +73,10 @@ impl<'a> Pl011<'a> {
 
     pub fn write(&mut self, offset: usize, value: u32) {
         match offset {
-            DATA => _ = self.rings.output.push(value.to_le_bytes()[0]),
+            DATA => {
+                self.rings.output.push(value.to_le_bytes()[0]);
+                self.written = (self.written + 1).min(FIFO_BYTES);
+            }
             INTERRUPT_MASK => self.interrupt_mask = value & 0x7ff,
             _ if SETTINGS.contains(&offset) => {
                 self.settings[(offset - SETTINGS.start) / 4] = value & 0xffff;

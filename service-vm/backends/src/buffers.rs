@@ -53,12 +53,19 @@ impl Buffers {
 
     /// Appends a range of guest addresses, or fails if any of it is outside the window.
     pub fn push(&mut self, address: GuestAddress, len: usize) -> Option<()> {
-        for slice in self.memory.get_slices(address, len) {
-            let slice = slice.ok()?;
-            let iov_base = slice.ptr_guard_mut().as_ptr().cast();
-            self.segments.push(iovec { iov_base, iov_len: slice.len() });
-            self.len += slice.len();
+        if let Some(slice) = crate::contiguous::find(&self.memory, address, len) {
+            self.segments.push(segment(&slice));
+        } else {
+            let before = self.segments.len();
+            for slice in self.memory.get_slices(address, len) {
+                let Ok(slice) = slice else {
+                    self.segments.truncate(before);
+                    return None;
+                };
+                self.segments.push(segment(&slice));
+            }
         }
+        self.len += len;
         Some(())
     }
 
@@ -151,6 +158,10 @@ pub struct Received {
     pub len: usize,
     /// How many of the packet's last bytes are in the spill buffer.
     pub spilled: usize,
+}
+
+fn segment(slice: &VolatileSlice) -> iovec {
+    iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() }
 }
 
 fn byte_count(result: isize) -> io::Result<usize> {

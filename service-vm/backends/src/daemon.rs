@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::{process, thread};
 
@@ -27,15 +27,26 @@ const EDGE: EventSet = EventSet::IN.union(EventSet::EDGE_TRIGGERED);
 /// Above every queue's number, so that the library passes the event on without reading anything.
 const WORK: u64 = u16::MAX as u64;
 
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where to listen for the front end
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+    /// Rely on the front end to follow every call with a kick
+    #[arg(long)]
+    polled: bool,
+}
+
 /// Serves one connection, and ends the process when that closes or on SIGTERM.
 ///
 /// Call it before starting any thread. It returns only if it cannot start.
-pub fn serve(device: impl Device, socket: &Path) -> anyhow::Result<Infallible> {
+pub fn serve(device: impl Device, options: &Options) -> anyhow::Result<Infallible> {
+    let socket = &options.socket;
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
     let listener = Listener::new(socket, true)
         .with_context(|| format!("cannot listen at {}", socket.display()))?;
-    let backend = Arc::new(Backend::new(device)?);
+    let backend = Arc::new(Backend::new(device, options.polled)?);
     let signalled = backend.clone();
     thread::Builder::new()
         .spawn(move || signalled.exit(signals.wait().map(drop).map_err(Into::into)))?;
@@ -80,16 +91,17 @@ struct State<D> {
     device: D,
     memory: Arc<GuestMemoryMmap>,
     features: u64,
+    is_polled: bool,
     /// For each queue that the device is serving, the library's record of it.
     started: Vec<Option<VringMutex>>,
 }
 
 impl<D: Device> Backend<D> {
-    fn new(device: D) -> io::Result<Self> {
+    fn new(device: D, is_polled: bool) -> io::Result<Self> {
         let started = vec![None; device.queue_count()];
         let memory = Arc::new(GuestMemoryMmap::new());
         Ok(Self {
-            state: Mutex::new(State { device, memory, features: 0, started }),
+            state: Mutex::new(State { device, memory, features: 0, is_polled, started }),
             wake: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
             worker: OnceLock::new(),
         })
@@ -160,7 +172,8 @@ impl<D: Device> State<D> {
         // A predecessor may have died between publishing and calling.
         call();
         let layout = Queue::try_from(layout).map_err(io::Error::other)?;
-        self.device.start(queue, Ring::new(layout, self.memory.clone(), call), self.features)?;
+        let ring = Ring::new(layout, self.memory.clone(), call).polled(self.is_polled);
+        self.device.start(queue, ring, self.features)?;
         self.started[queue] = Some(vring.clone());
         Ok(())
     }

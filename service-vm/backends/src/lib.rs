@@ -6,13 +6,14 @@
 
 mod block;
 mod buffers;
+mod contiguous;
 mod daemon;
 mod device;
 mod net;
 mod ring;
 
 pub use block::{Block, Image};
-pub use daemon::serve;
+pub use daemon::{Options, serve};
 pub use device::{Device, Progress};
 pub use net::Net;
 pub use ring::{MAX_QUEUE_SIZE, Ring};

@@ -12,6 +12,7 @@ use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
 use vm_memory::{Address, Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::buffers::{Buffers, MAX_SEGMENTS};
+use crate::contiguous::Contiguous;
 use crate::log;
 
 pub const MAX_QUEUE_SIZE: u16 = 1024;
@@ -38,13 +39,14 @@ pub(crate) struct Lengths {
 
 pub struct Ring {
     queue: Queue,
-    memory: Arc<GuestMemoryMmap>,
+    memory: Contiguous,
     call: Box<dyn Fn() + Send>,
     /// Chains that were popped and are not yet complete.
     outstanding: u16,
     next_used: Wrapping<u16>,
     published: Wrapping<u16>,
     wants_kick: bool,
+    is_polled: bool,
     broken: bool,
 }
 
@@ -58,7 +60,8 @@ impl Ring {
         let next_used = Wrapping(queue.next_used());
         let mut ring = Self {
             queue,
-            memory,
+            memory: Contiguous(memory),
+            is_polled: false,
             call: Box::new(call),
             outstanding: 0,
             next_used,
@@ -67,12 +70,17 @@ impl Ring {
             broken: false,
         };
         // Checked once, so that no later access to the ring itself can fail.
-        if !ring.queue.is_valid(&*ring.memory)
-            || ring.queue.disable_notification(&*ring.memory).is_err()
+        if !ring.queue.is_valid(&ring.memory)
+            || ring.queue.disable_notification(&ring.memory).is_err()
         {
             ring.abandon("it is outside the window");
         }
         ring
+    }
+
+    /// The front end promises to follow every call with a kick.
+    pub fn polled(self, is_polled: bool) -> Self {
+        Self { is_polled, ..self }
     }
 
     /// The available index at which to resume: that of the first chain that is not complete.
@@ -89,7 +97,7 @@ impl Ring {
     }
 
     pub(crate) fn new_buffers(&self) -> Buffers {
-        Buffers::new(self.memory.clone())
+        Buffers::new(self.memory.0.clone())
     }
 
     /// Whether the driver can add nothing until a chain completes.
@@ -109,7 +117,7 @@ impl Ring {
         if self.broken || self.is_full() {
             return None;
         }
-        let Ok(mut available) = self.queue.iter(&*self.memory) else {
+        let Ok(mut available) = self.queue.iter(&self.memory) else {
             self.abandon("the available index is out of range");
             return None;
         };
@@ -120,7 +128,7 @@ impl Ring {
             return None;
         }
         if std::mem::take(&mut self.wants_kick) {
-            let _ = self.queue.disable_notification(&*self.memory);
+            let _ = self.queue.disable_notification(&self.memory);
         }
         Some(chain)
     }
@@ -133,7 +141,7 @@ impl Ring {
         }
         self.wants_kick = true;
         // A chain that was added before the driver saw our request comes with no kick.
-        let raced = self.queue.enable_notification(&*self.memory).ok()?;
+        let raced = self.queue.enable_notification(&self.memory).ok()?;
         raced.then(|| self.pop(buffers))?
     }
 
@@ -148,8 +156,19 @@ impl Ring {
 
     /// Shows the driver all completions at once, and interrupts it if it asked for that.
     pub(crate) fn publish(&mut self) {
-        if let Some(old) = self.expose() {
-            self.interrupt_since(old);
+        if self.expose().is_some_and(|old| self.interrupt_since(old)) {
+            self.await_promised_kick();
+        }
+    }
+
+    /// After a call on a polled device, spares the driver its own kicks.
+    pub(crate) fn await_promised_kick(&mut self) {
+        if self.is_polled && std::mem::take(&mut self.wants_kick) {
+            // With EVENT_IDX, an index that the driver has already passed.
+            let event = self.used(ENTRIES_OFFSET + u64::from(self.size()) * USED_ENTRY_LEN);
+            let passed = self.queue.next_avail().wrapping_sub(1).to_le();
+            let _ = self.memory.store(passed, event, Ordering::Relaxed);
+            let _ = self.queue.disable_notification(&self.memory);
         }
     }
 
@@ -164,8 +183,8 @@ impl Ring {
         Some(std::mem::replace(&mut self.published, self.next_used))
     }
 
-    /// The second half of [`Self::publish`].
-    pub(crate) fn interrupt_since(&self, old: Wrapping<u16>) {
+    /// The second half of [`Self::publish`]. True if it called.
+    pub(crate) fn interrupt_since(&self, old: Wrapping<u16>) -> bool {
         // Either the driver sees the new index, or we see that it went to sleep.
         fence(Ordering::SeqCst);
         let wanted = if self.queue.event_idx_enabled() {
@@ -177,6 +196,7 @@ impl Ring {
         if wanted {
             (self.call)();
         }
+        wanted
     }
 
     fn used(&self, offset: u64) -> GuestAddress {
@@ -190,7 +210,7 @@ impl Ring {
 }
 
 /// Goes on past a bad buffer, so that the device can still find where to report the error.
-fn walk(descriptors: DescriptorChain<&GuestMemoryMmap>, buffers: &mut Buffers) -> Chain {
+fn walk(descriptors: DescriptorChain<&Contiguous>, buffers: &mut Buffers) -> Chain {
     let head = descriptors.head_index();
     let segment_limit = buffers.segment_count() + MAX_SEGMENTS;
     let mut lengths = Lengths::default();

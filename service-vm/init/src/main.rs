@@ -91,7 +91,10 @@ fn set_up(init: &Init, children: &Children) -> Result<()> {
         let status = status.with_context(|| format!("cannot run `{line}`"))?;
         ensure!(status == 0, "`{line}` ended with status {status}");
         Ok(())
-    })
+    })?;
+    init.settings
+        .iter()
+        .try_for_each(|(file, value)| std::fs::write(file, value).context(file.clone()))
 }
 
 fn keep_running(

@@ -98,11 +98,10 @@ impl Bench {
             None => Peripherals::new(&raw, state.board_mac()?),
         };
         peripherals.network = namespace::NETDEV.into();
+        let monitor = format!("unix:{},server=on,wait=off", folder.path().join("qmp").display());
+        peripherals.extra_arguments = vec!["-qmp".into(), monitor];
         if mode == Mode::Counted {
-            let monitor =
-                format!("unix:{},server=on,wait=off", folder.path().join("qmp").display());
-            peripherals.extra_arguments =
-                ["-icount", "shift=0", "-qmp", &monitor].map(String::from).into();
+            peripherals.extra_arguments.extend(["-icount", "shift=0"].map(String::from));
         }
         let mut launch = match (&plan, subject) {
             (Some(plan), _) => self.launch(plan, &peripherals)?,
@@ -157,9 +156,7 @@ impl Rig<'_> {
         let counters =
             vms.iter().map(|vm| self.machine.counters(vm)).collect::<Result<Vec<_>>>()?;
         let exits = counters.iter().flatten().filter(|(name, _)| name.ends_with("-exits"));
-        if std::env::var_os("SHOW").is_some() {
-            eprintln!("{counters:?}");
-        }
+
         Ok(exits.map(|(_, count)| *count as f64).sum())
     }
 

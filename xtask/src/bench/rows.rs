@@ -161,6 +161,7 @@ fn from_papers() -> Vec<Row> {
             .mode(Mode::Counted)
             .on(&[Native, Kvm, Trestle])
     });
-    let interrupt = row("interrupt", "µs", |rig| rig.interrupt_latency()).on(&[Native, Service]);
+    let interrupt =
+        row("interrupt", "µs", |rig| rig.interrupt_latency()).on(&[Native, Service, Trestle]);
     posixaio.into_iter().chain(sysbench).chain([interrupt]).collect()
 }

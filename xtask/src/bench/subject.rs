@@ -27,7 +27,7 @@ pub enum Subject {
     Trestle,
     /// A guest on seL4 with its default window
     TrestleWindow,
-    /// Like trestle, with the other net backend and with qemu-storage-daemon
+    /// Like trestle, with trestle-net and with qemu-storage-daemon
     TrestleOther,
     /// Like trestle, with a qcow2 image
     TrestleQcow2,
@@ -72,23 +72,22 @@ impl Subject {
             Self::TrestleOther => (
                 "all",
                 "image = 'raw.img'\nbackend = 'qemu-storage-daemon'",
-                "backend = 'vhost-net'",
+                "backend = 'trestle-net'",
             ),
             Self::TrestleQcow2 => ("all", "image = 'disk.qcow2'\nsize = '256M'", ""),
             Self::TrestleSparse => ("all", "image = 'sparse.img'\nsize = '100G'", ""),
         };
         let address = format!("address = '{}/24'", std::net::Ipv4Addr::from(ADDRESS));
-        let common = format!("memory = '512M'\npackages = {packages:?}");
+        std::fs::copy(builder.programs.folder().join(PROBE), folder.join(PROBE))?;
+        let common = format!(
+            "memory = '512M'\npackages = {packages:?}\nfiles = {{ '/usr/bin/{PROBE}' = '{PROBE}' }}"
+        );
         let text = if self == Self::Service {
-            std::fs::copy(builder.programs.folder().join(PROBE), folder.join(PROBE))?;
-            let rest = format!(
-                "files = {{ '/usr/bin/{PROBE}' = '{PROBE}' }}\npassthrough = ['net', 'storage', 'gpio']"
-            );
-            format!("[service.{VM}]\n{common}\n{address}\n{rest}")
+            format!("[service.{VM}]\n{common}\n{address}\npassthrough = ['net', 'storage', 'gpio']")
         } else {
             format!(
                 "[service.io]\nmemory = '256M'\npassthrough = ['net', 'storage']\naddress = 'none'
-                 [vm.{VM}]\n{common}\nshared_memory = '{sharing}'
+                 [vm.{VM}]\n{common}\nshared_memory = '{sharing}'\npassthrough = ['gpio']
                  [[vm.{VM}.device]]\ntype = 'block'\n{disk}
                  [[vm.{VM}.device]]\ntype = 'net'\n{address}\n{net}"
             )
@@ -145,6 +144,7 @@ pub fn kvm_with_qemu(
              -device virtio-net-device,netdev=net,rx_queue_size=1024,mac=$(cat /sys/class/net/guest/address)"
     );
     let mut host = Software::bare("host");
+    host.streamline_disk("/dev/vda");
     host.packages.insert("qemu-system-arm".into());
     host.use_virtio_serial(kvm::port_number(2, 0));
     host.write("/guest/kernel", std::fs::read(&builder.linux.image)?);

@@ -97,7 +97,8 @@ impl Rig<'_> {
 
     /// Per cent of a host core.
     pub fn idle(&mut self) -> Result<f64> {
-        std::thread::sleep(Duration::from_secs(2));
+        // Linux has work left for a few seconds after it boots.
+        std::thread::sleep(Duration::from_secs(6));
         let (before, begun) = (self.host_time()?, Instant::now());
         std::thread::sleep(Duration::from_secs(self.bench.seconds.into()));
         Ok(100.0 * (self.host_time()? - before) / begun.elapsed().as_secs_f64())

@@ -18,7 +18,7 @@ pub fn tests() -> Vec<Test> {
     ];
     for sharing in SHARING {
         tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "trestle-net", 256));
-        tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "vhost-net", 32));
+        tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "vhost-net", 256));
     }
     tests
 }

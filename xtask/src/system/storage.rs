@@ -73,6 +73,7 @@ fn flushes_reach_the_boards_disk(lab: &Lab, backend: &str) -> Result<()> {
     fs::write(lab.path("dense.img"), vec![1; 64 << 20])?;
     let mut machine = lab.boot(&system("window", backend, "dense.img"))?;
     assert_eq!(machine.run("guest", "cat /sys/block/vda/queue/write_cache")?, "write back\n");
+    machine.run("io", "echo 1 >/sys/block/vda/queue/iostats")?;
     let mut flushes_during = |conversion: &str| -> Result<u32> {
         let count = "awk '{ print $16 }' /sys/block/vda/stat";
         let before: u32 = machine.run("io", count)?.trim().parse()?;

@@ -37,7 +37,7 @@ impl Monitor {
         };
         let pages = (0..setup.vm.virtio.len()).map(mapped::virtio);
         let devices = Devices::new(&setup.vm, mapped::port(0), pages);
-        Self(Vm::start(kernel, &setup.vm, mapped::images(setup), devices))
+        Self(Vm::start(kernel, &setup.vm, mapped::images(setup), devices, mapped::events(setup)))
     }
 }
 
@@ -58,9 +58,7 @@ impl Handler for Monitor {
                 Exit::Abort { pc, address, syndrome: syndrome as u32 }
             }
             Fault::Vcpu { syndrome } => Exit::Trap { syndrome: syndrome as u32 },
-            Fault::UnknownSyscall { pc, number, argument } => {
-                Exit::Hypercall { pc, number, argument }
-            }
+            Fault::UnknownSyscall { pc, number } => Exit::Hypercall { pc, number },
             Fault::VgicMaintenance { slot } => Exit::Completed { slot: slot as usize },
             Fault::VirtualPpi => Exit::Timer,
             Fault::Other { .. } => Exit::Undefined,
@@ -144,6 +142,10 @@ impl Kernel for Sel4 {
 
     fn set_alarm(&mut self, deadline: u64) {
         TIMER.call(timer_call::SET_ALARM, deadline);
+    }
+
+    fn spin_until(&mut self, deadline: u64) {
+        while cpu::counter() < deadline {}
     }
 
     fn wall_clock(&mut self) -> Option<u64> {

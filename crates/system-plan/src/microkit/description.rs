@@ -5,6 +5,8 @@ use std::fmt;
 
 use vm_config::{Range, Trigger};
 
+/// No PD runs for long, so a short time slice would only have the kernel's timer fire for nothing.
+const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
 const STACK_BYTES: u32 = 0x1_0000;
 
 #[derive(Debug, Default)]
@@ -117,7 +119,9 @@ impl Description {
     fn write_pd(&self, f: &mut fmt::Formatter, pd: &Pd) -> fmt::Result {
         let Pd { name, program, priority, core, .. } = pd;
         // The programs use no floating point, so seL4 leaves the guest's registers in place.
-        let rest = format!("cpu='{core}' stack_size='{STACK_BYTES:#x}' fpu='false'");
+        let rest = format!(
+            "cpu='{core}' stack_size='{STACK_BYTES:#x}' fpu='false' budget='{PD_BUDGET_MICROSECONDS}'"
+        );
         writeln!(f, "  <protection_domain name='{name}' priority='{priority}' {rest}>")?;
         writeln!(f, "    <program_image path='{program}'/>")?;
         self.write_maps(f, "    ", &pd.maps)?;

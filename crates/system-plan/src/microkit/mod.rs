@@ -16,7 +16,7 @@ const CONSOLE_PRIORITY: u8 = 190;
 const SERVICE_VMM_PRIORITY: u8 = 201;
 const GUEST_VMM_PRIORITY: u8 = 200;
 const VCPU_PRIORITY: u8 = 100;
-const TIME_SLICE_MICROSECONDS: u32 = 5000;
+const TIME_SLICE_MICROSECONDS: u32 = 10_000;
 
 pub const PROGRAMS: [&str; 3] = ["console-pd", "timer-pd", "vmm-pd"];
 
@@ -205,9 +205,10 @@ impl Builder<'_> {
             pd.maps.push(self.map(
                 self.link(guest, device),
                 address::served_link(number),
-                Permissions::Read,
+                Permissions::Write,
             ));
         }
+        pd.maps.extend(self.map_events(index, address::EVENTS));
         pd.irqs.extend(planned.interrupts.iter().enumerate().map(|(number, irq)| Irq {
             number: irq.number,
             trigger: irq.trigger,
@@ -252,6 +253,7 @@ impl Builder<'_> {
                 }),
             );
         }
+        maps.extend(self.map_events(index, config.map.events()));
         let mut shared = Vec::new();
         for (number, &(guest, device)) in planned.served.iter().enumerate() {
             let window = self.window(guest, device);
@@ -270,6 +272,11 @@ impl Builder<'_> {
         shared.dedup_by_key(|map| map.address);
         maps.extend(shared);
         maps
+    }
+
+    fn map_events(&mut self, vm: usize, address: u64) -> Option<Map> {
+        let region = Region::memory(format!("events-{}", self.plan.name(vm)), PAGE);
+        self.plan.system.vms[vm].is_service.then(|| self.map(region, address, Permissions::Write))
     }
 
     fn ram(&self, vm: usize) -> Region {

@@ -20,6 +20,8 @@ pub struct Device {
     pub type_name: Spanned<String>,
     /// The index of its service VM.
     pub service: usize,
+    /// False if the file turns it off.
+    pub may_poll: bool,
     pub kind: DeviceKind,
 }
 
@@ -105,7 +107,17 @@ impl Device {
                 return Err(source.at(&type_name, format!("no device type `{other}`; {hint}")));
             }
         };
-        Ok(Self { service: find_service(system, &table)?, type_name, kind })
+        let can_poll = match &kind {
+            DeviceKind::Block(disk) => disk.backend == BlockBackend::TrestleBlock,
+            DeviceKind::Net(nic) => nic.backend == NetBackend::TrestleNet,
+        };
+        let may_poll = match &table.polling {
+            Some(polling) if *polling.get_ref() && !can_poll => {
+                return Err(source.at(polling, "only Trestle's own backends can poll"));
+            }
+            polling => polling.as_ref().map_or(can_poll, |polling| *polling.get_ref()),
+        };
+        Ok(Self { service: find_service(system, &table)?, type_name, may_poll, kind })
     }
 }
 
@@ -148,7 +160,7 @@ fn read_nic(source: &Source, table: &file::Device) -> Result<Nic, Error> {
             _ => Err(source.at(text, "write a unicast MAC address, such as \"52:54:00:12:34:56\"")),
         }
     });
-    let backends = [("trestle-net", NetBackend::TrestleNet), ("vhost-net", NetBackend::VhostNet)];
+    let backends = [("vhost-net", NetBackend::VhostNet), ("trestle-net", NetBackend::TrestleNet)];
     let address = table.address.clone().map_or(Address::Dhcp, Spanned::into_inner);
     Ok(Nic { mac: mac.transpose()?, address, backend: backend(source, table, &backends)? })
 }

@@ -43,6 +43,7 @@ pub struct Device {
     pub r#type: Text,
     pub service: Option<Text>,
     pub backend: Option<Text>,
+    pub polling: Option<Spanned<bool>>,
     pub image: Option<Text>,
     pub size: Option<Spanned<Size>>,
     pub read_only: Option<Spanned<bool>>,

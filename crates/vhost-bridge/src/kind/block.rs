@@ -72,6 +72,7 @@ fn trestle_block(block: &Block, image: &Path, site: Site) -> Result<Command> {
     command.arg("--socket").arg(site.socket()).arg("--image").arg(image);
     command.arg("--queues").arg(site.device.queue_sizes.len().to_string());
     command.args(block.read_only.then_some("--read-only"));
+    command.args(site.device.is_polled.then_some("--polled"));
     Ok(command)
 }
 

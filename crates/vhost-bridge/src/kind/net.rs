@@ -65,7 +65,10 @@ impl Kind for Nic<'_> {
             NetBackend::TrestleNet => {
                 let socket = site.socket();
                 let mut command = Command::new(site.settings.program_directory.join("trestle-net"));
-                command.arg("--socket").arg(&socket);
+                command
+                    .arg("--socket")
+                    .arg(&socket)
+                    .args(site.device.is_polled.then_some("--polled"));
                 let launch = Launch { command, input: tap.into(), socket, config_len: 0 };
                 Daemon::launch(launch, site.settings)
             }

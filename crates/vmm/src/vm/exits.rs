@@ -1,6 +1,6 @@
 //! What the VMM does when a vCPU stops.
 
-use sel4_virt_sys::module::HYPERCALL_DOORBELL;
+use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
 use virtio_mmio_front::register::QUEUE_NOTIFY;
 use vm_config::{Line, PAGE, Trigger};
 
@@ -8,14 +8,14 @@ use super::{Resume, Vcpu, Vm};
 use crate::counters::Counter;
 use crate::devices::{Target, Written};
 use crate::exit::{self, Access, Exception, Trap};
-use crate::{Exit, Frame, Kernel, SystemRegister};
+use crate::{Events, Exit, Frame, Kernel, SystemRegister};
 
 const TIMER_ENABLED: u64 = 1;
 const TIMER_MASKED: u64 = 2;
 /// A vCPU that spins on a lock steps aside for a 20,000th of a second, so that the holder runs.
 const YIELDS_PER_SECOND: u64 = 20_000;
 
-impl<K: Kernel> Vm<'_, K> {
+impl<'a, K: Kernel> Vm<'a, K> {
     pub fn handle_exit(&mut self, vcpu: usize, exit: Exit) -> Resume {
         let mut resume = Resume::Handled;
         let cause = match exit {
@@ -28,16 +28,8 @@ impl<K: Kernel> Vm<'_, K> {
                 Counter::MmioExits
             }
             Exit::Trap { syndrome } => self.trap(vcpu, syndrome),
-            Exit::Hypercall { pc, number, argument } => {
-                let serves =
-                    |peer: &usize| self.config.served.iter().any(|link| link.peer == *peer);
-                match usize::try_from(argument).ok().filter(serves) {
-                    Some(peer) if number == HYPERCALL_DOORBELL => {
-                        self.kernel.wake_peer(peer);
-                        self.kernel.write_registers(vcpu, &[pc.wrapping_add(4)], true);
-                    }
-                    _ => self.raise(vcpu, Exception::Undefined),
-                }
+            Exit::Hypercall { pc, number } => {
+                self.hypercall(vcpu, pc, number);
                 Counter::HypercallExits
             }
             Exit::Undefined => {
@@ -46,6 +38,7 @@ impl<K: Kernel> Vm<'_, K> {
             }
             Exit::Timer => {
                 self.gic.forward(vcpu, Line::Timer);
+                self.upcall_if(Events::tick);
                 resume = Resume::Reply;
                 Counter::TimerExits
             }
@@ -56,8 +49,38 @@ impl<K: Kernel> Vm<'_, K> {
             }
         };
         self.counters.add(cause, 1);
+        if let Some(events) = &mut self.events {
+            events.flush(&mut self.kernel);
+        }
         self.settle();
         resume
+    }
+
+    fn hypercall(&mut self, vcpu: usize, pc: u64, number: u64) {
+        let waits = match (&mut self.events, number) {
+            (Some(_), HYPERCALL_DOORBELL) => false,
+            (Some(events), HYPERCALL_WAIT) if self.config.vcpus == 1 => {
+                self.gic.listed(vcpu) == [None; _] && events.wait(&self.kernel)
+            }
+            _ => return self.raise(vcpu, Exception::Undefined),
+        };
+        if waits {
+            self.resume_at = Some(pc.wrapping_add(4));
+            self.park(vcpu);
+        } else {
+            self.kernel.write_registers(vcpu, &[pc.wrapping_add(4)], true);
+        }
+    }
+
+    fn upcall_if(&mut self, is_needed: fn(&mut Events<'a>) -> bool) {
+        if self.events.as_mut().is_some_and(is_needed) {
+            self.gic.pulse(Line::Upcall);
+        }
+    }
+
+    fn park(&mut self, vcpu: usize) {
+        self.vcpus[vcpu] = Vcpu::Parked { until: self.timer_deadline(vcpu) };
+        self.devices.flush(&mut self.kernel);
     }
 
     /// Unmasks only now, as a source whose level is still high would fire again at once.
@@ -155,9 +178,9 @@ impl<K: Kernel> Vm<'_, K> {
     fn trap(&mut self, vcpu: usize, syndrome: u32) -> Counter {
         match Trap::decode(syndrome) {
             Trap::WaitForInterrupt if self.gic.listed(vcpu) == [None; _] => {
+                self.upcall_if(Events::stop_polling);
                 // The PC stays at the WFI, which completes if the vCPU wakes with an interrupt.
-                self.vcpus[vcpu] = Vcpu::Parked { until: self.timer_deadline(vcpu) };
-                self.devices.flush(&mut self.kernel);
+                self.park(vcpu);
             }
             // A listed interrupt may be pending, or its completion about to arrive.
             Trap::WaitForInterrupt => self.step_over(vcpu, syndrome, true),
@@ -190,12 +213,13 @@ impl<K: Kernel> Vm<'_, K> {
 
     /// A stopped vCPU's timer raises nothing, so the VMM wakes the vCPU when it is due.
     fn timer_deadline(&mut self, vcpu: usize) -> u64 {
+        let deadline = self.kernel.read_system_register(vcpu, SystemRegister::TimerDeadline);
+        // Waking once for a timer that is off costs less than asking every time whether it is.
+        if deadline > self.kernel.now() {
+            return deadline;
+        }
         let control = self.kernel.read_system_register(vcpu, SystemRegister::TimerControl);
         let is_armed = control & (TIMER_ENABLED | TIMER_MASKED) == TIMER_ENABLED;
-        if is_armed && !self.gic.is_forwarded(vcpu, Line::Timer) {
-            self.kernel.read_system_register(vcpu, SystemRegister::TimerDeadline)
-        } else {
-            u64::MAX
-        }
+        if is_armed && !self.gic.is_forwarded(vcpu, Line::Timer) { deadline } else { u64::MAX }
     }
 }

@@ -30,6 +30,7 @@ impl<K: Kernel> Vm<'_, K> {
     pub(super) fn boot(&mut self) {
         self.devices.reset_uarts(&mut self.kernel);
         self.gic.reset();
+        self.events.iter_mut().for_each(crate::Events::reset);
         let seed = self.kernel.fresh_seed();
         let load = |address, bytes: &[u8]| self.kernel.load(address, bytes);
         let layout = match boot::load(self.config, self.images, seed, load) {
@@ -105,6 +106,7 @@ impl<K: Kernel> Vm<'_, K> {
 
     fn stop_vcpu(&mut self, vcpu: usize) {
         self.kernel.suspend(vcpu);
+        self.resume_at = None;
         self.gic.withdraw(vcpu, !0, |slot, irq| self.kernel.inject(vcpu, slot, irq));
         self.vcpus[vcpu] = Vcpu::Off;
     }

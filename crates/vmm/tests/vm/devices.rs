@@ -2,7 +2,7 @@ use sel4_virt_sys::module::HYPERCALL_DOORBELL;
 use virtio_mmio_front::register::{INTERRUPT_ACK, QUEUE_NOTIFY, STATUS, USED_BUFFER};
 use vmm::{Exit, SystemRegister};
 
-use crate::guest::{CLIENT, Guest, LOAD, RAM, STORE, VIRTIO};
+use crate::guest::{Guest, LOAD, RAM, STORE, VIRTIO};
 
 const NOWHERE: u64 = 0x1234_5000;
 const VECTORS: u64 = RAM.base + 0x800;
@@ -54,13 +54,10 @@ fn a_fault_in_the_fault_handler_stops_the_vm() {
 }
 
 #[test]
-fn a_doorbell_reaches_only_a_peer_that_this_vm_serves() {
+fn only_a_service_vm_has_hypercalls() {
     let mut guest = with_vectors();
-    for (peer, next_pc) in [(CLIENT as u64, RAM.base + 4), (0, HANDLER)] {
-        guest.exit(0, Exit::Hypercall { pc: RAM.base, number: HYPERCALL_DOORBELL, argument: peer });
-        assert_eq!(guest.cpu(0).pc(), next_pc);
-    }
-    assert_eq!(guest.vm.kernel.woken_peers, [CLIENT]);
+    guest.exit(0, Exit::Hypercall { pc: RAM.base, number: HYPERCALL_DOORBELL });
+    assert_eq!(guest.cpu(0).pc(), HANDLER);
 }
 
 #[test]

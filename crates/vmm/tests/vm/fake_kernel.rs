@@ -142,6 +142,10 @@ impl Kernel for FakeKernel {
         self.alarm = Some(deadline);
     }
 
+    fn spin_until(&mut self, deadline: u64) {
+        self.now = self.now.max(deadline);
+    }
+
     fn wall_clock(&mut self) -> Option<u64> {
         None
     }

@@ -1,12 +1,12 @@
 //! A VM, and the things that its guest, its bridge and its hardware can do to it.
 
 use console_wire::{Port, Stream};
-use sel4_virt_sys::{CONTROL, Health, Link, Offer, feature, status};
+use sel4_virt_sys::{CONTROL, EventPage, Health, Link, Offer, feature, status};
 use virtio_mmio_front::{RegisterPage, register};
 use vm_config::{Line, Range, Served, Trigger, Virtio, VmConfig};
 use vmm::boot::Images;
 use vmm::devices::{Devices, VirtioPages};
-use vmm::{Exit, Frame, Notifications, Resume, Vm};
+use vmm::{Events, Exit, Frame, Notifications, Resume, Vm};
 use zerocopy::FromZeros;
 
 use crate::fake_kernel::{FakeKernel, Vcpu};
@@ -58,22 +58,33 @@ pub struct Guest {
     pub vm: Vm<'static, FakeKernel>,
     pub config: &'static VmConfig,
     port: &'static Port,
-    link: &'static Link,
+    pub link: &'static Link,
+    pub served: &'static Link,
+    pub events: &'static EventPage,
 }
 
 impl Guest {
     /// Only the first vCPU runs, and it has touched nothing.
     pub fn booting(vcpus: usize) -> Self {
+        Self::boot(vcpus, false)
+    }
+
+    pub fn service() -> Self {
+        Self::boot(1, true)
+    }
+
+    fn boot(vcpus: usize, is_service: bool) -> Self {
         let config = leak(VmConfig {
             vcpus,
             ram: RAM,
             has_rtc: true,
             has_agent: true,
-            virtio: vec![Virtio { id: 2, pool: None, peer: 0 }],
+            virtio: vec![Virtio { id: 2, pool: None, is_polled: true, peer: 0 }],
             served: vec![Served {
                 label: "client.0".into(),
                 window: Range { base: RAM.end(), size: 2 << 20 },
                 peer: CLIENT,
+                shares_core: true,
             }],
             passthrough_interrupts: [vec![Trigger::Edge; LEVEL], vec![Trigger::Level]].concat(),
             ..Default::default()
@@ -83,8 +94,16 @@ impl Guest {
         let images = Images { kernel: leak(kernel), initrd: b"initrd" };
         let (port, link) = (leak(Port::new_zeroed()), leak(Link::new_zeroed()));
         let pages = VirtioPages { registers: leak(RegisterPage::new_zeroed()), link };
-        let vm = Vm::start(FakeKernel::new(), config, images, Devices::new(config, port, [pages]));
-        Self { vm, config, port, link }
+        let (served, events) = (leak(Link::new_zeroed()), leak(EventPage::new_zeroed()));
+        let service = is_service.then(|| Events::new(events, vec![(served, &config.served[0])]));
+        let vm = Vm::start(
+            FakeKernel::new(),
+            config,
+            images,
+            Devices::new(config, port, [pages]),
+            service,
+        );
+        Self { vm, config, port, link, served, events }
     }
 
     /// Every vCPU runs, and the distributor is on.

@@ -1,6 +1,4 @@
-use vmm::Notifications;
-
-use crate::guest::{CLIENT, Guest, LEVEL, TIMER, gicd, passthrough};
+use crate::guest::{Guest, LEVEL, TIMER, gicd, passthrough};
 
 #[test]
 fn a_tick_is_held_while_its_line_is_disabled() {
@@ -125,15 +123,6 @@ fn an_sgi_reaches_the_cpus_that_its_filter_names() {
             expected.map(|count| vec![5; count])
         );
     }
-}
-
-#[test]
-fn a_clients_kick_raises_its_line() {
-    let mut guest = Guest::new(1);
-    let id = vm_config::Line::Peer(CLIENT).number().into();
-    guest.enable(0, id);
-    guest.vm.handle_notifications(Notifications { peers: 1 << CLIENT, ..Default::default() });
-    assert_eq!(guest.drain(0), [id]);
 }
 
 #[test]

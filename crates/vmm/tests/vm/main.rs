@@ -7,3 +7,4 @@ mod idle;
 mod interrupts;
 mod power;
 mod properties;
+mod service;

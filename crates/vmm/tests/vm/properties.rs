@@ -4,6 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
+use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
 use vm_config::DeviceMap;
 use vmm::{Exit, Frame, Notifications};
 
@@ -112,7 +113,7 @@ fn exit() -> impl Strategy<Value = Exit> {
     prop_oneof![
         12 => (value(), address, abort).prop_map(|(pc, address, syndrome)| Exit::Abort { pc, address, syndrome }),
         4 => trap.prop_map(|syndrome| Exit::Trap { syndrome }),
-        1 => (value(), value(), value()).prop_map(|(pc, number, argument)| Exit::Hypercall { pc, number, argument }),
+        1 => (value(), prop_oneof![value(), HYPERCALL_DOORBELL..=HYPERCALL_WAIT]).prop_map(|(pc, number)| Exit::Hypercall { pc, number }),
         1 => select(&[Exit::Undefined, Exit::Timer]),
         1 => prop_oneof![0..5usize, any::<usize>()].prop_map(|slot| Exit::Completed { slot }),
     ]

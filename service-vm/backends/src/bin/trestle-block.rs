@@ -8,9 +8,8 @@ use clap::{Parser, value_parser};
 /// A vhost-user block backend for a raw image.
 #[derive(Parser)]
 struct Arguments {
-    /// Where to listen for the front end
-    #[arg(long, value_name = "PATH")]
-    socket: PathBuf,
+    #[command(flatten)]
+    options: backends::Options,
     /// The raw image or block device
     #[arg(long, value_name = "PATH")]
     image: PathBuf,
@@ -27,5 +26,5 @@ fn main() -> anyhow::Result<Infallible> {
     let image = Image::open(&arguments.image, arguments.read_only)
         .with_context(|| format!("cannot use {}", arguments.image.display()))?;
     let block = Block::new(image, arguments.queues).context("cannot set up io_uring")?;
-    serve(block, &arguments.socket)
+    serve(block, &arguments.options)
 }

@@ -133,9 +133,10 @@ impl RequestQueue {
             let slot = &mut self.slots[usize::from(self.oldest)];
             match std::mem::replace(&mut slot.stage, FAILED) {
                 Stage::Done(status, len) => {
-                    let memory = slot.chain.memory();
-                    let told =
-                        slot.status.is_some_and(|at| memory.write_obj(status as u8, at).is_ok());
+                    let byte = slot
+                        .status
+                        .and_then(|at| crate::contiguous::find(slot.chain.memory(), at, 1));
+                    let told = byte.is_some_and(|byte| byte.write_obj(status as u8, 0).is_ok());
                     self.ring.complete(slot.head, len + usize::from(told));
                     self.oldest = (self.oldest + 1) % self.depth;
                     self.running -= 1;

@@ -66,15 +66,32 @@ impl Uring {
             self.mappings.push(buffers.memory().clone());
         }
         let first = self.segments.len();
-        self.segments.extend(buffers.segments(data).take(MAX_SEGMENTS));
+        for segment in buffers.segments(data).take(MAX_SEGMENTS) {
+            // The kernel pins each segment in a walk of its own, and bounce buffers often adjoin.
+            match self.segments[first..].last_mut() {
+                Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == segment.iov_base => {
+                    last.iov_len += segment.iov_len;
+                }
+                _ => self.segments.push(segment),
+            }
+        }
         let segments = &self.segments[first..];
         let count = u32::try_from(segments.len()).map_err(io::Error::other)?;
         let flags = if sync { libc::RWF_DSYNC } else { 0 };
-        let entry = match direction {
-            Direction::Read => {
+        // One segment needs no vector for the kernel to copy.
+        let only = segments.first().filter(|_| count == 1);
+        let only = only.and_then(|it| Some((it.iov_base.cast(), u32::try_from(it.iov_len).ok()?)));
+        let entry = match (direction, only) {
+            (Direction::Read, Some((base, len))) => {
+                opcode::Read::new(FILE, base, len).offset(offset).build()
+            }
+            (Direction::Write, Some((base, len))) => {
+                opcode::Write::new(FILE, base, len).offset(offset).rw_flags(flags).build()
+            }
+            (Direction::Read, None) => {
                 opcode::Readv::new(FILE, segments.as_ptr(), count).offset(offset).build()
             }
-            Direction::Write => opcode::Writev::new(FILE, segments.as_ptr(), count)
+            (Direction::Write, None) => opcode::Writev::new(FILE, segments.as_ptr(), count)
                 .offset(offset)
                 .rw_flags(flags)
                 .build(),

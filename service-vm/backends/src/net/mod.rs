@@ -94,8 +94,9 @@ impl Device for Net {
             self.transmitter.as_mut().map(|transmitter| &mut transmitter.ring),
         ];
         let moved = rings.map(|ring| ring.and_then(|ring| Some((ring.expose()?, ring))));
-        for (old, ring) in moved.into_iter().flatten() {
-            ring.interrupt_since(old);
+        let calls = moved.into_iter().flatten().filter(|(old, ring)| ring.interrupt_since(*old));
+        if let (1.., Some(transmitter)) = (calls.count(), &mut self.transmitter) {
+            transmitter.ring.await_promised_kick();
         }
         let more = [sent, received?].contains(&Some(Progress::More));
         Ok(if more { Progress::More } else { Progress::Idle })

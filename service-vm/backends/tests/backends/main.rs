@@ -3,4 +3,5 @@ mod daemon;
 mod durability;
 mod hostile;
 mod net;
+mod polled;
 mod rigs;

@@ -59,7 +59,8 @@ impl Rig {
         let window = tempfile::tempfile_in("/dev/shm").unwrap();
         window.set_len(WINDOW.size).unwrap();
         let (unserved, port) = LocalPort::new(link, window.try_clone().unwrap()).unwrap();
-        let device = virtio_mmio_front::Device { id: 2, window: WINDOW, bounced: false };
+        let device =
+            virtio_mmio_front::Device { id: 2, window: WINDOW, bounced: false, polled: false };
         let front = Front::new(device, page, link);
         let directory = tempfile::tempdir().unwrap();
         Self { link, page, window, fault: None, port, directory, front, unserved: Some(unserved) }
@@ -84,6 +85,7 @@ impl Rig {
             window_base: WINDOW.base,
             window_size: WINDOW.size,
             queue_sizes: vec![64, 64],
+            is_polled: false,
             kind,
         };
         let settings = Settings {

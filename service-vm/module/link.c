@@ -8,18 +8,18 @@
  */
 #include <linux/eventfd.h>
 #include <linux/file.h>
-#include <linux/interrupt.h>
 #include <linux/io.h>
 #include <linux/miscdevice.h>
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/of.h>
-#include <linux/platform_device.h>
+#include <linux/pagemap.h>
 #include <linux/poll.h>
 
-#include "sel4_virt.h"
+#include "service.h"
 
 #define SIGNALS 32
+#define FAULT_BYTES SZ_512K
 
 struct call {
 	struct link *link;
@@ -30,13 +30,15 @@ struct call {
 };
 
 struct link {
+	struct service *service;
+	struct list_head list;
 	struct miscdevice link_device;
 	struct miscdevice window_device;
-	phys_addr_t page_address;
+	u64 page_address;
 	void *page;
 	u64 window_base;
 	u64 window_size;
-	u32 peer;
+	bool shares_core;
 	unsigned long is_open;
 	struct mutex bind_lock;
 	/* Two locks, as a call arrives under an eventfd's lock and a kick takes one. */
@@ -48,18 +50,10 @@ struct link {
 
 static u32 *word(struct link *link, size_t offset)
 {
-	return link->page + offset;
+	return page_word(link->page, offset);
 }
 
-static void ring_doorbell(u32 peer)
-{
-	register u64 x0 asm("x0") = peer;
-	register u64 x7 asm("x7") = SEL4_VIRT_HYPERCALL_DOORBELL;
-
-	asm volatile("hvc #0" : : "r"(x0), "r"(x7) : "memory");
-}
-
-static void deliver_kicks(struct link *link)
+static bool deliver_kicks(struct link *link)
 {
 	unsigned long pending, signal;
 	u32 raised;
@@ -68,19 +62,23 @@ static void deliver_kicks(struct link *link)
 	raised = virt_load_acquire(word(link, SEL4_VIRT_KICKS_RAISED));
 	pending = raised ^ READ_ONCE(*word(link, SEL4_VIRT_KICKS_TAKEN));
 	if (!pending)
-		return;
+		return false;
 	/* Taken before the backend reads the ring, or the next kick could be dropped. */
 	virt_store_mb(*word(link, SEL4_VIRT_KICKS_TAKEN), raised);
 	for_each_set_bit(signal, &pending, SIGNALS)
 		if (link->kicks[signal])
 			eventfd_signal(link->kicks[signal]);
+	return true;
 }
 
-static irqreturn_t link_interrupt(int irq, void *link)
+bool deliver_all_kicks(struct service *service)
 {
-	deliver_kicks(link);
-	/* The links of one guest share an edge, which may find nothing left. */
-	return IRQ_HANDLED;
+	struct link *link;
+	bool any = false;
+
+	list_for_each_entry(link, &service->links, list)
+		any |= deliver_kicks(link);
+	return any;
 }
 
 static int deliver_call(wait_queue_entry_t *waiter, unsigned int mode, int sync, void *key)
@@ -98,7 +96,9 @@ static int deliver_call(wait_queue_entry_t *waiter, unsigned int mode, int sync,
 	if ((raised ^ READ_ONCE(*word(link, SEL4_VIRT_CALLS_TAKEN))) & call->bit)
 		return 0;
 	virt_store_release(word(link, SEL4_VIRT_CALLS_RAISED), raised ^ call->bit);
-	ring_doorbell(link->peer);
+	/* A guest on this core could not run before the rest of our batch anyway. */
+	if (!link->shares_core || !is_polling(link->service))
+		hypercall(SEL4_VIRT_HYPERCALL_DOORBELL);
 	return 0;
 }
 
@@ -166,7 +166,7 @@ static int link_open(struct inode *inode, struct file *file)
 		return -EBUSY;
 	/* A signal left over from an earlier boot would hide every later one. */
 	deliver_kicks(link);
-	ring_doorbell(link->peer);
+	hypercall(SEL4_VIRT_HYPERCALL_DOORBELL);
 	return 0;
 }
 
@@ -206,21 +206,45 @@ static const struct file_operations link_operations = {
 	.mmap = link_mmap,
 };
 
+/* Linux pins a page that belongs to no mapping only by its slow path. */
+static const struct address_space_operations window_mapping_operations = {
+	.dirty_folio = noop_dirty_folio,
+};
+static struct address_space window_mapping = {
+	.a_ops = &window_mapping_operations,
+};
+
 static struct link *window_of(struct file *file)
 {
 	return container_of(file->private_data, struct link, window_device);
 }
 
-/* Real pages, not a raw PFN mapping, so that direct I/O and vhost can pin them. */
+/*
+ * Real pages, not a raw PFN mapping, so that direct I/O and vhost can pin them.
+ * A guest's buffers wander over its memory, so a fault maps their neighbours too.
+ */
 static vm_fault_t window_fault(struct vm_fault *fault)
 {
-	struct link *link = window_of(fault->vma->vm_file);
+	struct vm_area_struct *area = fault->vma;
+	struct link *link = window_of(area->vm_file);
+	unsigned long start = max(ALIGN_DOWN(fault->address, FAULT_BYTES), area->vm_start);
+	unsigned long end = min(ALIGN(fault->address + 1, FAULT_BYTES), area->vm_end);
+	unsigned long first = PHYS_PFN(link->window_base) + linear_page_index(area, start);
+	unsigned long count = PHYS_PFN(end - start);
+	struct page *pages[FAULT_BYTES / PAGE_SIZE];
+	int error;
 
-	if (fault->pgoff >= PHYS_PFN(link->window_size))
-		return VM_FAULT_SIGBUS;
-	fault->page = pfn_to_page(PHYS_PFN(link->window_base) + fault->pgoff);
-	get_page(fault->page);
-	return 0;
+	/* Dirty from the start, or each page's first write would fault again. */
+	WRITE_ONCE(area->vm_page_prot, pte_pgprot(pte_mkdirty(pfn_pte(0, area->vm_page_prot))));
+	for (unsigned long i = 0; i < count; i++) {
+		pages[i] = pfn_to_page(first + i);
+		WRITE_ONCE(pages[i]->mapping, &window_mapping);
+	}
+	error = vm_insert_pages(area, start, pages, &count);
+	if (error == -EBUSY)
+		return vmf_insert_page(area, fault->address,
+				       pfn_to_page(PHYS_PFN(link->window_base) + fault->pgoff));
+	return error ? vmf_error(error) : VM_FAULT_NOPAGE;
 }
 
 static const struct vm_operations_struct window_area_operations = {
@@ -229,8 +253,13 @@ static const struct vm_operations_struct window_area_operations = {
 
 static int window_mmap(struct file *file, struct vm_area_struct *area)
 {
+	u64 pages = PHYS_PFN(window_of(file)->window_size);
+
+	if (!(area->vm_flags & VM_SHARED) || area->vm_pgoff > pages ||
+	    vma_pages(area) > pages - area->vm_pgoff)
+		return -EINVAL;
 	area->vm_ops = &window_area_operations;
-	vm_flags_set(area, VM_DONTEXPAND | VM_DONTDUMP);
+	vm_flags_set(area, VM_MIXEDMAP | VM_DONTEXPAND | VM_DONTDUMP);
 	return 0;
 }
 
@@ -263,57 +292,31 @@ static int add_device(struct device *parent, struct miscdevice *device, const ch
 	return misc_register(device) ?: devm_add_action_or_reset(parent, remove_device, device);
 }
 
-static int link_probe(struct platform_device *platform)
+int add_link(struct service *service, struct device *parent, struct device_node *node)
 {
-	struct device *parent = &platform->dev;
-	struct device_node *node = parent->of_node;
-	struct resource *page = platform_get_resource(platform, IORESOURCE_MEM, 0);
 	struct link *link = devm_kzalloc(parent, sizeof(*link), GFP_KERNEL);
-	int irq = platform_get_irq(platform, 0);
 	const char *label;
 
 	if (!link)
 		return -ENOMEM;
-	if (irq < 0)
-		return irq;
-	if (!page || of_property_read_string(node, "label", &label) ||
-	    of_property_read_u32(node, "trestle,peer", &link->peer) ||
+	if (of_property_read_string(node, "label", &label) ||
+	    of_property_read_u64(node, "trestle,page", &link->page_address) ||
 	    of_property_read_u64_index(node, "trestle,window", 0, &link->window_base) ||
-	    of_property_read_u64_index(node, "trestle,window", 1, &link->window_size))
-		return dev_err_probe(parent, -EINVAL, "incomplete link node\n");
-	if (!pfn_valid(PHYS_PFN(link->window_base)) ||
+	    of_property_read_u64_index(node, "trestle,window", 1, &link->window_size) ||
+	    !pfn_valid(PHYS_PFN(link->window_base)) ||
 	    !pfn_valid(PHYS_PFN(link->window_base + link->window_size - 1)))
-		return dev_err_probe(parent, -EINVAL, "the window is not memory\n");
+		return -EINVAL;
 
-	link->page_address = page->start;
-	link->page = devm_memremap(parent, page->start, PAGE_SIZE, MEMREMAP_WB);
+	link->page = devm_memremap(parent, link->page_address, PAGE_SIZE, MEMREMAP_WB);
 	if (IS_ERR(link->page))
 		return PTR_ERR(link->page);
+	link->service = service;
+	link->shares_core = of_property_read_bool(node, "trestle,shares-core");
 	mutex_init(&link->bind_lock);
 	spin_lock_init(&link->kick_lock);
 	spin_lock_init(&link->call_lock);
+	list_add_tail(&link->list, &service->links);
 
-	return devm_request_irq(parent, irq, link_interrupt, IRQF_SHARED, label, link) ?:
-	       add_device(parent, &link->link_device, label, "link", &link_operations) ?:
+	return add_device(parent, &link->link_device, label, "link", &link_operations) ?:
 	       add_device(parent, &link->window_device, label, "window", &window_operations);
 }
-
-static const struct of_device_id link_match[] = {
-	{ .compatible = "trestle,link" },
-	{}
-};
-MODULE_DEVICE_TABLE(of, link_match);
-
-static struct platform_driver link_driver = {
-	.probe = link_probe,
-	.driver = {
-		.name = "sel4-virt",
-		.of_match_table = link_match,
-		/* Open files point into the link, so it must stay bound. */
-		.suppress_bind_attrs = true,
-	},
-};
-module_platform_driver(link_driver);
-
-MODULE_DESCRIPTION("Links to the virtio devices of guests on seL4");
-MODULE_LICENSE("GPL");

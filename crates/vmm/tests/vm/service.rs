@@ -1,0 +1,121 @@
+use std::sync::atomic::Ordering::Relaxed;
+
+use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
+use vm_config::Line;
+use vmm::{Exit, Notifications};
+
+use crate::fake_kernel::TICKS_PER_SECOND;
+use crate::guest::{CLIENT, Guest, RAM, TIMER};
+
+const UPCALL: u16 = Line::Upcall.number() as u16;
+
+fn service() -> Guest {
+    let mut service = Guest::service();
+    service.write_gic(0, crate::guest::gicd::CONTROL, 1);
+    [UPCALL, TIMER].into_iter().for_each(|id| service.enable(0, id));
+    service.vm.kernel.unmasked_passthrough.clear();
+    service
+}
+
+fn hypercall(service: &mut Guest, number: u64) {
+    service.exit(0, Exit::Hypercall { pc: RAM.base, number });
+}
+
+fn kick(service: &mut Guest) {
+    service.served.front_end().raise(1);
+    service.vm.handle_notifications(Notifications { peers: 1 << CLIENT, ..Default::default() });
+}
+
+/// Does what the module does with the device interrupts that are pending.
+fn handle_interrupts(service: &Guest) {
+    let page = service.events;
+    [&page.taken, &page.finished]
+        .iter()
+        .for_each(|word| word.store(page.raised.load(Relaxed), Relaxed));
+}
+
+fn tick(service: &mut Guest) -> Vec<u16> {
+    service.fire_timer(0);
+    service.drain(0)
+}
+
+#[test]
+fn until_it_polls_a_kick_is_an_interrupt_and_a_call_a_doorbell() {
+    let mut service = service();
+    kick(&mut service);
+    assert_eq!(service.drain(0), [UPCALL]);
+    service.served.bridge_end().raise(1);
+    hypercall(&mut service, HYPERCALL_DOORBELL);
+    assert_eq!(
+        (service.cpu(0).pc(), &service.vm.kernel.woken_peers[..]),
+        (RAM.base + 4, &[CLIENT][..])
+    );
+}
+
+#[test]
+fn a_kick_ends_a_wait_with_no_interrupt_and_a_pending_one_prevents_it() {
+    let mut service = service();
+    hypercall(&mut service, HYPERCALL_WAIT);
+    assert_eq!(service.running(), []);
+    kick(&mut service);
+    assert_eq!(
+        (service.running(), service.cpu(0).pc(), service.drain(0)),
+        (vec![0], RAM.base + 4, vec![])
+    );
+    hypercall(&mut service, HYPERCALL_WAIT);
+    assert_eq!(service.running(), [0]);
+}
+
+#[test]
+fn a_vm_too_busy_to_poll_is_interrupted_and_later_may_poll_again() {
+    let mut service = service();
+    hypercall(&mut service, HYPERCALL_WAIT);
+    kick(&mut service);
+    assert_eq!(tick(&mut service), [TIMER]);
+    assert!(tick(&mut service).contains(&UPCALL));
+    let polling: Vec<u32> =
+        (0..15).map(|_| (tick(&mut service), service.events.polling.load(Relaxed)).1).collect();
+    assert_eq!(polling, [vec![0; 14], vec![1]].concat());
+}
+
+#[test]
+fn after_a_call_devices_stay_masked_until_the_guest_is_idle_or_time_is_up() {
+    for guest_goes_idle in [true, false] {
+        let mut service = service();
+        hypercall(&mut service, HYPERCALL_WAIT);
+        service.raise(1 << 3);
+        handle_interrupts(&service);
+        service.served.bridge_end().raise(1);
+        hypercall(&mut service, HYPERCALL_WAIT);
+        assert!(
+            service.served.front_end().is_peer_dozing()
+                && service.vm.kernel.unmasked_passthrough.is_empty()
+        );
+        if guest_goes_idle {
+            service
+                .vm
+                .handle_notifications(Notifications { peers: 1 << CLIENT, ..Default::default() });
+        } else {
+            service.advance_to(TICKS_PER_SECOND / 250);
+        }
+        assert!(!service.served.front_end().is_peer_dozing());
+        assert_eq!(service.vm.kernel.unmasked_passthrough, [3]);
+    }
+}
+
+#[test]
+fn a_polled_device_is_kicked_after_a_call_once_the_guest_is_idle_or_time_is_up() {
+    for goes_idle in [true, false] {
+        let mut guest = Guest::new(1);
+        guest.start_virtio();
+        guest.set_bit(0, crate::guest::gicd::CLEAR_ENABLE, crate::guest::VIRTIO);
+        guest.bridge_signals(1);
+        assert_eq!(guest.link.bridge_end().take(), 0);
+        if goes_idle {
+            guest.wait_for_interrupt(0)
+        } else {
+            guest.advance_to(TICKS_PER_SECOND / 250)
+        }
+        assert_eq!(guest.link.bridge_end().take(), 1);
+    }
+}

@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+#ifndef SEL4_VIRT_SERVICE_H
+#define SEL4_VIRT_SERVICE_H
+
+#include <linux/cpuidle.h>
+#include <linux/device.h>
+#include <linux/interrupt.h>
+#include <linux/list.h>
+
+#include "sel4_virt.h"
+
+struct service {
+	/* The page shared with this VM's VMM. */
+	void *events;
+	struct list_head links;
+	struct irq_domain *domain;
+	raw_spinlock_t lock;
+	struct cpuidle_driver idle_driver;
+	struct tasklet_struct tasklet;
+	unsigned long last_jiffies;
+	u64 last_tick;
+};
+
+static inline u32 *page_word(void *page, size_t offset)
+{
+	return page + offset;
+}
+
+/* While this holds, the VM will soon exit, and its VMM look at what is pending. */
+static inline bool is_polling(struct service *service)
+{
+	return READ_ONCE(*page_word(service->events, SEL4_VIRT_POLLING));
+}
+
+static inline void hypercall(u64 number)
+{
+	register u64 x7 asm("x7") = number;
+
+	asm volatile("hvc #0" : : "r"(x7) : "memory");
+}
+
+int add_link(struct service *service, struct device *parent, struct device_node *node);
+bool deliver_all_kicks(struct service *service);
+
+#endif
