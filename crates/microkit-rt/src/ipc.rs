@@ -8,6 +8,7 @@ const CALL: i64 = -1;
 const REPLY_RECEIVE: i64 = -2;
 const SEND: i64 = -5;
 const RECEIVE: i64 = -7;
+const YIELD: i64 = -11;
 
 const INPUT_CAP: u64 = 1;
 const REPLY_CAP: u64 = 4;
@@ -74,6 +75,11 @@ pub fn call(cap: u64, label: u64, len: usize, fast: [u64; FAST_WORDS]) -> Messag
 
 pub fn signal(cap: u64) {
     syscall(SEND, cap, 0, 0, [0; _]);
+}
+
+/// Gives up the rest of this period's budget.
+pub fn yield_budget() {
+    syscall(YIELD, 0, 0, 0, [0; _]);
 }
 
 pub fn receive() -> Message {

@@ -11,4 +11,5 @@ pub mod memory;
 mod objects;
 
 pub use entry::{Fault, Handler, Reply, run};
+pub use ipc::yield_budget;
 pub use objects::{Channel, Labels, Vcpu};

@@ -7,7 +7,7 @@ use core::mem::MaybeUninit;
 use console_wire::Port;
 use linked_list_allocator::LockedHeap;
 use microkit_rt::memory::{self, Foreign, Registers};
-use vm_config::pd::{VmmSetup, address};
+use vm_config::pd::{FACT_BYTES, VmmSetup, address};
 use vmm::Events;
 use vmm::boot::Images;
 use vmm::devices::VirtioPages;
@@ -74,6 +74,12 @@ pub fn device(physical: u64) -> Registers {
 /// Data that the firmware left at a physical address.
 pub fn firmware_data(physical: u64, size: u64) -> &'static [u8] {
     constant(address::physical(physical), size)
+}
+
+/// What the boot script copied from the firmware's device tree, if anything.
+pub fn firmware_fact(physical: u64) -> Option<&'static [u8]> {
+    let (len, value) = firmware_data(physical, FACT_BYTES).split_at(8);
+    value.get(..u32::from_le_bytes(*len.first_chunk()?) as usize).filter(|value| !value.is_empty())
 }
 
 fn constant(address: u64, size: u64) -> &'static [u8] {

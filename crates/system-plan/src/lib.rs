@@ -2,8 +2,10 @@
 //! XML, each protection domain's setup, and the manifests inside the built-in VMs.
 #![forbid(unsafe_code)]
 
-mod board;
+pub mod board;
+mod boot_files;
 mod error;
+mod hardware;
 pub mod kvm;
 pub mod microkit;
 mod placement;

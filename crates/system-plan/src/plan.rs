@@ -3,7 +3,6 @@
 use vm_config::{BootLayout, DeviceMap, MAX_SERVED, Range, Served, Virtio, VmConfig, device_tree};
 
 use crate::board::{self, Board, Interrupt};
-use crate::error::choices;
 use crate::microkit::ImageFile;
 use crate::placement::{FreeMemory, LARGE_PAGE};
 use crate::system::{Device, DeviceKind, SharedMemory, System, Vm};
@@ -115,33 +114,6 @@ impl Plan {
         }
     }
 
-    fn assign_hardware(&mut self) -> Result<(), Error> {
-        let Self { board, system, vms } = self;
-        for (index, vm) in system.vms.iter().enumerate() {
-            if *vm.core.get_ref() >= board.cores {
-                let message = format!("{} has cores 0 to {}", board.name, board.cores - 1);
-                return Err(system.source.at(&vm.core, message));
-            }
-            for name in &vm.passthrough {
-                let refuse = |message: String| Err(system.source.at(name, message));
-                let Some(device) = board.devices.get(name.get_ref()) else {
-                    let hint = choices(name.get_ref(), board.devices.keys().map(String::as_str));
-                    return refuse(format!("{} has no device `{name}`; {hint}", board.name));
-                };
-                if let Some(owner) = vms.iter().position(|vm| vm.hardware.contains(name.get_ref()))
-                {
-                    return refuse(format!(
-                        "`{name}` already belongs to {}",
-                        system.vms[owner].name
-                    ));
-                }
-                vms[index].hardware.push(name.get_ref().clone());
-                vms[index].interrupts.extend(&device.interrupts);
-            }
-        }
-        Ok(())
-    }
-
     fn place_memory(&mut self, reserved: u64) -> Result<(), Error> {
         let mut free = FreeMemory::new(&self.board.ram, reserved);
         let mut order: Vec<usize> = (0..self.vms.len()).collect();
@@ -152,13 +124,19 @@ impl Plan {
             let pools = vm.devices.iter().filter(|_| vm.shared_memory == SharedMemory::Window);
             let pools: Vec<&Device> = pools.collect();
             let pool_bytes: u64 = pools.iter().map(|device| device.pool_size()).sum();
-            let mut take = |size, limit| {
-                free.take(size, limit)
-                    .ok_or_else(|| self.does_not_fit(vm, pool_bytes, limit, free.largest(limit)))
+            // A service VM has to copy what its devices cannot reach.
+            let reach = |device: &Device| self.dma_limit(device.service).unwrap_or(u64::MAX);
+            let mut take = |size, preferred: u64, limit| {
+                let taken =
+                    free.take(size, preferred.min(limit)).or_else(|| free.take(size, limit));
+                taken.ok_or_else(|| self.does_not_fit(vm, pool_bytes, limit, free.largest(limit)))
             };
-            let pools = pools.iter().map(|device| take(device.pool_size(), u64::MAX));
+            let pools =
+                pools.iter().map(|device| take(device.pool_size(), reach(device), u64::MAX));
             let pools = pools.collect::<Result<_, _>>()?;
-            let ram = take(vm.memory.get_ref().0, limit)?;
+            let shared_with = vm.devices.iter().filter(|_| vm.shared_memory == SharedMemory::All);
+            let ram =
+                take(vm.memory.get_ref().0, shared_with.map(reach).min().unwrap_or(limit), limit)?;
             (self.vms[index].ram, self.vms[index].pools) = (ram, pools);
             self.vms[index].config = self.machine(index);
         }

@@ -47,7 +47,9 @@ impl Plan {
         let role = if vm.is_service { "service VM" } else { "guest" };
         let (name, memory) = (self.name(index), vm.memory.get_ref());
         writeln!(f, "\n{name}: {role}, {memory}, {} vCPU on core {}", vm.vcpus, vm.core)?;
-        for name in &planned.hardware {
+        for name in
+            planned.hardware.iter().filter(|&name| !self.board.devices[name].pages.is_empty())
+        {
             match self.board.devices[name].dma_limit {
                 Some(_) => {
                     writeln!(f, "  ═ {name}: real device; by DMA it can reach any VM's memory")?

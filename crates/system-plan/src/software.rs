@@ -48,6 +48,7 @@ pub enum Program {
     Block,
     Module,
     KvmVmm,
+    Card,
 }
 
 impl Program {
@@ -57,6 +58,7 @@ impl Program {
             Self::Net => "/usr/bin/trestle-net",
             Self::Block => "/usr/bin/trestle-block",
             Self::KvmVmm => "/usr/bin/kvm-vmm",
+            Self::Card => "/usr/bin/trestle-card",
             Self::Module => "/usr/lib/modules/sel4-virt.ko",
         }
     }
@@ -159,11 +161,12 @@ impl Plan {
     /// All that a VM's VMM is told about it.
     pub fn vm_config(&self, index: usize, access: Access) -> VmConfig {
         let vm = &self.system.vms[index];
-        let cmdline = match (&vm.own, &vm.cmdline) {
-            (Some(_), Some(cmdline)) => cmdline.clone(),
-            (Some(_), None) => "console=ttyAMA0".into(),
-            (None, Some(more)) => format!("{BUILT_IN_CMDLINE} {more}"),
-            (None, None) => BUILT_IN_CMDLINE.into(),
+        let cmdline = match &vm.own {
+            Some(_) => vm.cmdline.clone().unwrap_or("console=ttyAMA0".into()),
+            None => {
+                let added = self.hardware(index).map(|device| &device.cmdline).chain([&vm.cmdline]);
+                added.flatten().fold(BUILT_IN_CMDLINE.into(), |line, more| format!("{line} {more}"))
+            }
         };
         VmConfig {
             cmdline,
@@ -206,15 +209,20 @@ impl Plan {
     /// The disk, the network and the backends.
     pub(crate) fn add_service(&self, index: usize, software: &mut Software) {
         if let Some(disk) = self.hardware(index).find_map(|device| device.disk.as_deref()) {
-            software.init.setup.push(argv([
-                "mount",
-                "-t",
-                "ext4",
-                "-o",
-                "noatime,lazytime",
-                disk,
-                DATA,
-            ]));
+            if self.board.card.is_some() {
+                software.programs.insert(Program::Card);
+                software.init.setup.push(argv([Program::Card.path(), disk, DATA]));
+            } else {
+                software.init.setup.push(argv([
+                    "mount",
+                    "-t",
+                    "ext4",
+                    "-o",
+                    "noatime,lazytime",
+                    disk,
+                    DATA,
+                ]));
+            }
             software.init.mounts.push(DATA.into());
             software.streamline_disk(disk);
         }
@@ -258,6 +266,11 @@ impl Plan {
         self.hardware(service).find_map(|device| device.interface.as_deref())
     }
 
+    fn identity(&self, service: usize) -> Option<String> {
+        let nic_address = || Some(format!("/sys/class/net/{}/address", self.uplink(service)?));
+        self.board.identity.clone().or_else(nic_address)
+    }
+
     /// The bridge's manifest.
     pub fn served_devices(&self, service: usize) -> Vec<manifest::Device> {
         let links = self.vms[service].served.iter().zip(&self.vms[service].config.served);
@@ -278,11 +291,7 @@ impl Plan {
                     tap: format!("tap{index}"),
                     bridge: BRIDGE.into(),
                     mac: nic.mac.as_ref().map_or_else(
-                        || Mac::Derived {
-                            board_identity: self
-                                .uplink(service)
-                                .map(|nic| format!("/sys/class/net/{nic}/address").into()),
-                        },
+                        || Mac::Derived { board_identity: self.identity(service).map(Into::into) },
                         |mac| Mac::Fixed(*mac.get_ref()),
                     ),
                     backend: nic.backend,

@@ -3,7 +3,7 @@ use system_plan::{Access, Board, DEFAULT_SYSTEM, Plan, System};
 
 fn describe(text: &str) -> (Plan, Description) {
     let system = System::parse("s.toml", text, None).unwrap();
-    let plan = Plan::new(system, Board::named("qemu-virt").unwrap()).unwrap();
+    let plan = Plan::new(system, Board::real("qemu-virt", None).unwrap()).unwrap();
     let file = ImageFile { name: "image".into(), len: 1 };
     let images = vec![VmImages { kernel: file.clone(), initrd: file }; plan.vms.len()];
     let description = plan.microkit(&images, Default::default(), Access::AsDeclared);
@@ -72,7 +72,7 @@ fn a_vm_that_does_dma_sees_real_addresses_and_windows_are_aligned() {
 
 #[test]
 fn an_image_has_a_shell_and_an_agent_only_where_the_file_asks() {
-    let (plan, _) = describe(&DEFAULT_SYSTEM.replace("[vm.guest]", "[vm.guest]\nshell = true"));
+    let (plan, _) = describe(&DEFAULT_SYSTEM.replacen("shell = true", "", 1));
     let open = [0, 1].map(|vm| {
         let init = plan.software(vm, Access::AsDeclared).unwrap().init;
         (init.shell, init.agent.is_some(), plan.vm_config(vm, Access::AsDeclared).has_agent)

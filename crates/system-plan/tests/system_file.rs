@@ -7,7 +7,7 @@ const SERVICE: &str = "[service.io]\nmemory = '128M'\npassthrough = ['net', 'sto
 
 fn plan_in(folder: &Path, text: &str) -> Result<Plan, String> {
     let system = System::parse("s.toml", text, Some(folder)).map_err(|error| error.to_string())?;
-    Plan::new(system, Board::named("qemu-virt").unwrap()).map_err(|error| error.to_string())
+    Plan::new(system, Board::real("qemu-virt", None).unwrap()).map_err(|error| error.to_string())
 }
 
 /// `lines` go in a guest's table, whose header is line 4.

@@ -13,7 +13,7 @@ fn prepare(folder: &Path, size: &str, reimport: bool) {
          [[vm.g.device]]\ntype='block'\nimage='''{NAME}'''\nsize='{size}'"
     );
     let system = System::parse("s.toml", &text, Some(folder)).unwrap();
-    let plan = Plan::new(system, Board::named("qemu-virt").unwrap()).unwrap();
+    let plan = Plan::new(system, Board::real("qemu-virt", None).unwrap()).unwrap();
     data_disk::prepare(&folder.join("disk"), &plan.disks().collect::<Vec<_>>(), reimport).unwrap();
 }
 

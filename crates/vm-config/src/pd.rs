@@ -51,6 +51,7 @@ pub mod channel {
     pub const TIMER: usize = 60;
     /// The console PD's and the timer PD's own hardware.
     pub const INTERRUPT: usize = 59;
+    pub const TICK: usize = 58;
 
     pub const fn peer(index: usize) -> usize {
         index
@@ -106,6 +107,18 @@ pub struct VmmSetup {
     pub vm: VmConfig,
     pub kernel_len: usize,
     pub initrd_len: usize,
+    pub patches: Vec<Patch>,
+}
+
+/// A firmware fact is a 32-bit length and, from its eighth byte, the value of a property.
+pub const FACT_BYTES: u64 = 128;
+
+/// Gives a property of a passed-through node the value of a firmware fact, if that is not empty.
+#[derive(Serialize, Deserialize)]
+pub struct Patch {
+    pub node: String,
+    pub property: String,
+    pub address: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -130,6 +143,7 @@ pub struct TimerSetup {
 #[serde(rename_all = "kebab-case")]
 pub enum Uart {
     Pl011 { address: u64 },
+    BcmMini { address: u64 },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -137,6 +151,9 @@ pub enum Uart {
 pub enum Alarm {
     /// The EL1 physical timer, where the kernel exports it.
     ArmPhysical,
+    BcmSystemTimer {
+        address: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -149,5 +166,11 @@ pub enum Rtc {
 #[serde(rename_all = "kebab-case")]
 pub enum Entropy {
     /// `/chosen/rng-seed` in a device tree that the firmware left outside seL4's memory.
-    DeviceTree { address: u64, size: u64 },
+    DeviceTree {
+        address: u64,
+        size: u64,
+    },
+    FirmwareFact {
+        address: u64,
+    },
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result};
+use anyhow::{Error, Result};
 use clap::ValueEnum;
 use system_plan::system::Address;
 use system_plan::{BUILT_IN_CMDLINE, Board, Plan, Software, System, kvm};
@@ -93,7 +93,7 @@ impl Subject {
             )
         };
         let system = System::parse("the benchmark's system", &text, Some(folder))?;
-        Ok(Some(Plan::new(system, Board::named("qemu-virt").context("no board")?)?))
+        Ok(Some(Plan::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?)?))
     }
 }
 

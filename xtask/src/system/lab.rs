@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Error, Result};
 use system_plan::{Board, Plan, System};
 use tempfile::TempDir;
 use trestle::build::Builder;
@@ -60,8 +60,12 @@ impl Lab {
     }
 
     pub fn plan(&self, text: &str) -> Result<Plan> {
+        self.plan_for("qemu-virt", text)
+    }
+
+    pub fn plan_for(&self, board: &str, text: &str) -> Result<Plan> {
         let system = System::parse("test", text, Some(self.folder.path()))?;
-        Ok(Plan::new(system, Board::named("qemu-virt").context("no board")?)?)
+        Ok(Plan::new(system, Board::emulated(board).map_err(Error::msg)?)?)
     }
 
     /// Every boot in one test uses the same disk.
@@ -70,9 +74,9 @@ impl Lab {
     }
 
     pub fn boot_on(&self, platform: &Platform, plan: &Plan) -> Result<Machine> {
-        let peripherals = State::lock(&self.path("state"))?.peripherals(plan, false)?;
+        let state = State::lock(&self.path("state"))?;
         let console = File::options().create(true).append(true).open(self.path("console"))?;
-        let launch = Launch::new(&self.builder, platform, plan, &peripherals)?;
+        let launch = Launch::in_state(&self.builder, platform, plan, &state, false)?;
         let mut machine = launch.start(Screen::new(console))?;
         machine.deadline = Some(Instant::now() + PATIENCE);
         Ok(machine)

@@ -9,7 +9,7 @@ use alloc::boxed::Box;
 use microkit_rt::memory::Foreign;
 use microkit_rt::{Channel, Fault, Handler, Labels, Reply, Vcpu, cpu};
 use pds::mapped;
-use vm_config::pd::{VmmSetup, channel, timer_call};
+use vm_config::pd::{Patch, VmmSetup, channel, timer_call};
 use vm_config::{Line, MAX_PEERS};
 use vmm::devices::Devices;
 use vmm::{Clock, Exit, Injection, Kernel, Notifications, Resume, Signals, SystemRegister, Vm};
@@ -27,7 +27,14 @@ struct Monitor(Vm<'static, Sel4>);
 
 impl Monitor {
     fn new() -> Self {
-        let (labels, setup) = pds::start::<VmmSetup>();
+        let (labels, mut setup) = pds::start::<VmmSetup>();
+        for Patch { node, property, address } in &setup.patches {
+            let node = setup.vm.passthrough_nodes.iter_mut().find(|it| it.name == *node);
+            if let Some((node, value)) = node.zip(mapped::firmware_fact(*address)) {
+                node.properties.retain(|(name, _)| name != property);
+                node.properties.push((property.clone(), value.into()));
+            }
+        }
         let setup = &*Box::leak(Box::new(setup));
         let kernel = Sel4 {
             labels,

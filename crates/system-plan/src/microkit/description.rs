@@ -5,8 +5,6 @@ use std::fmt;
 
 use vm_config::{Range, Trigger};
 
-/// No PD runs for long, so a short time slice would only have the kernel's timer fire for nothing.
-const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
 const STACK_BYTES: u32 = 0x1_0000;
 
 #[derive(Debug, Default)]
@@ -75,6 +73,8 @@ pub struct Pd {
     pub program: &'static str,
     pub priority: u8,
     pub core: u8,
+    pub budget: u32,
+    pub period: u32,
     pub maps: Vec<Map>,
     pub irqs: Vec<Irq>,
     pub vm: Option<Vm>,
@@ -117,10 +117,10 @@ impl fmt::Display for Description {
 
 impl Description {
     fn write_pd(&self, f: &mut fmt::Formatter, pd: &Pd) -> fmt::Result {
-        let Pd { name, program, priority, core, .. } = pd;
+        let Pd { name, program, priority, core, budget, period, .. } = pd;
         // The programs use no floating point, so seL4 leaves the guest's registers in place.
         let rest = format!(
-            "cpu='{core}' stack_size='{STACK_BYTES:#x}' fpu='false' budget='{PD_BUDGET_MICROSECONDS}'"
+            "cpu='{core}' stack_size='{STACK_BYTES:#x}' fpu='false' budget='{budget}' period='{period}'"
         );
         writeln!(f, "  <protection_domain name='{name}' priority='{priority}' {rest}>")?;
         writeln!(f, "    <program_image path='{program}'/>")?;

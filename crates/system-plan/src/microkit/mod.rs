@@ -4,7 +4,7 @@ mod description;
 
 pub use description::*;
 use serde::Serialize;
-use vm_config::pd::{self, Entropy, Invocations, Rtc, Uart, address, channel};
+use vm_config::pd::{self, Alarm, Entropy, Invocations, Rtc, Uart, address, channel};
 use vm_config::{DeviceMap, PAGE, Range, Trigger};
 
 use crate::placement::LARGE_PAGE;
@@ -18,7 +18,10 @@ const GUEST_VMM_PRIORITY: u8 = 200;
 const VCPU_PRIORITY: u8 = 100;
 const TIME_SLICE_MICROSECONDS: u32 = 10_000;
 
-pub const PROGRAMS: [&str; 3] = ["console-pd", "timer-pd", "vmm-pd"];
+/// No PD runs for long, so a short time slice would only have the kernel's timer fire for nothing.
+const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
+
+pub const PROGRAMS: [&str; 4] = ["console-pd", "tick-pd", "timer-pd", "vmm-pd"];
 
 /// A file in the folder that the Microkit tool searches.
 #[derive(Clone, Debug)]
@@ -49,6 +52,7 @@ impl Plan {
         let mut builder = Builder { plan: self, invocations, description: Description::default() };
         builder.add_console(access);
         builder.add_timer();
+        builder.add_tick();
         images.iter().enumerate().for_each(|(vm, images)| builder.add_vmm(vm, images, access));
         builder.description
     }
@@ -92,6 +96,12 @@ impl Builder<'_> {
         )
     }
 
+    fn map_facts(&mut self, physical: u64) -> Map {
+        let page = physical / PAGE * PAGE;
+        let region = Region::memory("firmware-facts".into(), PAGE).at(page);
+        self.map(region, address::physical(page), Permissions::Read)
+    }
+
     fn new_pd(
         &mut self,
         name: &str,
@@ -110,6 +120,8 @@ impl Builder<'_> {
             program,
             priority,
             core: 0,
+            budget: PD_BUDGET_MICROSECONDS,
+            period: PD_BUDGET_MICROSECONDS,
             maps: vec![setup],
             irqs: vec![],
             vm: None,
@@ -134,7 +146,7 @@ impl Builder<'_> {
         };
         let ports = setup.ports.len();
         let mut pd = self.new_pd("console", "console-pd", CONSOLE_PRIORITY, setup);
-        let Uart::Pl011 { address: uart } = console.uart;
+        let (Uart::Pl011 { address: uart } | Uart::BcmMini { address: uart }) = console.uart;
         pd.maps.push(self.map_registers(uart, Permissions::Write));
         pd.maps.extend((0..ports).map(|port| self.map_port(port, address::port(port))));
         pd.irqs.push(Irq {
@@ -150,6 +162,12 @@ impl Builder<'_> {
         let setup = pd::TimerSetup { alarm: timer.alarm, rtc: timer.rtc, entropy: timer.entropy };
         let mut pd = self.new_pd("timer", "timer-pd", TIMER_PRIORITY, setup);
         self.connect_console(&mut pd, self.plan.vms.len());
+        if let Alarm::BcmSystemTimer { address } = timer.alarm {
+            pd.maps.push(self.map_registers(address, Permissions::Write));
+        }
+        if let Some(Entropy::FirmwareFact { address }) = timer.entropy {
+            pd.maps.push(self.map_facts(address));
+        }
         if let Some(Rtc::Pl031 { address }) = timer.rtc {
             pd.maps.push(self.map_registers(address, Permissions::Read));
         }
@@ -165,16 +183,38 @@ impl Builder<'_> {
         self.description.pds.push(pd);
     }
 
+    fn add_tick(&mut self) {
+        let mut pd = self.new_pd("tick", "tick-pd", TIMER_PRIORITY - 1, ());
+        let period = self.plan.board.timer.backstop_microseconds;
+        (pd.budget, pd.period) = (period / 2, period);
+        let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), channel::TICK)];
+        self.description.channels.push(Channel { ends, first_calls: false });
+        self.description.pds.push(pd);
+    }
+
     fn add_vmm(&mut self, index: usize, images: &VmImages, access: Access) {
         let (vm, planned) = (&self.plan.system.vms[index], &self.plan.vms[index]);
+        let facts = self.plan.board.facts().into_iter();
+        let facts = facts.filter(|(_, fact)| {
+            self.plan.hardware(index).any(|device| device.from_firmware.contains(fact))
+        });
         let setup = pd::VmmSetup {
             vm: self.plan.vm_config(index, access),
             kernel_len: images.kernel.len,
             initrd_len: images.initrd.len,
+            patches: facts
+                .map(|(address, fact)| pd::Patch {
+                    node: fact.node,
+                    property: fact.property,
+                    address,
+                })
+                .collect(),
         };
+        let facts = setup.patches.first().map(|patch| self.map_facts(patch.address));
         let priority = if vm.is_service { SERVICE_VMM_PRIORITY } else { GUEST_VMM_PRIORITY };
         let mut pd = self.new_pd(&self.vmm_name(index), "vmm-pd", priority, setup);
         pd.core = *vm.core.get_ref();
+        pd.maps.extend(facts);
         self.connect_console(&mut pd, index);
         let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), index)];
         self.description.channels.push(Channel { ends, first_calls: true });

@@ -15,9 +15,17 @@ type Text = Spanned<String>;
 #[serde(deny_unknown_fields)]
 pub struct System {
     #[serde(default)]
+    pub boot: Boot,
+    #[serde(default)]
     pub service: BTreeMap<Text, Vm>,
     #[serde(default)]
     pub vm: BTreeMap<Text, Vm>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Boot {
+    pub prompt: bool,
 }
 
 #[derive(Default, Deserialize)]

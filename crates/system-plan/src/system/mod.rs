@@ -29,6 +29,7 @@ const MIN_BUILT_IN_MEMORY: Size = Size(64 << 20);
 #[derive(Clone, Debug)]
 pub struct System {
     pub(crate) source: Source,
+    pub has_boot_prompt: bool,
     /// The service VMs and then the guests, each in the file's order.
     pub vms: Vec<Vm>,
 }
@@ -87,7 +88,7 @@ impl System {
             return Err(source.at(name, format!("a system has at most {MAX_PEERS} VMs")));
         }
 
-        let mut system = Self { source, vms: Vec::new() };
+        let mut system = Self { source, has_boot_prompt: file.boot.prompt, vms: Vec::new() };
         for (is_guest, name, table) in tables {
             let vm = system.read_vm(name, !is_guest, table, folder)?;
             system.vms.push(vm);

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use system_plan::Board;
+
 use super::{debian, sources};
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
@@ -17,17 +19,31 @@ const MODULE: &str = "service-vm/module/";
 pub struct Linux {
     pub image: PathBuf,
     pub module: PathBuf,
+    /// Has the trees that boards' firmware needs.
+    pub device_trees: PathBuf,
     pub version: String,
 }
 
 impl Linux {
     pub fn get(cache: &Cache) -> Result<Self> {
         let inputs = sources::hash_inputs(sources::under(CONFIGS).chain(sources::under(MODULE)));
-        let name = key("linux", inputs.chain([PACKAGE.as_bytes()]));
+        let name = key(
+            "linux",
+            inputs.chain([PACKAGE.as_bytes()]).map(Vec::from).chain(device_trees().map(Vec::from)),
+        );
         let entry = cache.entry(&name, |entry| build(cache, entry))?;
         let version = fs::read_to_string(entry.join("version"))?;
-        Ok(Self { image: entry.join("Image"), module: entry.join("sel4-virt.ko"), version })
+        Ok(Self {
+            image: entry.join("Image"),
+            module: entry.join("sel4-virt.ko"),
+            device_trees: entry.join("dts"),
+            version,
+        })
     }
+}
+
+fn device_trees() -> impl Iterator<Item = String> {
+    Board::names().filter_map(|name| Some(Board::real(name, None).ok()?.card?.device_tree))
 }
 
 fn source(cache: &Cache) -> Result<PathBuf> {
@@ -74,13 +90,18 @@ fn build(cache: &Cache, entry: &Path) -> Result<()> {
     for option in wanted.lines().filter(|line| line.starts_with("CONFIG_")) {
         ensure!(config.lines().any(|line| line == option), "Linux did not accept {option}");
     }
-    make().args(["Image", "modules"]).run_in(&mut step)?;
+    make().args(["Image", "modules"]).args(device_trees()).run_in(&mut step)?;
     sources::write(sources::under(MODULE), &workshop)?;
     let module = workshop.join(MODULE);
     make().arg(format!("M={}", module.display())).arg("modules").run_in(&mut step)?;
 
     fs::copy(objects.join("arch/arm64/boot/Image"), entry.join("Image"))?;
     fs::copy(module.join("sel4-virt.ko"), entry.join("sel4-virt.ko"))?;
+    for tree in device_trees() {
+        let copy = entry.join("dts").join(&tree);
+        fs::create_dir_all(copy.parent().unwrap_or(entry))?;
+        fs::copy(objects.join("arch/arm64/boot/dts").join(tree), copy)?;
+    }
     fs::copy(source.join("version"), entry.join("version"))?;
     Ok(())
 }

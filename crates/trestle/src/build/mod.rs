@@ -1,5 +1,7 @@
 //! From a plan to something that boots.
 
+pub mod boot_files;
+pub mod card;
 pub mod debian;
 pub mod initramfs;
 pub mod linux;

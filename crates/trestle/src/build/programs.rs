@@ -13,8 +13,15 @@ use crate::status::Step;
 
 const LINUX_PACKAGES: [&str; 5] =
     ["irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
-const LINUX_PROGRAMS: [&str; 6] =
-    ["irq-latency", "trestle-init", "vhost-bridge", "trestle-net", "trestle-block", "kvm-vmm"];
+const LINUX_PROGRAMS: [&str; 7] = [
+    "trestle-card",
+    "irq-latency",
+    "trestle-init",
+    "vhost-bridge",
+    "trestle-net",
+    "trestle-block",
+    "kvm-vmm",
+];
 /// A change under these does not change any program.
 const HOST_ONLY: [&str; 5] =
     ["benches/micro/", "crates/system-plan/", "crates/trestle/", "images/", "xtask/"];

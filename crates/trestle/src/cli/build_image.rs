@@ -1,12 +1,13 @@
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
-use system_plan::{Access, Board};
+use system_plan::system::Disk;
+use system_plan::{Access, Board, Plan, Size};
 
-use super::SystemArgument;
-use crate::build::{Builder, Output};
+use super::{ModelArgument, SystemArgument};
+use crate::build::{Builder, Output, card};
 use crate::host::cache::Cache;
 use crate::host::sdk::Sdk;
 use crate::run::data_disk::{self, with_suffix};
@@ -17,43 +18,127 @@ pub struct Arguments {
     #[arg(value_parser = PossibleValuesParser::new(Board::names()))]
     board: String,
     #[command(flatten)]
+    model: ModelArgument,
+    #[command(flatten)]
     system: SystemArgument,
     /// [default: trestle-BOARD.img]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Write only the boot partition's files, into this folder, to update a card and keep its data
+    #[arg(long, value_name = "DIR", conflicts_with = "output")]
+    boot_files: Option<PathBuf>,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
-        let plan = self.system.plan(&self.board)?;
+        let plan = self.system.plan(self.model.board(&self.board)?)?;
+        let has_card = plan.board.card.is_some();
+        ensure!(has_card || self.boot_files.is_none(), "{} has no boot partition", self.board);
         let target = self.output.unwrap_or_else(|| format!("trestle-{}.img", self.board).into());
         let target = std::path::absolute(target)?;
-        let (versions, disk) = (with_suffix(&target, ".versions"), with_suffix(&target, ".disk"));
-        // The list of versions marks a file as an earlier image, and not somebody's disk.
-        let is_free = target.metadata().map_or(true, |file| file.is_file() && file.len() == 0);
-        ensure!(
-            is_free || versions.exists(),
-            "{} exists, and is not an earlier image",
-            target.display()
-        );
+        if self.boot_files.is_none() {
+            check_replaceable(&target)?;
+        }
         let cache = Cache::open()?;
         let sdk = Sdk::get(&cache)?;
-        let built = Builder::new(cache)?.sel4_image(&sdk, &plan, Access::AsDeclared)?;
+        let builder = Builder::new(cache)?;
+        let mut built = builder.sel4_image(&sdk, &plan, Access::AsDeclared)?;
+        let boot = has_card.then(|| builder.boot_files(&plan, &mut built)).transpose()?;
 
-        fs::copy(built.path(Output::SEL4_IMAGE), &target)
-            .with_context(|| format!("cannot write {}", target.display()))?;
+        let versions = match (boot, self.boot_files) {
+            (Some(boot), Some(folder)) => {
+                copy_files(&boot.folder, &folder)
+                    .with_context(|| format!("cannot write in {}", folder.display()))?;
+                say(format_args!("wrote the boot files to {}", folder.display()));
+                folder.join("versions.txt")
+            }
+            (Some(boot), None) => {
+                write_card(&plan, &boot.folder, &built, &target).map(|()| versions_of(&target))?
+            }
+            (None, _) => write_loadable(&plan, &built, &target).map(|()| versions_of(&target))?,
+        };
         fs::write(&versions, built.versions_text())?;
-        data_disk::prepare(&disk, &plan.disks().collect::<Vec<_>>(), false)?;
-        say(format_args!(
-            "wrote {}, to be loaded at {:#x}",
-            target.display(),
-            plan.board.load_address
-        ));
-        say(format_args!(
-            "its disk is {}, and {} lists what is in it",
-            disk.display(),
-            versions.display()
-        ));
+        say(format_args!("{} lists what is in it", versions.display()));
+        warn_of_open_doors(&plan);
         Ok(())
+    }
+}
+
+fn versions_of(image: &Path) -> PathBuf {
+    with_suffix(image, ".versions")
+}
+
+/// The list of versions marks a file as an earlier image, and not somebody's disk.
+fn check_replaceable(target: &Path) -> Result<()> {
+    let is_free = target.metadata().map_or(true, |file| file.is_file() && file.len() == 0);
+    ensure!(
+        is_free || versions_of(target).exists(),
+        "{} exists, and is not an earlier image",
+        target.display()
+    );
+    ensure!(
+        !card::has_been_used(target),
+        "{} has been booted, and may hold data; remove it first",
+        target.display()
+    );
+    Ok(())
+}
+
+/// Each file is replaced whole, as the folder may be on a card.
+fn copy_files(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for file in fs::read_dir(from)? {
+        let (file, partial) = (file?, to.join("partial"));
+        fs::write(&partial, fs::read(file.path())?)?;
+        fs::File::open(&partial)?.sync_all()?;
+        fs::rename(partial, to.join(file.file_name()))?;
+    }
+    Ok(())
+}
+
+fn write_card(plan: &Plan, boot_folder: &Path, built: &Output, target: &Path) -> Result<()> {
+    // The board creates and grows the guests' images once the partition fills the card.
+    let imports = plan.disks().filter_map(|disk| {
+        let capacity = disk.source.as_ref()?.metadata().ok()?.len();
+        Some(Disk { capacity, ..disk.clone() })
+    });
+    let (imports, data) = (imports.collect::<Vec<_>>(), built.path("data"));
+    data_disk::prepare(&data, &imports.iter().collect::<Vec<_>>(), false)?;
+    card::write(target, boot_folder, &data, |len| len)?;
+    let needed = target.metadata()?.len() - data.metadata()?.len()
+        + data_disk::size_for(plan.disks().map(|disk| disk.capacity).sum());
+    say(format_args!("wrote {}, for a card of at least {}", target.display(), Size(needed)));
+    Ok(())
+}
+
+fn write_loadable(plan: &Plan, built: &Output, target: &Path) -> Result<()> {
+    let disk = with_suffix(target, ".disk");
+    fs::copy(built.path(Output::SEL4_IMAGE), target)
+        .with_context(|| format!("cannot write {}", target.display()))?;
+    data_disk::prepare(&disk, &plan.disks().collect::<Vec<_>>(), false)?;
+    let (target, address) = (target.display(), plan.board.load_address);
+    say(format_args!(
+        "wrote {target}, to be loaded at {address:#x}, and its disk, {}",
+        disk.display()
+    ));
+    Ok(())
+}
+
+fn warn_of_open_doors(plan: &Plan) {
+    let shells = plan
+        .system
+        .vms
+        .iter()
+        .filter(|vm| vm.shell)
+        .map(|vm| format!("a root shell in {}", vm.name));
+    let prompt = (plan.system.has_boot_prompt && plan.board.card.is_some())
+        .then(|| "U-Boot's prompt".into());
+    let doors: Vec<String> = shells.chain(prompt).collect();
+    if !doors.is_empty() {
+        say(format_args!(
+            "as {} asks, anyone at the serial port gets {}",
+            plan.system.name(),
+            doors.join(", ")
+        ));
     }
 }

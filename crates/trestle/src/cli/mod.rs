@@ -3,12 +3,13 @@
 mod build_image;
 mod housekeeping;
 mod run_qemu;
+mod self_test;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Error, Result};
 use clap::builder::PossibleValuesParser;
 use system_plan::{Board, DEFAULT_SYSTEM, Plan, System};
 
@@ -36,7 +37,11 @@ pub enum Command {
         system: SystemArgument,
         #[command(flatten)]
         board: BoardArgument,
+        #[command(flatten)]
+        model: ModelArgument,
     },
+    /// Report which of a running board's devices work
+    SelfTest(self_test::Arguments),
     /// Copy a guest's disk image out of the emulated board's disk
     Export {
         /// The file name in the device's `image`
@@ -45,6 +50,8 @@ pub enum Command {
         output: PathBuf,
         #[command(flatten)]
         system: SystemArgument,
+        #[command(flatten)]
+        board: BoardArgument,
         #[command(flatten)]
         state: StateArgument,
     },
@@ -72,6 +79,25 @@ pub struct BoardArgument {
 }
 
 #[derive(clap::Args)]
+pub struct ModelArgument {
+    /// For rpi4: 1gb, 2gb, 4gb or 8gb [default: 4gb]
+    #[arg(long)]
+    model: Option<String>,
+}
+
+impl ModelArgument {
+    fn board(&self, name: &str) -> Result<Board> {
+        Board::real(name, self.model.as_deref()).map_err(Error::msg)
+    }
+}
+
+impl BoardArgument {
+    fn emulated(&self) -> Result<Board> {
+        Board::emulated(&self.board).map_err(Error::msg)
+    }
+}
+
+#[derive(clap::Args)]
 pub struct StateArgument {
     /// Where the emulated board's disk is kept [default: .trestle beside the system file]
     #[arg(long, value_name = "DIR")]
@@ -83,12 +109,12 @@ impl SystemArgument {
         self.system.as_deref().or(Some(Path::new(SYSTEM_FILE)).filter(|file| file.exists()))
     }
 
-    fn plan(&self, board: &str) -> Result<Plan> {
+    fn plan(&self, board: Board) -> Result<Plan> {
         let system = match self.file() {
             Some(file) => System::load(file)?,
             None => System::parse("the built-in system", DEFAULT_SYSTEM, None)?,
         };
-        Ok(Plan::new(system, Board::named(board).context("no such board")?)?)
+        Ok(Plan::new(system, board)?)
     }
 }
 
@@ -108,12 +134,18 @@ impl Command {
             Self::Clean { sdk } => housekeeping::clean(sdk)?,
             Self::RunQemu(arguments) => return arguments.run(),
             Self::BuildImage(arguments) => arguments.run()?,
-            Self::Check { system, board } => {
-                write!(std::io::stdout(), "{}", system.plan(&board.board)?)?
+            Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
+            Self::Check { system, board, model } => {
+                write!(std::io::stdout(), "{}", system.plan(model.board(&board.board)?)?)?
             }
-            Self::Export { image, output, system, state } => {
+            Self::Export { image, output, system, board, state } => {
                 let state = state.lock(&system)?;
-                data_disk::export(&state.disk(&system.plan(DEFAULT_BOARD)?), &image, &output)?;
+                let plan = system.plan(board.emulated()?)?;
+                let export = |disk: &Path| data_disk::export(disk, &image, &output);
+                match plan.board.card {
+                    Some(_) => state.with_data_partition(&plan, export)?,
+                    None => export(&state.disk(&plan))?,
+                }
             }
         }
         Ok(0)

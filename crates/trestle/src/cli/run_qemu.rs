@@ -52,7 +52,7 @@ fn split_exec(text: &str) -> Result<(String, String), &'static str> {
 
 impl Arguments {
     pub fn run(self) -> Result<u8> {
-        let plan = self.system.plan(&self.board.board)?;
+        let plan = self.system.plan(self.board.emulated()?)?;
         self.check_commands(&plan)?;
         let state = self.state.lock(&self.system)?;
         let cache = Cache::open()?;
@@ -61,8 +61,7 @@ impl Arguments {
 
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS])?;
         let builder = Builder::new(cache)?;
-        let launch =
-            Launch::new(&builder, &platform, &plan, &state.peripherals(&plan, self.reimport)?)?;
+        let launch = Launch::in_state(&builder, &platform, &plan, &state, self.reimport)?;
         let versions = state.path("versions.txt");
         std::fs::write(&versions, launch.output.versions_text())?;
         say(format_args!(

@@ -1,14 +1,15 @@
 //! Building a system for a hypervisor, and starting it on QEMU.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use console_wire::{Stream, StreamId};
 use system_plan::{Access, Hypervisor, Plan, Software, kvm};
 
 use super::qemu::{self, Peripherals};
 use super::state::State;
-use super::{Machine, Member, Screen, Wiring, data_disk};
+use super::{Machine, Member, Screen, Wiring, card_board, data_disk};
 use crate::build::{Builder, Output};
 use crate::host::sdk::Sdk;
 
@@ -37,7 +38,7 @@ pub struct Launch {
 }
 
 impl State {
-    pub fn disk(&self, plan: &Plan) -> std::path::PathBuf {
+    pub fn disk(&self, plan: &Plan) -> PathBuf {
         self.path(&format!("{}.img", plan.board.name))
     }
 
@@ -59,7 +60,41 @@ pub fn members(plan: &Plan, access: Access) -> Vec<Member> {
     plan.port_names().into_iter().enumerate().map(member).collect()
 }
 
+impl Machine {
+    /// Talks to a board that runs an image of `plan`, through a serial port or a socket.
+    pub fn on_serial_port(path: &Path, plan: &Plan) -> Result<Self> {
+        let wiring =
+            Wiring::serial_port(path).with_context(|| format!("cannot open {}", path.display()))?;
+        let machine = Self::connect(
+            wiring,
+            members(plan, Access::AsDeclared),
+            Screen::new(std::io::stderr()),
+        )?;
+        machine.greet();
+        Ok(machine)
+    }
+}
+
 impl Launch {
+    /// With the disk or card that `state` holds.
+    pub fn in_state(
+        builder: &Builder,
+        platform: &Platform,
+        plan: &Plan,
+        state: &State,
+        reimport: bool,
+    ) -> Result<Self> {
+        let (Platform::Sel4(sdk), Some(_)) = (platform, &plan.board.card) else {
+            return Self::new(builder, platform, plan, &state.peripherals(plan, reimport)?);
+        };
+        let mut output = builder.sel4_image(sdk, plan, Access::Open)?;
+        let mut qemu = card_board::emulator(builder, plan, &mut output, state, reimport)?;
+        let mut wiring = Wiring::default();
+        wiring.serial(&mut qemu, None)?;
+        Ok(Self { qemu, output, wiring, members: members(plan, Access::Open) })
+    }
+
+    /// On QEMU's `virt` machine.
     pub fn new(
         builder: &Builder,
         platform: &Platform,

@@ -1,8 +1,11 @@
 //! The serial connections to a running system.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
@@ -10,13 +13,21 @@ use std::thread;
 use anyhow::Result;
 use console_wire::{Decoded, Decoder, Encoder, HELLO, StreamId};
 
+use nix::libc::O_NOCTTY;
+use nix::sys::termios::{
+    BaudRate, ControlFlags, SetArg, cfmakeraw, cfsetspeed, tcgetattr, tcsetattr,
+};
+
 use super::machine::Event;
+
+/// How the console PD starts a log line when it is not framing.
+const PLAIN_LOG: &[u8; 9] = b"trestle: ";
 
 /// Connections that QEMU has yet to be started on.
 #[derive(Default)]
 pub struct Wiring {
     /// Each carries one stream, or else all of them framed.
-    ours: Vec<(Option<StreamId>, std::fs::File)>,
+    ours: Vec<(Option<StreamId>, File)>,
     theirs: Vec<OwnedFd>,
 }
 
@@ -47,9 +58,22 @@ impl Wiring {
         Ok(())
     }
 
-    /// A line that exists already and carries all streams.
-    pub fn framed(line: impl Into<OwnedFd>) -> Self {
-        Self { ours: vec![(None, line.into().into())], theirs: Vec::new() }
+    /// A line to a board, which may be in the middle of anything.
+    pub fn serial_port(path: &Path) -> Result<Self> {
+        let mut line = if path.metadata()?.file_type().is_socket() {
+            File::from(OwnedFd::from(UnixStream::connect(path)?))
+        } else {
+            let port = File::options().read(true).write(true).custom_flags(O_NOCTTY).open(path)?;
+            let mut settings = tcgetattr(&port)?;
+            cfmakeraw(&mut settings);
+            cfsetspeed(&mut settings, BaudRate::B115200)?;
+            settings.control_flags.insert(ControlFlags::CLOCAL);
+            settings.control_flags.remove(ControlFlags::CRTSCTS);
+            tcsetattr(&port, SetArg::TCSANOW, &settings)?;
+            port
+        };
+        line.write_all(&HELLO)?;
+        Ok(Self { ours: vec![(None, line)], theirs: Vec::new() })
     }
 
     pub(super) fn open(self, events: &Sender<Event>) -> Result<Line> {
@@ -101,10 +125,7 @@ fn receive(
     greeter: &Sender<Outgoing>,
     events: &Sender<Event>,
 ) {
-    let greet = || _ = greeter.send(Outgoing::Hello);
-    if stream.is_none() {
-        greet();
-    }
+    let mut recent = [0; PLAIN_LOG.len()];
     let (mut decoder, mut buffer) = (Decoder::default(), [0; 4096]);
     while let Ok(len @ 1..) = line.read(&mut buffer) {
         let decoded = buffer[..len].iter().filter_map(|&byte| match stream {
@@ -117,9 +138,13 @@ fn receive(
         });
         for run in decoded.collect::<Vec<_>>().chunk_by(|a, b| a.0 == b.0) {
             let bytes: Vec<u8> = run.iter().map(|(_, byte)| *byte).collect();
-            // A boot loader may have eaten the last greeting.
-            if run[0].0.is_none() && bytes.contains(&b'\n') {
-                greet();
+            // A board that has restarted needs a new greeting, but a boot loader would stop at one.
+            for &byte in bytes.iter().filter(|_| run[0].0.is_none()) {
+                recent.rotate_left(1);
+                recent[PLAIN_LOG.len() - 1] = byte;
+                if recent == *PLAIN_LOG {
+                    _ = greeter.send(Outgoing::Hello);
+                }
             }
             _ = events.send(Event::Received(run[0].0, bytes));
         }

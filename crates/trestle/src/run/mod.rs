@@ -1,5 +1,6 @@
 //! Running a system on QEMU, and talking to its VMs.
 
+pub mod card_board;
 pub mod data_disk;
 mod interactive;
 mod launch;

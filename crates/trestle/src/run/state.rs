@@ -33,11 +33,16 @@ impl State {
         if let Some(mac) = read_json(&file)? {
             return Ok(mac);
         }
-        let mut random = [0; 5];
-        File::open("/dev/urandom")?.read_exact(&mut random)?;
-        let mac = random.iter().fold("52".to_owned(), |mac, byte| format!("{mac}:{byte:02x}"));
+        let mac =
+            random::<5>()?.iter().fold("52".to_owned(), |mac, byte| format!("{mac}:{byte:02x}"));
         write_json(&file, &mac).map(|()| mac)
     }
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    Ok(bytes)
 }
 
 pub fn read_json<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {

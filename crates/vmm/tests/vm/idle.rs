@@ -13,10 +13,12 @@ fn sleep_until(guest: &mut Guest, vcpu: usize, control: u64, deadline: u64) {
 }
 
 #[test]
-fn with_no_timer_an_idle_vcpu_costs_nothing() {
+fn with_its_timer_off_an_idle_vcpu_wakes_once_and_then_costs_nothing() {
     for control in [0, ENABLED | MASKED] {
         let mut guest = Guest::new(1);
         sleep_until(&mut guest, 0, control, 5);
+        guest.advance_to(5);
+        guest.wait_for_interrupt(0);
         assert_eq!((guest.running(), guest.vm.kernel.alarm), (vec![], None));
     }
 }

@@ -29,6 +29,18 @@ const PL011: Layout = Layout {
     send_interrupts: 1 << 5,
 };
 
+/// The BCM2711's mini UART. Its datasheet has the two interrupt bits the wrong way round, and
+/// omits the third, without which it does not interrupt on receiving.
+const BCM_MINI: Layout = Layout {
+    data: 0x00,
+    status: 0x14,
+    can_receive: Ready(1 << 0, true),
+    can_send: Ready(1 << 5, true),
+    interrupt_enable: 0x04,
+    receive_interrupts: 1 << 0 | 1 << 2,
+    send_interrupts: 1 << 1,
+};
+
 pub struct Driver {
     registers: Registers,
     layout: &'static Layout,
@@ -38,6 +50,7 @@ impl Driver {
     pub fn new(uart: Uart) -> Self {
         let (address, layout) = match uart {
             Uart::Pl011 { address } => (address, &PL011),
+            Uart::BcmMini { address } => (address, &BCM_MINI),
         };
         Self { registers: mapped::device(address), layout }
     }

@@ -2,12 +2,13 @@
 #![no_std]
 #![no_main]
 
+mod alarm;
 mod seeds;
 
 use microkit_rt::{Channel, Handler, Labels, Reply, cpu};
 use pds::mapped;
 use seeds::Seeds;
-use vm_config::pd::{Alarm, Rtc, TimerSetup, channel, timer_call};
+use vm_config::pd::{Rtc, TimerSetup, channel, timer_call};
 
 microkit_rt::protection_domain!(Timer::new());
 
@@ -41,9 +42,7 @@ impl Timer {
             Channel(vmm).notify();
         }
         let next = vmm::set_bits(self.waiting).map(|vmm| self.deadlines[vmm]).min();
-        match self.setup.alarm {
-            Alarm::ArmPhysical => cpu::set_physical_timer(next),
-        }
+        alarm::set(self.setup.alarm, next);
     }
 }
 

@@ -12,6 +12,9 @@ pub struct Seeds {
 impl Seeds {
     pub fn new(source: Entropy) -> Option<Self> {
         let keyed = match source {
+            Entropy::FirmwareFact { address } => {
+                Sha256::new_with_prefix(mapped::firmware_fact(address)?)
+            }
             Entropy::DeviceTree { address, size } => {
                 let tree = fdt::Fdt::new(mapped::firmware_data(address, size)).ok()?;
                 Sha256::new_with_prefix(tree.find_node("/chosen")?.property("rng-seed")?.value)

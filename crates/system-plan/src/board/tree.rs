@@ -1,80 +1,9 @@
-//! Boards, as the files in `images/boards` describe them.
+//! A board's device tree nodes, from their TOML form.
 
-use std::collections::BTreeMap;
-
-use serde::Deserialize;
 use toml::{Table, Value};
-use vm_config::pd::{Alarm, Entropy, Rtc, Uart};
-use vm_config::{FIRST_FREE_PHANDLE, Line, Node, Range, Trigger, interrupt_parent};
+use vm_config::{FIRST_FREE_PHANDLE, Line, Node, interrupt_parent};
 
-const BOARDS: [(&str, &str); 1] =
-    [("qemu-virt", include_str!("../../../images/boards/qemu-virt.toml"))];
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Board {
-    pub name: String,
-    pub sdk_board: String,
-    pub cores: u8,
-    pub ram: Vec<Range>,
-    pub load_address: u64,
-    pub virtual_cpu_interface: u64,
-    pub emulated_devices: u64,
-    pub console: Console,
-    pub timer: Timer,
-    pub devices: BTreeMap<String, Device>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Console {
-    pub uart: Uart,
-    pub interrupt: u32,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Timer {
-    pub alarm: Alarm,
-    pub interrupt: u32,
-    pub rtc: Option<Rtc>,
-    pub entropy: Option<Entropy>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Device {
-    pub pages: Vec<Range>,
-    #[serde(default)]
-    pub interrupts: Vec<Interrupt>,
-    /// The end of the memory that the device can reach, if it does DMA.
-    pub dma_limit: Option<u64>,
-    /// Linux's name for it, if it is a NIC.
-    pub interface: Option<String>,
-    /// Where its data partition appears, if it is a disk.
-    pub disk: Option<String>,
-    /// Its device tree nodes. A table is a node, and any other value a property.
-    pub tree: Table,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Interrupt {
-    /// The GIC's interrupt ID.
-    pub number: u32,
-    pub trigger: Trigger,
-}
-
-impl Board {
-    pub fn names() -> impl Iterator<Item = &'static str> {
-        BOARDS.iter().map(|(name, _)| *name)
-    }
-
-    pub fn named(name: &str) -> Option<Self> {
-        let (_, text) = BOARDS.iter().find(|(known, _)| *known == name)?;
-        Some(toml::from_str(text).expect("a test reads every board"))
-    }
-}
+use super::{Device, Interrupt};
 
 /// The nodes of one VM's devices, whose interrupts it knows by their place in `interrupts`.
 ///

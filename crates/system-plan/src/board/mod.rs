@@ -1,0 +1,201 @@
+//! Boards, as the files in `images/boards` describe them.
+
+mod tree;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use toml::{Table, Value};
+pub(crate) use tree::device_nodes;
+use vm_config::pd::{Alarm, Entropy, FACT_BYTES, Rtc, Uart};
+use vm_config::{Range, Trigger};
+
+use crate::error::choices;
+
+const BOARDS: [(&str, &str); 2] = [
+    ("qemu-virt", include_str!("../../../../images/boards/qemu-virt.toml")),
+    ("rpi4", include_str!("../../../../images/boards/rpi4.toml")),
+];
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Board {
+    pub name: String,
+    pub sdk_board: String,
+    pub cores: u8,
+    pub ram: Vec<Range>,
+    pub load_address: u64,
+    pub virtual_cpu_interface: u64,
+    pub emulated_devices: u64,
+    /// Where the boot script leaves properties of the firmware's device tree.
+    pub firmware_facts: Option<u64>,
+    /// A file in a service VM that tells this board from others. The default is the NIC's address.
+    pub identity: Option<String>,
+    pub card: Option<Card>,
+    pub emulator: Option<Emulator>,
+    pub console: Console,
+    pub timer: Timer,
+    pub devices: BTreeMap<String, Device>,
+}
+
+/// Arguments of `fdtput`, less the file.
+pub type TreeEdits = Vec<Vec<String>>;
+
+/// What goes on the boot partition of a board that starts from an SD card.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Card {
+    pub packages: Vec<String>,
+    /// Paths in those packages.
+    pub files: Vec<String>,
+    pub u_boot: String,
+    /// Under Linux's `arch/arm64/boot/dts`.
+    pub device_tree: String,
+    pub device_tree_edits: TreeEdits,
+    /// The lines of `config.txt`.
+    pub config: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Emulator {
+    pub model: String,
+    /// QEMU's arguments.
+    pub machine: Vec<String>,
+    pub device_tree_edits: TreeEdits,
+    /// Devices that a system may ask for, and will not get.
+    pub absent: Vec<String>,
+    /// Replaces parts of the board.
+    pub board: Table,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Console {
+    pub uart: Uart,
+    pub interrupt: u32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Timer {
+    pub alarm: Alarm,
+    pub interrupt: u32,
+    /// How often deadlines are checked even if the alarm does not ring.
+    pub backstop_microseconds: u32,
+    pub rtc: Option<Rtc>,
+    pub entropy: Option<Entropy>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Device {
+    /// A system file cannot name it; it comes with the devices that need it.
+    pub is_internal: bool,
+    pub needs: Vec<String>,
+    pub pages: Vec<Range>,
+    pub interrupts: Vec<Interrupt>,
+    /// The end of the memory that the device can reach, if it does DMA.
+    pub dma_limit: Option<u64>,
+    /// Linux's name for it, if it is a NIC.
+    pub interface: Option<String>,
+    /// Linux's name for it, if it is the data disk or the card.
+    pub disk: Option<String>,
+    /// For the built-in kernel of its VM.
+    pub cmdline: Option<String>,
+    /// Lines for `config.txt`, if any VM has it.
+    pub config: Vec<String>,
+    pub from_firmware: Vec<Fact>,
+    /// A shell command that succeeds if it works.
+    pub self_test: Option<String>,
+    /// Its device tree nodes. A table is a node, and any other value a property.
+    pub tree: Table,
+}
+
+/// A property that the firmware's tree, if it has it, supplies at boot.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fact {
+    pub source: String,
+    /// A top-level node of the device.
+    pub node: String,
+    pub property: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Interrupt {
+    /// The GIC's interrupt ID.
+    pub number: u32,
+    pub trigger: Trigger,
+}
+
+impl Board {
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        BOARDS.iter().map(|(name, _)| *name)
+    }
+
+    /// The real board, in its default model unless one is given.
+    pub fn real(name: &str, model: Option<&str>) -> Result<Self, String> {
+        Self::load(name, model, Table::new())
+    }
+
+    /// The board as QEMU has it.
+    pub fn emulated(name: &str) -> Result<Self, String> {
+        let real = Self::real(name, None)?;
+        let Some(emulator) = real.emulator.clone() else { return Ok(real) };
+        let mut board = Self::load(name, Some(&emulator.model), emulator.board)?;
+        board.devices.extend(emulator.absent.into_iter().map(|name| (name, Device::default())));
+        Ok(board)
+    }
+
+    fn load(name: &str, model: Option<&str>, changes: Table) -> Result<Self, String> {
+        let Some((_, text)) = BOARDS.iter().find(|(known, _)| *known == name) else {
+            return Err(format!("no board `{name}`; {}", choices(name, Self::names())));
+        };
+        let broken = |error: toml::de::Error| format!("the board {name} is malformed: {error}");
+        let mut table: Table = toml::from_str(text).map_err(broken)?;
+        let [default, models] = ["default_model", "models"].map(|key| table.remove(key));
+        let models = models.as_ref().and_then(Value::as_table).cloned().unwrap_or_default();
+        if let Some(wanted) = model.or(default.as_ref().and_then(Value::as_str)) {
+            // `2`, `2G` and `2 GB` all mean the model `2gb`.
+            let size =
+                |name: &str| name.to_lowercase().trim_end_matches([' ', 'g', 'i', 'b']).to_owned();
+            let Some((_, Value::Table(model))) =
+                models.iter().find(|(name, _)| size(name) == size(wanted))
+            else {
+                return Err(format!(
+                    "{name} has no model `{wanted}`; {}",
+                    choices(wanted, models.keys().map(String::as_str))
+                ));
+            };
+            merge(&mut table, model.clone());
+        }
+        merge(&mut table, changes);
+        table.try_into().map_err(broken)
+    }
+
+    /// Where the boot script puts each fact. The first is the firmware's random seed.
+    pub fn facts(&self) -> Vec<(u64, Fact)> {
+        let Some(first) = self.firmware_facts else { return Vec::new() };
+        let seed =
+            Fact { source: "/chosen".into(), node: String::new(), property: "rng-seed".into() };
+        let wanted = self.devices.values().flat_map(|device| device.from_firmware.clone());
+        (0..)
+            .map(|index| first + index * FACT_BYTES)
+            .zip([seed].into_iter().chain(wanted))
+            .collect()
+    }
+}
+
+/// Tables merge, except that a device tree is replaced whole.
+fn merge(table: &mut Table, changes: Table) {
+    for (key, change) in changes {
+        match (table.get_mut(&key), change) {
+            (Some(Value::Table(inner)), Value::Table(change)) if key != "tree" => {
+                merge(inner, change)
+            }
+            (_, change) => _ = table.insert(key, change),
+        }
+    }
+}

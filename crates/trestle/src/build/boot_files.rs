@@ -1,0 +1,85 @@
+//! The files on a card's boot partition: firmware, U-Boot and the seL4 image.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use system_plan::Plan;
+use system_plan::board::TreeEdits;
+
+use super::{Builder, Output, debian};
+use crate::host::cache::{key, remove_folder};
+use crate::host::process::{CommandOutcome, command};
+use crate::host::tools::{self, Tool};
+use crate::status::Step;
+
+const CARD_TOOLS: &[Tool] = &[("fdtput", "device-tree-compiler"), ("mkimage", "u-boot-tools")];
+/// As Debian's U-Boot for the Pi is configured.
+const ENVIRONMENT_BYTES: &str = "0x4000";
+
+pub struct BootFiles {
+    pub folder: PathBuf,
+    pub u_boot: PathBuf,
+    pub device_tree: PathBuf,
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub fn edit_tree(file: &Path, edits: &TreeEdits) -> Result<()> {
+    edits.iter().try_for_each(|edit| command("fdtput").arg(file).args(edit).read().map(drop))
+}
+
+impl Builder {
+    /// Moves the seL4 image in `output` to a folder there, with all else that a boot needs.
+    pub fn boot_files(&self, plan: &Plan, output: &mut Output) -> Result<BootFiles> {
+        let card =
+            plan.board.card.as_ref().with_context(|| format!("{} has no card", plan.board.name))?;
+        tools::install(&self.cache, &[CARD_TOOLS])?;
+        let wanted: Vec<&String> = card.files.iter().chain([&card.u_boot]).collect();
+        let packaged = self.cache.entry(
+            &key("boot-files", card.packages.iter().chain(wanted.clone())),
+            |entry| {
+                let packages: Vec<&str> = card.packages.iter().map(String::as_str).collect();
+                let mut step =
+                    Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
+                let root = entry.join("root");
+                let mut versions =
+                    debian::extract(debian::BOARD_ARCHITECTURE, &packages, &root, &mut step)?;
+                versions.retain(|line| packages.iter().any(|package| line.starts_with(package)));
+                fs::write(entry.join("versions"), versions.join("\n"))?;
+                wanted.iter().try_for_each(|path| {
+                    fs::copy(root.join(path), entry.join(file_name(path))).map(drop)
+                })?;
+                remove_folder(&root)
+            },
+        )?;
+        output
+            .versions
+            .extend(fs::read_to_string(packaged.join("versions"))?.lines().map(String::from));
+
+        let folder = output.path("boot");
+        fs::create_dir(&folder)?;
+        for name in wanted.iter().map(|path| file_name(path)) {
+            fs::copy(packaged.join(name), folder.join(name))?;
+        }
+        let device_tree = folder.join(file_name(&card.device_tree));
+        fs::copy(self.linux.device_trees.join(&card.device_tree), &device_tree)?;
+        edit_tree(&device_tree, &card.device_tree_edits)?;
+        fs::rename(output.path(Output::SEL4_IMAGE), folder.join(Plan::IMAGE_FILE))?;
+        fs::write(folder.join("config.txt"), plan.firmware_config())?;
+
+        fs::write(output.path("script"), plan.boot_script())?;
+        let mut mkimage = command("mkimage");
+        mkimage
+            .args(["-A", "arm64", "-T", "script", "-C", "none", "-d"])
+            .env("SOURCE_DATE_EPOCH", "0");
+        mkimage.arg(output.path("script")).arg(folder.join(Plan::SCRIPT_FILE)).read()?;
+        fs::write(output.path("environment"), plan.boot_environment())?;
+        let mut mkenvimage = command("mkenvimage");
+        mkenvimage.args(["-s", ENVIRONMENT_BYTES, "-o"]).arg(folder.join("uboot.env"));
+        mkenvimage.arg(output.path("environment")).read()?;
+        Ok(BootFiles { u_boot: folder.join(file_name(&card.u_boot)), device_tree, folder })
+    }
+}

@@ -1,0 +1,85 @@
+//! Emulating a board that boots from an SD card.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use system_plan::Plan;
+
+use super::data_disk;
+use super::qemu::option_value;
+use super::state::State;
+use crate::build::boot_files::edit_tree;
+use crate::build::debian::HostPackages;
+use crate::build::{Builder, Output, card};
+use crate::host::process::{CommandOutcome, command};
+
+const QEMU: &str = "qemu-system-aarch64";
+
+impl State {
+    /// Runs `work` on a copy of the card's data partition, which is absent if there is no card yet.
+    pub fn with_data_partition<T>(
+        &self,
+        plan: &Plan,
+        work: impl FnOnce(&Path) -> Result<T>,
+    ) -> Result<T> {
+        let (card, data) = (self.disk(plan), self.path(&format!("{}-data", plan.board.name)));
+        if card.exists() {
+            card::read_data(&card, &data)?;
+        } else if data.exists() {
+            fs::remove_file(&data)?;
+        }
+        let result = work(&data);
+        _ = fs::remove_file(data);
+        result
+    }
+}
+
+/// Writes the card, with the data that it had, and returns a QEMU that lacks only a console.
+pub fn emulator(
+    builder: &Builder,
+    plan: &Plan,
+    output: &mut Output,
+    state: &State,
+    reimport: bool,
+) -> Result<Command> {
+    let emulator =
+        plan.board.emulator.as_ref().with_context(|| format!("QEMU has no {}", plan.board.name))?;
+    let (boot, image) = (builder.boot_files(plan, output)?, state.disk(plan));
+    state.with_data_partition(plan, |data| {
+        data_disk::prepare(data, &plan.disks().collect::<Vec<_>>(), reimport)?;
+        // QEMU's SD cards come only in such sizes.
+        card::write(&image, &boot.folder, data, u64::next_power_of_two)
+    })?;
+
+    // What the firmware would have put in the tree.
+    let (tree, serial) =
+        (output.path("emulator.dtb"), format!("1000{}", state.board_mac()?.replace(':', "")));
+    let seed: [u8; 32] = super::state::random()?;
+    let seed = ["-tbx", "/chosen", "rng-seed"]
+        .map(String::from)
+        .into_iter()
+        .chain(seed.map(|byte| format!("{byte:x}")));
+    fs::copy(&boot.device_tree, &tree)?;
+    edit_tree(&tree, &emulator.device_tree_edits)?;
+    edit_tree(
+        &tree,
+        &vec![["-ts", "/", "serial-number", &serial].map(String::from).into(), seed.collect()],
+    )?;
+
+    let machines = command(QEMU).args(["-machine", "help"]).read()?;
+    let mut qemu = match machines.lines().any(|line| line.starts_with(&emulator.machine[1])) {
+        true => command(QEMU),
+        false => HostPackages::get(&builder.cache, &["qemu-system-arm"])?.command(QEMU),
+    };
+    qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]).args(&emulator.machine);
+    // Parked cores would spin, and starve the one that works.
+    qemu.args(["-global", "bcm2838.enabled-cpus=1"].iter().filter(|_| !plan.is_smp()));
+    qemu.arg("-kernel").arg(boot.u_boot).arg("-dtb").arg(tree);
+    qemu.args([
+        "-drive",
+        &format!("if=sd,format=raw,file.driver=file,file.filename={}", option_value(&image)),
+    ]);
+    Ok(qemu)
+}
