@@ -8,14 +8,18 @@ use libtest_mimic::Trial;
 use system_plan::Hypervisor;
 use trestle::build::Builder;
 use trestle::host::cache::Cache;
+use trestle::host::process::{CommandOutcome, command};
 use trestle::host::sdk::Sdk;
 use trestle::host::tools::{self, Tool};
 use trestle::run::Platform;
 
 use crate::system::{self, Lab};
 
-const TEST_TOOLS: &[Tool] =
-    &[("qemu-img", "qemu-utils"), ("qemu-storage-daemon", "qemu-system-common")];
+const TEST_TOOLS: &[Tool] = &[
+    ("ip", "iproute2"),
+    ("qemu-img", "qemu-utils"),
+    ("qemu-storage-daemon", "qemu-system-common"),
+];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,11 +47,11 @@ impl Arguments {
         };
         if self.filter.is_none() {
             let mut cargo = crate::cargo();
-            cargo.args(["test", "--workspace", "--locked"]);
-            // Root can also run those that make a network namespace.
-            cargo.args(
-                ["--", "--include-ignored"].iter().filter(|_| nix::unistd::geteuid().is_root()),
-            );
+            cargo.args(["test", "--workspace", "--all-targets", "--locked"]);
+            // The ignored tests make a tap in a network namespace, which not every machine allows.
+            let probe =
+                command("unshare").args(["--net", "ip", "tuntap", "add", "mode", "tap"]).read();
+            cargo.args(["--", "--include-ignored"].iter().filter(|_| probe.is_ok()));
             ensure!(cargo.status()?.success(), "host tests failed");
         }
 

@@ -102,6 +102,11 @@ pub trait Handler {
     fn faulted(&mut self, _child: usize, _fault: Fault) -> Reply {
         Reply::None
     }
+
+    /// A channel to signal as this PD goes to sleep, which spares a switch back to it.
+    fn take_last_signal(&mut self) -> Option<Channel> {
+        None
+    }
 }
 
 pub fn run(mut handler: impl Handler) -> ! {
@@ -116,10 +121,17 @@ pub fn run(mut handler: impl Handler) -> ! {
             handler.notified(message.badge);
             Reply::None
         };
-        message = match reply {
-            Reply::None => ipc::receive(),
-            Reply::Empty => ipc::reply_and_receive(0, [0; _]),
-            Reply::Words(words) => ipc::reply_and_receive(FAST_WORDS, words),
+        message = match (reply, handler.take_last_signal()) {
+            (Reply::None, None) => ipc::receive(),
+            (Reply::None, Some(channel)) => ipc::signal_and_receive(channel.notification()),
+            (Reply::Empty, last) => {
+                last.into_iter().for_each(Channel::notify);
+                ipc::reply_and_receive(0, [0; _])
+            }
+            (Reply::Words(words), last) => {
+                last.into_iter().for_each(Channel::notify);
+                ipc::reply_and_receive(FAST_WORDS, words)
+            }
         };
     }
 }

@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 const CALL: i64 = -1;
 const REPLY_RECEIVE: i64 = -2;
+const SEND_RECEIVE: i64 = -3;
 const SEND: i64 = -5;
 const RECEIVE: i64 = -7;
 const YIELD: i64 = -11;
@@ -49,6 +50,18 @@ pub fn buffer() -> &'static [AtomicU64; MAX_WORDS] {
 
 #[inline(always)]
 fn syscall(number: i64, cap: u64, label: u64, len: usize, fast: [u64; FAST_WORDS]) -> Message {
+    syscall_with(number, cap, 0, label, len, fast)
+}
+
+#[inline(always)]
+fn syscall_with(
+    number: i64,
+    cap: u64,
+    second_cap: u64,
+    label: u64,
+    len: usize,
+    fast: [u64; FAST_WORDS],
+) -> Message {
     let mut message = Message { badge: cap, info: label << 12 | len as u64, fast };
     // SAFETY: the kernel changes only these registers and the IPC buffer, which is atomics.
     unsafe {
@@ -62,6 +75,7 @@ fn syscall(number: i64, cap: u64, label: u64, len: usize, fast: [u64; FAST_WORDS
             inout("x5") message.fast[3],
             in("x6") REPLY_CAP,
             in("x7") number,
+            in("x8") second_cap,
             options(nostack),
         );
     }
@@ -84,6 +98,10 @@ pub fn yield_budget() {
 
 pub fn receive() -> Message {
     syscall(RECEIVE, INPUT_CAP, 0, 0, [0; _])
+}
+
+pub fn signal_and_receive(cap: u64) -> Message {
+    syscall_with(SEND_RECEIVE, INPUT_CAP, cap, 0, 0, [0; _])
 }
 
 pub fn reply_and_receive(len: usize, fast: [u64; FAST_WORDS]) -> Message {

@@ -1,15 +1,27 @@
 //! The seL4 calls and the entry point that a Microkit 2.3 protection domain (PD) needs on AArch64.
-//! This is the only crate that calls seL4. On any other target it is empty.
+//! This is the only crate that calls seL4. On any other target it has only [`Invocations`].
 #![no_std]
-#![cfg(target_os = "none")]
-#![expect(unsafe_code, reason = "system calls, system registers and mapped memory")]
+#![cfg_attr(
+    target_os = "none",
+    expect(unsafe_code, reason = "system calls, system registers and mapped memory")
+)]
 
+#[cfg(target_os = "none")]
 pub mod cpu;
+#[cfg(target_os = "none")]
 mod entry;
+mod invocations;
+#[cfg(target_os = "none")]
 mod ipc;
+#[cfg(target_os = "none")]
 pub mod memory;
+#[cfg(target_os = "none")]
 mod objects;
 
-pub use entry::{Fault, Handler, Reply, run};
-pub use ipc::yield_budget;
-pub use objects::{Channel, Labels, Vcpu};
+pub use invocations::Invocations;
+#[cfg(target_os = "none")]
+pub use {
+    entry::{Fault, Handler, Reply, run},
+    ipc::yield_budget,
+    objects::{Channel, Vcpu},
+};

@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use crate::Invocations;
 use crate::ipc::{self, FAST_WORDS, Message};
 
 const NOTIFICATION_CAPS: u64 = 10;
@@ -9,20 +10,6 @@ const ENDPOINT_CAPS: u64 = 74;
 const IRQ_CAPS: u64 = 138;
 const VCPU_THREAD_CAPS: u64 = 266;
 const VCPU_CAPS: u64 = 330;
-
-/// Invocation labels. They depend on the kernel's configuration, so the SDK lists them for each.
-#[derive(Clone, Copy)]
-pub struct Labels {
-    pub read_registers: u64,
-    pub write_registers: u64,
-    pub suspend: u64,
-    pub resume: u64,
-    pub ack_irq: u64,
-    pub inject_irq: u64,
-    pub read_system_register: u64,
-    pub write_system_register: u64,
-    pub ack_vppi: u64,
-}
 
 /// Invokes a kernel object. It fails only if the PD and its system description disagree.
 #[track_caller]
@@ -36,12 +23,16 @@ fn invoke(cap: u64, label: u64, len: usize, fast: [u64; FAST_WORDS]) -> Message 
 pub struct Channel(pub usize);
 
 impl Channel {
+    pub(crate) fn notification(self) -> u64 {
+        NOTIFICATION_CAPS + self.0 as u64
+    }
+
     pub fn notify(self) {
-        ipc::signal(NOTIFICATION_CAPS + self.0 as u64);
+        ipc::signal(self.notification());
     }
 
     /// Unmasks the interrupt that arrives on this channel.
-    pub fn ack_irq(self, labels: &Labels) {
+    pub fn ack_irq(self, labels: &Invocations) {
         invoke(IRQ_CAPS + self.0 as u64, labels.ack_irq, 0, [0; _]);
     }
 
@@ -55,7 +46,7 @@ impl Channel {
 #[derive(Clone, Copy)]
 pub struct Vcpu<'a> {
     pub id: usize,
-    pub labels: &'a Labels,
+    pub labels: &'a Invocations,
 }
 
 impl Vcpu<'_> {

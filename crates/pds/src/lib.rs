@@ -8,38 +8,16 @@ use core::fmt::Write;
 use core::panic::PanicInfo;
 
 use console_wire::Stream;
-use microkit_rt::{Channel, Labels, cpu};
+use microkit_rt::{Channel, Invocations, cpu};
 use serde::de::DeserializeOwned;
-use vm_config::pd::{Invocations, Setup, channel};
+use vm_config::pd::{Setup, channel};
 
 /// Starts the heap and reads what the plan wrote for this PD.
-pub fn start<T: DeserializeOwned>() -> (Labels, T) {
+pub fn start<T: DeserializeOwned>() -> (Invocations, T) {
     mapped::start_heap();
     let Setup { invocations, program } =
         postcard::from_bytes(mapped::setup()).expect("the plan and the PDs are built together");
-    let Invocations {
-        read_registers,
-        write_registers,
-        suspend,
-        resume,
-        ack_irq,
-        inject_irq,
-        read_system_register,
-        write_system_register,
-        ack_vppi,
-    } = invocations;
-    let labels = Labels {
-        read_registers,
-        write_registers,
-        suspend,
-        resume,
-        ack_irq,
-        inject_irq,
-        read_system_register,
-        write_system_register,
-        ack_vppi,
-    };
-    (labels, program)
+    (invocations, program)
 }
 
 /// Says where, through the console PD, as a release kernel prints nothing.

@@ -87,6 +87,8 @@ impl Software {
         software.write("/etc/group", "root:x:0:\nnogroup:x:65534:\n");
         software.write("/etc/hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"));
         software.write(DHCP_SCRIPT, include_str!("../../../images/rootfs/dhcp-event"));
+        // Or an idle VM wakes twice a second to look for memory to compact.
+        software.set("/proc/sys/vm/compaction_proactiveness", "0");
         software.init.setup.push(argv(["ip", "link", "set", "lo", "up"]));
         software
     }

@@ -35,6 +35,7 @@ fn a_bad_vm_is_refused_at_its_line() {
     assert_refused("memory = '64M'\ncores = [0, 1]", 6, "must share one core");
     assert_refused("memory = '64M'\npackages = ['a; rm']", 6, "not a Debian package");
     assert_refused("memory = '64M'\nfiles = { '/a/../b' = 'text' }", 6, "full path");
+    assert_refused("memory = '64M'\nfiles = { '/tmp/a' = 'text' }", 6, "hidden");
     assert_refused("memory = '64M'\nfiles = { '/a' = 'absent' }", 6, "cannot read");
     assert_refused("memory = '64M'\nkernel = 'absent'", 6, "cannot read");
     assert_refused("memory = '64M'\nkernel = 'text'", 6, "not an arm64 Linux Image");

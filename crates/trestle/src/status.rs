@@ -11,9 +11,9 @@ thread_local! {
     static IS_QUIET: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `work`, if `is_quiet`, with its steps shown only as a spinner that leaves no line behind.
-pub fn quietly<T>(is_quiet: bool, work: impl FnOnce() -> T) -> T {
-    let before = IS_QUIET.replace(is_quiet);
+/// Runs `work` with its steps shown only as a spinner that leaves no line behind.
+pub fn quietly<T>(work: impl FnOnce() -> T) -> T {
+    let before = IS_QUIET.replace(true);
     let result = work();
     IS_QUIET.set(before);
     result

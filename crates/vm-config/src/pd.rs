@@ -3,6 +3,7 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
+pub use microkit_rt::Invocations;
 use serde::{Deserialize, Serialize};
 
 use crate::{MAX_PEERS, PAGE, VmConfig};
@@ -70,30 +71,6 @@ pub mod timer_call {
     pub const WALL_CLOCK: u64 = 1;
     /// Returns four words that no other call returns, or nothing.
     pub const SEED: u64 = 2;
-}
-
-/// seL4's invocation labels, which depend on the kernel's configuration. The field names are
-/// those of the SDK's `invocations_all.json`.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Invocations {
-    #[serde(rename = "TCBReadRegisters")]
-    pub read_registers: u64,
-    #[serde(rename = "TCBWriteRegisters")]
-    pub write_registers: u64,
-    #[serde(rename = "TCBSuspend")]
-    pub suspend: u64,
-    #[serde(rename = "TCBResume")]
-    pub resume: u64,
-    #[serde(rename = "IRQAckIRQ")]
-    pub ack_irq: u64,
-    #[serde(rename = "ARMVCPUInjectIRQ")]
-    pub inject_irq: u64,
-    #[serde(rename = "ARMVCPUReadReg")]
-    pub read_system_register: u64,
-    #[serde(rename = "ARMVCPUWriteReg")]
-    pub write_system_register: u64,
-    #[serde(rename = "ARMVCPUAckVPPI")]
-    pub ack_vppi: u64,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -190,9 +190,8 @@ impl<'a> Devices<'a> {
     /// Wakes the service VMs that were leaving the core to this guest.
     pub fn hand_over(&mut self, host: &mut (impl Clock + Signals)) {
         self.pay_kicks(host);
-        // Each check sees the effect of the last signal, as a service VM's VMM preempts us.
         let dozing = self.virtio.iter().filter(|slot| slot.front.is_bridge_dozing());
-        dozing.for_each(|slot| host.wake_peer(slot.peer));
+        dozing.for_each(|slot| host.wake_peer_last(slot.peer));
     }
 
     pub fn is_waiting(&self, target: Target) -> bool {

@@ -124,7 +124,7 @@ impl<'a> Events<'a> {
         if self.doze_until.is_none() {
             self.unmask_finished(kernel);
         }
-        set_bits(self.called_peers()).for_each(|peer| kernel.wake_peer(peer));
+        set_bits(self.called_peers()).for_each(|peer| kernel.wake_peer_last(peer));
     }
 
     fn unmask_finished(&mut self, kernel: &mut impl Kernel) {

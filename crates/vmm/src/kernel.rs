@@ -81,6 +81,10 @@ pub trait Clock {
 /// Whom the emulated devices wake.
 pub trait Signals {
     fn wake_peer(&mut self, peer: usize);
+    /// The same, but it may wait until the event has been handled.
+    fn wake_peer_last(&mut self, peer: usize) {
+        self.wake_peer(peer);
+    }
     fn wake_console(&mut self);
 }
 

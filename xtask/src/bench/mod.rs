@@ -1,6 +1,8 @@
 //! `cargo xtask bench`: the same workloads on each subject, side by side in one run.
 
+mod board;
 mod namespace;
+mod programs;
 mod report;
 mod rig;
 mod rows;
@@ -33,24 +35,36 @@ pub struct Arguments {
     /// How long each timed workload runs
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
+    #[command(flatten)]
+    board: board::Arguments,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<u8> {
         let mut rows = rows::all();
         rows.retain(|row| self.only.is_empty() || self.only.iter().any(|name| name == row.name));
-        let mut results = Results::default();
-        let save = |results: &Results| match &self.json {
-            Some(file) => {
-                std::fs::write(file, results.json()).with_context(|| file.display().to_string())
-            }
-            None => Ok(()),
+        // A file that cannot be written should fail now, and not after half an hour.
+        self.save(&Results::default())?;
+        let results = match self.board.serial {
+            Some(_) => self.board.measure(&rows, self.boots, self.seconds)?,
+            None => self.measure(&rows)?,
         };
-        let bench = Bench::set_up(self.seconds)?;
+        self.save(&results)?;
+        print!("{}", results.text(&rows));
+        Ok(0)
+    }
+
+    fn save(&self, results: &Results) -> Result<()> {
+        let write = |file: &PathBuf| {
+            std::fs::write(file, results.json()).with_context(|| file.display().to_string())
+        };
+        self.json.as_ref().map_or(Ok(()), write)
+    }
+
+    fn measure(&self, rows: &[rows::Row]) -> Result<Results> {
+        let (bench, mut results) = (Bench::set_up(self.seconds)?, Results::default());
         results.method =
             format!("{}, {} boots, {} s a workload", bench.emulator()?, self.boots, self.seconds);
-        save(&results)?;
-
         // Subjects take turns, so that a drift in the host's speed falls on all of them alike.
         for boot in 1..=self.boots {
             for mode in Mode::ALL.into_iter().filter(|&mode| mode != Mode::Counted || boot == 1) {
@@ -78,11 +92,10 @@ impl Arguments {
                         ));
                         results.add(row.name, subject, value);
                     }
-                    save(&results)?;
+                    self.save(&results)?;
                 }
             }
         }
-        print!("{}", results.text(&rows));
-        Ok(0)
+        Ok(results)
     }
 }

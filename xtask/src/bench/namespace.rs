@@ -2,17 +2,17 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use trestle::host::process::{command, join_namespaces};
+use trestle::host::process::{Background, command, join_namespaces};
 
 pub const HOST: &str = "192.168.50.1";
 pub const NETDEV: &str = "tap,ifname=board,script=no,downscript=no,vnet_hdr=on";
 
 pub struct Namespace {
     /// The first keeps the namespace alive.
-    processes: Vec<Child>,
+    processes: Vec<Background>,
     is_root: bool,
 }
 
@@ -28,7 +28,7 @@ impl Namespace {
         let mut holder = unshare.stdout(Stdio::piped()).spawn()?;
         let mut line = String::new();
         BufReader::new(holder.stdout.take().context("no pipe")?).read_line(&mut line)?;
-        let namespace = Self { processes: vec![holder], is_root };
+        let namespace = Self { processes: vec![Background(holder)], is_root };
         ensure!(line == "ready\n", "cannot make a network namespace with a tap; try as root");
         Ok(namespace)
     }
@@ -37,7 +37,7 @@ impl Namespace {
         let kinds: &[&str] = if self.is_root { &["net"] } else { &["user", "net"] };
         let files = kinds
             .iter()
-            .map(|kind| File::open(format!("/proc/{}/ns/{kind}", self.processes[0].id())));
+            .map(|kind| File::open(format!("/proc/{}/ns/{kind}", self.processes[0].0.id())));
         join_namespaces(command, files.collect::<Result<_, _>>()?);
         Ok(())
     }
@@ -45,16 +45,7 @@ impl Namespace {
     /// Runs `server` in here until this is dropped.
     pub fn serve(&mut self, server: &mut Command) -> Result<()> {
         self.enter(server)?;
-        self.processes.push(server.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+        self.processes.push(Background::start(server)?);
         Ok(())
-    }
-}
-
-impl Drop for Namespace {
-    fn drop(&mut self) {
-        for process in &mut self.processes {
-            _ = process.kill();
-            _ = process.wait();
-        }
     }
 }

@@ -105,6 +105,9 @@ impl Results {
     fn targets(&self, rows: &[&Row]) -> String {
         let lines = rows.iter().filter_map(|row| {
             let [must, goal] = row.targets?.map(|bound| self.verdict(row, Subject::Trestle, bound));
+            if must.is_empty() {
+                return None;
+            }
             let window =
                 |share| self.verdict(row, Subject::TrestleWindow, (share, Some(Subject::Native)));
             Some(vec![row.name.into(), must, goal, row.window_share.map_or(String::new(), window)])

@@ -19,12 +19,12 @@ use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
 
 use super::namespace::{self, Namespace};
+use super::programs::{DISK_MIB, SERVERS};
 use super::rows::Row;
 use super::subject::{self, Subject, VM};
 
-pub const DISK_MIB: usize = 128;
 const PACKAGES: [&str; 5] = ["fio", "iperf3", "netperf", "rt-tests", "sysbench"];
-const PATIENCE: Duration = Duration::from_secs(600);
+pub const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -63,7 +63,7 @@ impl Bench {
         let cache = Cache::open()?;
         let sdk = Sdk::get(&cache).context("Trestle's figures come from seL4 and no other host")?;
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS, &[("ip", "iproute2")]])?;
-        let servers = HostPackages::get(&cache, &["iperf3", "netperf"])?;
+        let servers = HostPackages::get(&cache, &SERVERS)?;
         let mut namespace = Namespace::new()?;
         namespace.serve(servers.command("iperf3").args(["--server", "--bind", namespace::HOST]))?;
         namespace.serve(servers.command("netserver").args([

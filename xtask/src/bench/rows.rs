@@ -148,13 +148,13 @@ fn from_papers() -> Vec<Row> {
         "posixaio-4m",
     ];
     let posixaio = posixaio.map(|name| {
-        let block = name.trim_start_matches("posixaio-");
+        let block = name.trim_start_matches(super::programs::POSIXAIO);
         row(name, "MiB/s", move |rig| rig.posixaio(block)).on(&[Kvm, Service, Trestle])
     });
     let sysbench = [
         ("memory", "memory --memory-block-size=1M"),
         ("threads", "threads --threads=4"),
-        ("mutex", "mutex --threads=4"),
+        ("mutex", "mutex --threads=4 --mutex-loops=500"),
     ];
     let sysbench = sysbench.map(|(name, test)| {
         row(name, "events/s", move |rig| rig.sysbench(test))

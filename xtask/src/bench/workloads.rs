@@ -1,25 +1,17 @@
-//! Running the benchmark programs, and reading their figures.
+//! The workloads, on a subject that is up.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 use trestle::run::qemu::Peripherals;
 
 use super::namespace::HOST;
-use super::rig::{DISK_MIB, Rig};
-use super::subject::{PROBE, Subject};
+use super::programs::{self, after};
+use super::rig::Rig;
+use super::subject::{PROBE, Subject, VM};
 
-const MIB: f64 = (1 << 20) as f64;
 /// Where QEMU's `virt` machine has its PL061.
 const GPIO: u64 = 0x0903_0000;
-
-/// The number that follows `label` in `text`.
-fn after(text: &str, label: &str) -> Result<f64> {
-    let word = text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next());
-    let number = word.and_then(|word| word.trim_end_matches(char::is_alphabetic).parse().ok());
-    number.with_context(|| format!("no figure after {label:?} in:\n{text}"))
-}
 
 /// A kind of request that can be made a given number of times.
 #[derive(Clone, Copy)]
@@ -29,11 +21,8 @@ pub enum Requests {
 }
 
 impl Rig<'_> {
-    /// Mbit/s, as the receiver counted them.
     pub fn iperf3(&mut self, options: &str) -> Result<f64> {
-        let run = format!("iperf3 -c {HOST} -f m -i 0 -t {} {options}", self.bench.seconds);
-        let output = self.run(&format!("{run} | grep receiver | tail -n 1"))?;
-        after(&output, "Bytes")
+        programs::iperf3(&mut self.machine, VM, HOST, self.bench.seconds, options)
     }
 
     fn netperf(&mut self, length: &str) -> Result<f64> {
@@ -47,25 +36,12 @@ impl Rig<'_> {
         self.netperf(&self.bench.seconds.to_string())
     }
 
-    /// Reads and writes together: requests and MiB each second.
-    fn fio(&mut self, options: &str) -> Result<(f64, f64)> {
-        let size = if self.subject == Subject::TrestleSparse {
-            "100g".into()
-        } else {
-            format!("{DISK_MIB}m")
-        };
-        let fio = format!(
-            "fio --name=job --filename={} --size={size} --output-format=terse",
-            self.subject.disk()
-        );
+    fn fio(&mut self, job: &str) -> Result<(f64, f64)> {
         if !std::mem::replace(&mut self.is_disk_filled, true) {
-            self.run(&format!("{fio} --rw=write --bs=1m --direct=1 --end_fsync=1"))?;
+            programs::fill(&mut self.machine, VM, self.subject.disk())?;
         }
-        let output = self.run(&format!("{fio} {options} | cut -d ';' -f 7,8,48,49"))?;
-        let fields: Value = serde_json::from_str(&format!("[{}]", output.replace(';', ",")))?;
-        let sum = |first: usize| Some(fields[first].as_f64()? + fields[first + 2].as_f64()?);
-        let (kib, iops) = sum(0).zip(sum(1)).with_context(|| format!("fio said {output:?}"))?;
-        Ok((iops, kib * 1024.0 / MIB))
+        let size = if self.subject == Subject::TrestleSparse { "--size=100g" } else { "" };
+        programs::fio(&mut self.machine, VM, self.subject.disk(), &format!("{job} {size}"))
     }
 
     pub fn direct(&mut self, pattern: &str, block: &str, depth: u32) -> Result<(f64, f64)> {
@@ -75,11 +51,7 @@ impl Rig<'_> {
 
     /// The job in TII's paper, in MiB/s.
     pub fn posixaio(&mut self, block: &str) -> Result<f64> {
-        Ok(self
-            .fio(&format!(
-                "--ioengine=posixaio --rw=randwrite --bs={block} --size=64m --end_fsync=1"
-            ))?
-            .1)
+        Ok(self.fio(&programs::posixaio_job(block))?.1)
     }
 
     pub fn sysbench(&mut self, test: &str) -> Result<f64> {

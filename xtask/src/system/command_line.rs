@@ -6,6 +6,9 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use trestle::host::process::{Background, CommandOutcome};
+use trestle::run::qemu::{self, Peripherals};
+
 use super::{Lab, Test, case};
 
 pub fn tests() -> Vec<Test> {
@@ -16,6 +19,8 @@ pub fn tests() -> Vec<Test> {
         case!(Kvm, only_a_run_that_asks_falls_back),
         case!(Kvm, what_needs_sel4_is_refused_by_name),
         case!(Kvm, guests_come_back_when_their_host_reboots),
+        case!(Core, a_guest_boots_its_own_compressed_kernel),
+        case!(Sel4, bench_drives_a_board_through_its_serial_port),
         case!(Sel4, a_time_out_exits_with_124),
         case!(Sel4, killing_the_tool_ends_qemu),
         case!(Sel4, the_terminal_switches_vms_and_quits),
@@ -107,9 +112,7 @@ fn killing_the_tool_ends_qemu(lab: &Lab) -> Result<()> {
     assert!(is_running());
     run.kill()?;
     run.wait()?;
-    let pause = || std::thread::sleep(std::time::Duration::from_millis(100));
-    assert!((0..600).inspect(|_| pause()).any(|_| !is_running()));
-    Ok(())
+    lab.wait_for(|| !is_running())
 }
 
 fn the_terminal_switches_vms_and_quits(lab: &Lab) -> Result<()> {
@@ -168,20 +171,64 @@ fn build_image_writes_an_image_its_versions_and_a_disk(lab: &Lab) -> Result<()> 
     );
     assert_ended(&build("out.disk")?, 1, "");
 
-    let mut qemu = trestle::run::qemu::virt(
-        &trestle::run::qemu::Peripherals::new(&lab.path("out.disk"), "52:54:00:00:00:01".into()),
-        1,
-    );
-    trestle::run::qemu::load_sel4(&mut qemu, &lab.path("out"), 0x7000_0000);
-    let mut timed = trestle::host::process::command("timeout");
-    timed.arg("600").arg(qemu.get_program()).args(qemu.get_args()).args(["-serial", "stdio"]);
-    let mut run = timed.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let mut lines =
-        BufReader::new(run.stdout.take().context("no pipe")?).lines().map_while(Result::ok);
-    let has_lease = lines.any(|line| line.starts_with("udhcpc: lease of 10.0.2."));
-    kill(Pid::from_raw(run.id().cast_signed()), Signal::SIGTERM)?;
-    run.wait()?;
-    assert!(has_lease);
+    let _board = start_image(lab)?;
+    lab.wait_for(|| lab.console().contains("\nudhcpc: lease of 10.0.2."))
+}
+
+/// Boots the image `out`.
+fn start_image(lab: &Lab) -> Result<Background> {
+    let mut board =
+        qemu::virt(&Peripherals::new(&lab.path("out.disk"), "52:54:00:00:00:01".into()), 1);
+    qemu::load_sel4(&mut board, &lab.path("out"), 0x7000_0000);
+    lab.start_with_socket(board)
+}
+
+fn bench_drives_a_board_through_its_serial_port(lab: &Lab) -> Result<()> {
+    let system = crate::workspace().join("images/systems/bench.toml");
+    lab.tool("build-image")?
+        .args(["qemu-virt", "--output", "out", "--system"])
+        .arg(system)
+        .read()?;
+    let _board = start_image(lab)?;
+    let mut bench = lab.tool("bench")?;
+    bench.args([
+        "--serial",
+        "serial",
+        "--server",
+        "127.0.0.1",
+        "--seen-as",
+        "10.0.2.2",
+        "--json",
+        "json",
+    ]);
+    let table = bench
+        .args(["--only", "tcp-tx,tcp-rx,posixaio-1m", "--boots", "1", "--seconds", "1"])
+        .read()?;
+    assert!(table.starts_with("Emulated"), "{table}");
+    let json: serde_json::Value = serde_json::from_slice(&fs::read(lab.path("json"))?)?;
+    for (row, subject) in [
+        ("tcp-tx", "service"),
+        ("tcp-tx", "trestle-other"),
+        ("tcp-rx", "trestle"),
+        ("posixaio-1m", "trestle"),
+    ] {
+        assert!(json["rows"][row][subject].as_f64() > Some(0.0), "{json}");
+    }
+    Ok(())
+}
+
+fn a_guest_boots_its_own_compressed_kernel(lab: &Lab) -> Result<()> {
+    let mut software = system_plan::Software::bare("own");
+    let script = "cat /proc/cmdline /sys/block/vda/size; poweroff";
+    software.init.daemons.push(["sh", "-c", script].map(String::from).into());
+    fs::write(lab.path("initrd"), lab.builder.initramfs(&software, &mut lab.builder.output()?)?)?;
+    fs::copy(&lab.builder.linux.image, lab.path("Image"))?;
+    trestle::host::process::command("gzip").arg("-1").arg(lab.path("Image")).read()?;
+    let guest = "kernel = 'Image.gz'\ninitrd = 'initrd'\ncmdline = 'console=ttyAMA0 quiet a=\"<b>;\"'\n\
+                 device = [{ type = 'block', image = 'own.img', size = '1M' }]";
+    fs::write(lab.path("system.toml"), Lab::system("window", guest))?;
+    let shown = lab.run_qemu(&[])?.args(["--timeout", "600"]).read()?;
+    assert!(shown.contains("quiet a=\"<b>;\"\r\n2048\r\n"), "{shown}");
     Ok(())
 }
 

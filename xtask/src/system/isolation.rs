@@ -52,9 +52,8 @@ fn a_service_vm_reads_only_what_is_shared(lab: &Lab, sharing: &str) -> Result<()
 
 /// An SDK with a wrong invocation label makes a VMM's kernel call fail.
 fn a_panicking_pd_says_where(lab: &Lab) -> Result<()> {
-    let Platform::Sel4(sdk) = &lab.platform else { anyhow::bail!("this needs seL4") };
     let mut copy = trestle::host::process::command("cp");
-    assert!(copy.arg("-r").arg(sdk.folder()).arg(lab.path("sdk")).status()?.success());
+    assert!(copy.arg("-r").arg(lab.sdk()?.folder()).arg(lab.path("sdk")).status()?.success());
     let labels = lab.path("sdk/board/qemu_virt_aarch64/release/invocations_all.json");
     fs::write(&labels, fs::read_to_string(&labels)?.replace("VPPI\": ", "VPPI\": 9"))?;
     let mut machine =

@@ -6,11 +6,13 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, bail, ensure};
 use system_plan::{Board, Plan, System};
 use tempfile::TempDir;
 use trestle::build::Builder;
-use trestle::host::process::command;
+use trestle::host::process::{Background, command};
+use trestle::host::sdk::Sdk;
+use trestle::run::qemu::option_value;
 use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
 
@@ -48,7 +50,7 @@ impl Lab {
 
     /// All that the consoles and logs have shown.
     pub fn console(&self) -> String {
-        fs::read_to_string(self.path("console")).unwrap_or_default()
+        String::from_utf8_lossy(&fs::read(self.path("console")).unwrap_or_default()).into()
     }
 
     /// The service VM `io`, and a guest `guest` whose table ends with `rest`.
@@ -80,6 +82,31 @@ impl Lab {
         let mut machine = launch.start(Screen::new(console))?;
         machine.deadline = Some(Instant::now() + PATIENCE);
         Ok(machine)
+    }
+
+    pub fn sdk(&self) -> Result<&Sdk> {
+        match &self.platform {
+            Platform::Sel4(sdk) => Ok(sdk),
+            Platform::Kvm => bail!("this test needs seL4"),
+        }
+    }
+
+    /// Starts a board whose serial port is the socket `serial`, and is copied to the console log.
+    pub fn start_with_socket(&self, mut qemu: Command) -> Result<Background> {
+        let [socket, log] = ["serial", "console"].map(|name| option_value(&self.path(name)));
+        let device = format!("socket,id=serial,path={socket},server=on,wait=off,logfile={log}");
+        let board =
+            Background::start(qemu.args(["-chardev", &device, "-serial", "chardev:serial"]))?;
+        self.wait_for(|| self.path("serial").exists()).map(|()| board)
+    }
+
+    pub fn wait_for(&self, condition: impl Fn() -> bool) -> Result<()> {
+        let begun = Instant::now();
+        while !condition() {
+            ensure!(begun.elapsed() < PATIENCE, "timed out");
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        Ok(())
     }
 
     /// The command line, as a user would run it in this test's folder.

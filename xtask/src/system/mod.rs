@@ -5,6 +5,8 @@ mod isolation;
 mod lab;
 mod network;
 mod processor;
+mod rpi4;
+mod rpi4_tree;
 mod storage;
 
 use anyhow::Result;
@@ -61,7 +63,14 @@ use case;
 const SHARING: [&str; 2] = ["window", "all"];
 
 pub fn tests() -> Vec<Test> {
-    let areas =
-        [storage::tests, network::tests, processor::tests, isolation::tests, command_line::tests];
+    let areas = [
+        rpi4::tests,
+        rpi4_tree::tests,
+        storage::tests,
+        network::tests,
+        processor::tests,
+        isolation::tests,
+        command_line::tests,
+    ];
     areas.into_iter().flat_map(|tests| tests()).collect()
 }

@@ -15,6 +15,9 @@ pub fn tests() -> Vec<Test> {
         case!(Core, poweroff_stops_that_vm_alone),
         case!(Core, devices_work_after_each_reboot, 2),
         case!(Sel4, devices_work_after_each_reboot, 20),
+        case!(Sel4, io_goes_on_while_both_vms_compute),
+        case!(Sel4, devices_work_after_the_service_vm_reboots),
+        case!(Sel4, a_service_vm_can_have_several_vcpus),
         case!(Sel4, a_panic_is_reported_and_the_guest_comes_back),
         case!(Sel4, a_reboot_from_inside_an_interrupt_handler_leaves_nothing_active),
     ];
@@ -70,6 +73,35 @@ fn devices_work_after_each_reboot(lab: &Lab, reboots: usize) -> Result<()> {
     machine.shut_down()
 }
 
+/// Neither VM is ever idle, so neither hands the core over or finds its events by polling.
+fn io_goes_on_while_both_vms_compute(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(DEFAULT_SYSTEM)?;
+    for vm in ["guest", "io"] {
+        machine.run(vm, "while :; do :; done &")?;
+        let copy = "head -c 400k /dev/urandom >data && dd if=data of=/dev/vda bs=4k oflag=direct";
+        let compare = "dd if=/dev/vda bs=4k count=100 iflag=direct | cmp - data";
+        machine.run("guest", &format!("{copy} && {compare} && {DEVICES_WORK}"))?;
+    }
+    machine.shut_down()
+}
+
+fn devices_work_after_the_service_vm_reboots(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(DEFAULT_SYSTEM)?;
+    machine.run("guest", DEVICES_WORK)?;
+    machine.run("io", "reboot")?;
+    machine.wait_until_up("io")?;
+    machine.run("guest", DEVICES_WORK)?;
+    machine.shut_down()
+}
+
+fn a_service_vm_can_have_several_vcpus(lab: &Lab) -> Result<()> {
+    let mut machine =
+        lab.boot(&DEFAULT_SYSTEM.replace("[service.io]", "[service.io]\ncores = [0, 0]"))?;
+    assert_eq!(machine.run("io", "nproc")?, "2\n");
+    machine.run("guest", DEVICES_WORK)?;
+    machine.shut_down()
+}
+
 fn wait_until_back(machine: &mut Machine) -> Result<()> {
     while machine.wait_until_up("guest").is_err() {
         machine.step()?;
@@ -85,7 +117,7 @@ fn a_panic_is_reported_and_the_guest_comes_back(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-/// Linux's lock-up detector is not built in, but a stall panics from the timer's handler.
+/// An RCU stall panics from the timer's handler.
 fn a_reboot_from_inside_an_interrupt_handler_leaves_nothing_active(lab: &Lab) -> Result<()> {
     let mut machine =
         lab.boot(&DEFAULT_SYSTEM.replace("[vm.guest]", "[vm.guest]\ncores = [0, 0]"))?;

@@ -7,7 +7,7 @@ extern crate alloc;
 use alloc::boxed::Box;
 
 use microkit_rt::memory::Foreign;
-use microkit_rt::{Channel, Fault, Handler, Labels, Reply, Vcpu, cpu};
+use microkit_rt::{Channel, Fault, Handler, Invocations, Reply, Vcpu, cpu};
 use pds::mapped;
 use vm_config::pd::{Patch, VmmSetup, channel, timer_call};
 use vm_config::{Line, MAX_PEERS};
@@ -39,6 +39,7 @@ impl Monitor {
         let kernel = Sel4 {
             labels,
             ram: mapped::ram(setup),
+            last_signal: None,
             ram_base: setup.vm.ram.base,
             ticks_per_second: cpu::counter_frequency(),
         };
@@ -57,6 +58,10 @@ impl Handler for Monitor {
             peers: (channels >> channel::peer(0)) as u32 & ((1 << MAX_PEERS) - 1),
             passthrough: (channels >> channel::passthrough(0)) as u32,
         });
+    }
+
+    fn take_last_signal(&mut self) -> Option<Channel> {
+        self.0.kernel.last_signal.take()
     }
 
     fn faulted(&mut self, vcpu: usize, fault: Fault) -> Reply {
@@ -78,9 +83,10 @@ impl Handler for Monitor {
 }
 
 struct Sel4 {
-    labels: Labels,
+    labels: Invocations,
     ram: Foreign,
     ram_base: u64,
+    last_signal: Option<Channel>,
     ticks_per_second: u64,
 }
 
@@ -103,6 +109,15 @@ impl Clock for Sel4 {
 impl Signals for Sel4 {
     fn wake_peer(&mut self, peer: usize) {
         Channel(channel::peer(peer)).notify();
+    }
+
+    fn wake_peer_last(&mut self, peer: usize) {
+        let channel = Channel(channel::peer(peer));
+        self.last_signal
+            .replace(channel)
+            .filter(|&earlier| earlier != channel)
+            .into_iter()
+            .for_each(Channel::notify);
     }
 
     fn wake_console(&mut self) {

@@ -62,6 +62,8 @@ pub struct Emulator {
     pub model: String,
     /// QEMU's arguments.
     pub machine: Vec<String>,
+    /// More of them, for the single-core kernel.
+    pub single_core: Vec<String>,
     pub device_tree_edits: TreeEdits,
     /// Devices that a system may ask for, and will not get.
     pub absent: Vec<String>,

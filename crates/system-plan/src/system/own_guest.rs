@@ -76,6 +76,12 @@ pub(super) fn read_files(
         let inside = target.get_ref().strip_prefix('/').filter(|rest| rest.split('/').all(is_name));
         let inside =
             inside.ok_or_else(|| source.at(target, "write a file's full path in the VM"))?;
+        if ["dev/", "proc/", "run/", "sys/", "tmp/"].iter().any(|folder| inside.starts_with(folder))
+        {
+            return Err(
+                source.at(target, "a file there would be hidden by what is mounted at boot")
+            );
+        }
         // These are links, which a folder of the same name would hide.
         let is_merged = ["bin/", "lib/", "sbin/"].iter().any(|folder| inside.starts_with(folder));
         Ok((

@@ -48,7 +48,9 @@ impl Programs {
         }
         let entry = cache.entry(&Self::entry_name(), |entry| {
             let (workshop, _lock) = cache.workshop("cargo-build")?;
-            sources::write(sources::under(""), &workshop)?;
+            // A file that another version had could still be compiled, so each list has a folder.
+            let folder = workshop.join(key("sources", sources::under("").map(|(path, _)| path)));
+            sources::write(sources::under(""), &folder)?;
             tools::install_rust_targets(&workshop, &tools::BOARD_TARGETS)?;
             let mut step = Step::begin("building Trestle's programs for the board");
             let builds: [(_, &[_], &[_]); 2] = [
@@ -57,8 +59,8 @@ impl Programs {
             ];
             for (target, packages, programs) in builds {
                 let mut cargo = command("cargo");
-                cargo.current_dir(&workshop).args(["build", "--locked", "--profile=board"]);
-                cargo.args(["--target-dir=target", "--target", target]);
+                cargo.current_dir(&folder).args(["build", "--locked", "--profile=board"]);
+                cargo.args(["--target-dir=../target", "--target", target]);
                 cargo.args(packages.iter().map(|package| format!("--package={package}")));
                 cargo.arg(if target == PD_TARGET { "--features=sel4" } else { "--features=arm64" });
                 // Rust's own linker, so that no C library for the target is needed.

@@ -109,23 +109,19 @@ impl Arguments {
             say(on_kvm);
             return Ok(Platform::Kvm);
         }
-        let found = Sdk::find(cache);
-        // With a fallback the first line has to wait until we know.
-        let is_decided = found.is_some() || self.fallback.is_none();
-        if is_decided {
+        if self.fallback.is_none() {
             say(format_args!("{running} seL4"));
+            return Sdk::get(cache).map(Platform::Sel4);
         }
-        let sdk = found.unwrap_or_else(|| crate::status::quietly(!is_decided, || Sdk::get(cache)));
-        match sdk {
-            Err(reason) if !is_decided => {
+        // The first line has to wait until we know.
+        match crate::status::quietly(|| Sdk::get(cache)) {
+            Ok(sdk) => {
+                say(format_args!("{running} seL4"));
+                Ok(Platform::Sel4(sdk))
+            }
+            Err(reason) => {
                 say(format_args!("{on_kvm}, because {reason:#}"));
                 Ok(plan.check_for_kvm().map(|()| Platform::Kvm)?)
-            }
-            sdk => {
-                if !is_decided {
-                    say(format_args!("{running} seL4"));
-                }
-                sdk.map(Platform::Sel4)
             }
         }
     }

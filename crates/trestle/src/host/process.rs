@@ -8,7 +8,7 @@ use std::io::{BufRead, BufReader};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -53,6 +53,23 @@ pub fn join_namespaces(command: &mut Command, namespaces: Vec<File>) {
     let join = move || namespaces.iter().try_for_each(|file| Ok(setns(file, CloneFlags::empty())?));
     // SAFETY: the hook makes only system calls.
     unsafe { command.pre_exec(join) };
+}
+
+/// A process that is killed when this is dropped.
+pub struct Background(pub Child);
+
+impl Background {
+    /// Its output goes nowhere.
+    pub fn start(command: &mut Command) -> Result<Self> {
+        Ok(Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?))
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
 }
 
 pub trait CommandOutcome {

@@ -48,9 +48,9 @@ pub fn emulator(
         plan.board.emulator.as_ref().with_context(|| format!("QEMU has no {}", plan.board.name))?;
     let (boot, image) = (builder.boot_files(plan, output)?, state.disk(plan));
     state.with_data_partition(plan, |data| {
-        data_disk::prepare(data, &plan.disks().collect::<Vec<_>>(), reimport)?;
         // QEMU's SD cards come only in such sizes.
-        card::write(&image, &boot.folder, data, u64::next_power_of_two)
+        let write = || card::write(&image, &boot.folder, data, u64::next_power_of_two);
+        data_disk::prepare_and(data, &plan.disks().collect::<Vec<_>>(), reimport, write)
     })?;
 
     // What the firmware would have put in the tree.
@@ -74,8 +74,7 @@ pub fn emulator(
         false => HostPackages::get(&builder.cache, &["qemu-system-arm"])?.command(QEMU),
     };
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]).args(&emulator.machine);
-    // Parked cores would spin, and starve the one that works.
-    qemu.args(["-global", "bcm2838.enabled-cpus=1"].iter().filter(|_| !plan.is_smp()));
+    qemu.args(emulator.single_core.iter().filter(|_| !plan.is_smp()));
     qemu.arg("-kernel").arg(boot.u_boot).arg("-dtb").arg(tree);
     qemu.args([
         "-drive",

@@ -50,6 +50,16 @@ pub fn size_for(capacity: u64) -> u64 {
 
 /// Creates the disk if there is none, grows it if `disks` need that, and imports what is new.
 pub fn prepare(file: &Path, disks: &[&Disk], reimport: bool) -> Result<()> {
+    prepare_and(file, disks, reimport, || Ok(()))
+}
+
+/// The imports count as done only once `publish` has put the disk where it belongs.
+pub fn prepare_and(
+    file: &Path,
+    disks: &[&Disk],
+    reimport: bool,
+    publish: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let (records_file, exists) = (with_suffix(file, ".json"), file.exists());
     let before: Records =
         if exists { read_json(&records_file)?.unwrap_or_default() } else { Records::new() };
@@ -82,6 +92,7 @@ pub fn prepare(file: &Path, disks: &[&Disk], reimport: bool) -> Result<()> {
         }
         draft.commit(file)?;
     }
+    publish()?;
     if records != before || !exists {
         write_json(&records_file, &records)?;
     }

@@ -28,11 +28,11 @@ impl Drop for RawMode {
     }
 }
 
-/// Returns when the user quits, the input ends, or every guest has powered off.
+/// Returns when the user quits, the terminal closes, or every guest has powered off.
 pub fn attach_terminal(machine: &mut Machine, first: usize) -> Result<()> {
     let vms: Vec<_> = machine.members().filter(|member| member.is_vm).cloned().collect();
     let has_guests = vms.iter().any(|vm| !vm.is_service);
-    let _raw = stdin().is_terminal().then(RawMode::enter).transpose()?;
+    let raw = stdin().is_terminal().then(RawMode::enter).transpose()?;
     machine.take_input_from(stdin());
     let attach = |machine: &mut Machine, index: usize| {
         machine.screen.attach(None);
@@ -44,7 +44,8 @@ pub fn attach_terminal(machine: &mut Machine, first: usize) -> Result<()> {
     while !vms.iter().all(|vm| vm.is_service && has_guests || machine.is_off(&vm.name)) {
         machine.step()?;
         let Some(keys) = machine.input.pop_front() else { continue };
-        if keys.is_empty() {
+        // A pipe may end long before the guest has read it.
+        if keys.is_empty() && raw.is_some() {
             break;
         }
         for key in keys {

@@ -20,6 +20,8 @@ use crate::build::Output;
 
 const QEMU_LOG: &str = "qemu.log";
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(60);
+/// After a time-out a VM may well be stuck.
+const LATE_SHUTDOWN_LIMIT: Duration = Duration::from_secs(15);
 
 pub(super) enum Event {
     /// Bytes of a stream, or of the board's firmware.
@@ -337,9 +339,11 @@ impl Machine {
     /// Powers off the guests and then the service VMs, so that every disk is left clean.
     pub fn shut_down(mut self) -> Result<()> {
         self.screen.attach(None);
-        self.deadline = Some(Instant::now() + SHUTDOWN_LIMIT);
+        let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let limit = if is_late { LATE_SHUTDOWN_LIMIT } else { SHUTDOWN_LIMIT };
         let mut outcome = Ok(());
         for services in [false, true] {
+            self.deadline = Some(Instant::now() + limit);
             let result = self.power_off(services);
             if let Err(error) = &result
                 && let Some(Stopped::Signal(_)) = error.downcast_ref()
@@ -347,7 +351,6 @@ impl Machine {
                 return result;
             }
             outcome = outcome.and(result);
-            self.deadline = Some(Instant::now() + SHUTDOWN_LIMIT);
         }
         outcome.map_err(|error| anyhow!("the shutdown was not clean: {error}"))
     }
@@ -375,11 +378,6 @@ impl Machine {
                 result => result?,
             }
         }
-    }
-
-    /// Cuts the power.
-    pub fn kill(mut self) -> Result<()> {
-        self.qemu.as_mut().map_or(Ok(()), |qemu| Ok(qemu.kill()?))
     }
 }
 

@@ -7,7 +7,7 @@ mod uart;
 use core::fmt::Write;
 
 use console_wire::{Mux, Serial};
-use microkit_rt::{Channel, Handler, Labels, cpu};
+use microkit_rt::{Channel, Handler, Invocations, cpu};
 use pds::mapped;
 use uart::Driver;
 use vm_config::pd::{ConsoleSetup, channel};
@@ -35,7 +35,7 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
 }
 
 struct Console {
-    labels: Labels,
+    labels: Invocations,
     uart: Driver,
     mux: Mux<'static>,
 }

@@ -5,7 +5,7 @@
 mod alarm;
 mod seeds;
 
-use microkit_rt::{Channel, Handler, Labels, Reply, cpu};
+use microkit_rt::{Channel, Handler, Invocations, Reply, cpu};
 use pds::mapped;
 use seeds::Seeds;
 use vm_config::pd::{Rtc, TimerSetup, channel, timer_call};
@@ -18,7 +18,7 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
 }
 
 struct Timer {
-    labels: Labels,
+    labels: Invocations,
     setup: TimerSetup,
     seeds: Option<Seeds>,
     /// One bit for each VMM that has an alarm set.

@@ -1,0 +1,97 @@
+use system_plan::microkit::{ImageFile, VmImages};
+use system_plan::{Access, Board, DEFAULT_SYSTEM, Plan, System};
+use vm_config::pd::FACT_BYTES;
+
+const GIB: u64 = 1 << 30;
+
+fn plan(model: &str, text: &str) -> Result<Plan, String> {
+    let system = System::parse("s.toml", text, None).map_err(|error| error.to_string())?;
+    Plan::new(system, Board::real("rpi4", Some(model))?).map_err(|error| error.to_string())
+}
+
+fn two_owners(first: &str, second: &str) -> Result<Plan, String> {
+    let vm = |name, device| format!("[vm.{name}]\nmemory = '64M'\npassthrough = ['{device}']\n");
+    plan("4", &(vm("a", first) + &vm("b", second)))
+}
+
+#[test]
+fn a_page_or_a_dependency_is_never_split() {
+    let refusal = |first, second| two_owners(first, second).unwrap_err();
+    assert!(refusal("uart", "uart5").starts_with("s.toml:6: `uart5` shares a page with `uart`"));
+    assert!(refusal("storage", "usb").contains("`usb` needs `mailbox`, which a has already"));
+    assert!(refusal("net", "mailbox").contains("no device `mailbox`"));
+    assert!(two_owners("i2c", "uart").is_ok());
+}
+
+#[test]
+fn an_interrupt_is_never_split() {
+    let mut board = Board::real("rpi4", None).unwrap();
+    board.devices.get_mut("uart5").unwrap().pages.clear();
+    let text =
+        "[vm.a]\nmemory='64M'\npassthrough=['uart']\n[vm.b]\nmemory='64M'\npassthrough=['uart5']";
+    let error = Plan::new(System::parse("s.toml", text, None).unwrap(), board).unwrap_err();
+    assert!(error.to_string().contains("shares an interrupt"));
+}
+
+#[test]
+fn the_sd_cards_owner_and_its_windows_lie_in_the_first_gib_on_every_model() {
+    for model in ["1gb", "2gb", "4gb", "8gb"] {
+        let plan = plan(model, DEFAULT_SYSTEM).unwrap();
+        let reached = plan.vms[1].pools.iter().chain([&plan.vms[0].ram]);
+        // The GPU has the top 76 MiB.
+        assert!(reached.into_iter().all(|range| range.end() <= GIB - (76 << 20)), "{model}");
+        assert_eq!(plan.vms[0].config.ram, plan.vms[0].ram);
+    }
+}
+
+#[test]
+fn the_owner_of_usb_lies_where_the_mailbox_and_pcie_both_reach() {
+    assert!(two_owners("usb", "net").unwrap().vms[0].ram.end() <= GIB);
+}
+
+#[test]
+fn a_system_that_cannot_fit_is_explained() {
+    let error = plan("8", &DEFAULT_SYSTEM.replace("256MiB", "1GiB")).unwrap_err();
+    assert!(
+        error.contains("io needs 1 GiB below 1 GiB, which is all that its devices can reach"),
+        "{error}"
+    );
+    assert!(plan("3", DEFAULT_SYSTEM).unwrap_err().contains("no model `3`"));
+}
+
+#[test]
+fn devices_are_mapped_uncached_and_none_claims_to_be_coherent() {
+    let plan = plan("4", DEFAULT_SYSTEM).unwrap();
+    let file = ImageFile { name: "image".into(), len: 1 };
+    let images = vec![VmImages { kernel: file.clone(), initrd: file }; 2];
+    let regions = plan.microkit(&images, Default::default(), Access::AsDeclared).regions;
+    let devices: Vec<_> =
+        regions.iter().filter(|region| region.physical >= Some(0xfc00_0000)).collect();
+    assert!(devices.len() >= 7 && devices.iter().all(|region| !region.cached));
+    assert!(!format!("{:?}", plan.vms[0].config.passthrough_nodes).contains("dma-coherent"));
+}
+
+#[test]
+fn the_firmwares_facts_fit_above_its_spin_table_in_the_first_page() {
+    let board = Board::real("rpi4", None).unwrap();
+    assert!(
+        board
+            .facts()
+            .iter()
+            .all(|(address, _)| *address >= 0x800 && address + FACT_BYTES <= 0x1000)
+    );
+    let script = plan("4", DEFAULT_SYSTEM).unwrap().boot_script();
+    assert!(
+        ["/emmc2bus dma-ranges", "/ serial-number", "/chosen rng-seed"]
+            .iter()
+            .all(|fact| script.contains(fact))
+    );
+}
+
+#[test]
+fn every_board_loads_with_no_more_interrupts_than_a_vm_can_take() {
+    for board in Board::names().flat_map(|name| [Board::real(name, None), Board::emulated(name)]) {
+        let interrupts = board.unwrap().devices.into_values().flat_map(|device| device.interrupts);
+        assert!(interrupts.count() <= vm_config::MAX_PASSTHROUGH_INTERRUPTS);
+    }
+}
