@@ -3,9 +3,11 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use serde_json::{Value, json};
 use system_plan::Plan;
 use tempfile::TempDir;
 use trestle::build::Builder;
@@ -30,13 +32,15 @@ pub const PATIENCE: Duration = Duration::from_secs(600);
 pub enum Mode {
     /// With BusyBox alone.
     Bare,
+    /// The same, but timed from when the processor starts, with the host's memory already in place.
+    Warm,
     Timed,
     /// Under `-icount`, where a nanosecond is an instruction. One boot is enough.
     Counted,
 }
 
 impl Mode {
-    pub const ALL: [Self; 3] = [Self::Bare, Self::Timed, Self::Counted];
+    pub const ALL: [Self; 4] = [Self::Bare, Self::Warm, Self::Timed, Self::Counted];
 }
 
 pub struct Bench {
@@ -90,7 +94,8 @@ impl Bench {
         let folder = tempfile::Builder::new().prefix("trestle-bench-").tempdir_in("/dev/shm")?;
         let raw = folder.path().join("raw.img");
         fs::write(&raw, vec![1; DISK_MIB << 20])?;
-        let packages: &[&str] = if mode == Mode::Bare { &[] } else { &PACKAGES };
+        let packages: &[&str] =
+            if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
         let plan = subject.plan(&self.builder, packages, folder.path())?;
         let state = State::lock(folder.path())?;
         let mut peripherals = match &plan {
@@ -100,9 +105,11 @@ impl Bench {
         peripherals.network = namespace::NETDEV.into();
         let monitor = format!("unix:{},server=on,wait=off", folder.path().join("qmp").display());
         peripherals.extra_arguments = vec!["-qmp".into(), monitor];
-        if mode == Mode::Counted {
-            peripherals.extra_arguments.extend(["-icount", "shift=0"].map(String::from));
-        }
+        peripherals.extra_arguments.extend(match mode {
+            Mode::Counted => vec!["-icount".into(), "shift=0".into()],
+            Mode::Warm => vec!["-mem-prealloc".into(), "-S".into()],
+            Mode::Bare | Mode::Timed => Vec::new(),
+        });
         let mut launch = match (&plan, subject) {
             (Some(plan), _) => self.launch(plan, &peripherals)?,
             (None, Subject::Native) => subject::native(&self.builder, packages, &peripherals)?,
@@ -110,8 +117,15 @@ impl Bench {
         };
         self.namespace.enter(&mut launch.qemu)?;
 
-        let (console, begun) = (folder.path().join("console"), Instant::now());
+        let (console, mut begun) = (folder.path().join("console"), Instant::now());
         let mut machine = launch.start(Screen::new(File::create(&console)?))?;
+        if mode == Mode::Warm {
+            while !folder.path().join("qmp").exists() && begun.elapsed() < PATIENCE {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            ask_qemu(folder.path(), "cont")?;
+            begun = Instant::now();
+        }
         machine.deadline = Some(begun + PATIENCE);
         machine
             .wait_until_up(VM)
@@ -129,6 +143,23 @@ impl Bench {
     }
 }
 
+/// Runs a command of QEMU's machine protocol, and returns its result.
+fn ask_qemu(folder: &Path, command: &str) -> Result<Value> {
+    let mut monitor = UnixStream::connect(folder.join("qmp"))?;
+    write!(
+        monitor,
+        "{}{}",
+        json!({ "execute": "qmp_capabilities" }),
+        json!({ "execute": command })
+    )?;
+    let lines = BufReader::new(monitor).lines().map_while(Result::ok);
+    let replies = lines.filter_map(|line| serde_json::from_str::<Value>(&line).ok());
+    let reply = replies.filter(|reply| reply.get("return").or(reply.get("error")).is_some()).nth(1);
+    reply
+        .and_then(|reply| reply.get("return").cloned())
+        .with_context(|| format!("QEMU refused {command}"))
+}
+
 impl Rig<'_> {
     pub fn measure(&mut self, row: &Row) -> Result<f64> {
         self.machine.deadline = Some(Instant::now() + PATIENCE);
@@ -141,12 +172,9 @@ impl Rig<'_> {
 
     /// All that the emulated processor has executed.
     pub fn instructions(&mut self) -> Result<f64> {
-        let mut monitor = UnixStream::connect(self.folder.path().join("qmp"))?;
-        monitor.write_all(b"{\"execute\":\"qmp_capabilities\"}{\"execute\":\"query-replay\"}")?;
-        let replies = BufReader::new(monitor).lines().map_while(Result::ok);
-        let mut replies =
-            replies.filter_map(|line| serde_json::from_str::<serde_json::Value>(&line).ok());
-        replies.find_map(|reply| reply["return"]["icount"].as_f64()).context("QEMU gave no count")
+        ask_qemu(self.folder.path(), "query-replay")?["icount"]
+            .as_f64()
+            .context("QEMU gave no count")
     }
 
     /// The exits of every VM together.

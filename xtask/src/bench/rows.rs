@@ -132,6 +132,7 @@ fn untuned() -> Vec<Row> {
         row("tcp-tx-8", "Mbit/s", |rig| rig.iperf3("-P 8")),
         row("tcp-rx-8", "Mbit/s", |rig| rig.iperf3("-P 8 -R")),
         row("mixed-16k-qd8", "IO/s", |rig| Ok(rig.direct("randrw", "16k", 8)?.0)),
+        row("boot-warm", "s", |rig| Ok(rig.boot_time.as_secs_f64())).mode(Mode::Warm),
         row("console", "KiB/s", |rig| rig.console()).mode(Mode::Bare),
         row("rebuild", "s", |rig| rig.rebuild()).on(&[Trestle]),
     ]
