@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Fail if the seL4 tests cannot run
     #[arg(long)]
     require_sel4: bool,
+    /// Add the system tests that take minutes each
+    #[arg(long)]
+    long: bool,
     /// Run only the system tests whose names contain this
     filter: Option<String>,
 }
@@ -62,6 +65,7 @@ impl Arguments {
         for (hypervisor, platform) in &platforms {
             let tally = Arc::new(Tally::default());
             let wanted = system::tests().into_iter().filter(|test| test.tier.runs_on(*hypervisor));
+            let wanted = wanted.filter(|test| !test.is_long || self.long || self.filter.is_some());
             let named = wanted.map(|test| (format!("{hypervisor}::{}", test.name), test));
             let chosen: Vec<_> = named
                 .filter(|(name, _)| name.contains(self.filter.as_deref().unwrap_or("")))

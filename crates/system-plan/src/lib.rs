@@ -19,7 +19,7 @@ pub use board::Board;
 pub use error::Error;
 pub use plan::{Plan, PlannedVm};
 pub use size::Size;
-pub use software::{Access, BUILT_IN_CMDLINE, Hypervisor, Program, Software};
+pub use software::{Access, BUILT_IN_CMDLINE, Crate, Hypervisor, Program, Software};
 pub use system::System;
 
 /// The system that runs when none is named, and that `init` writes.

@@ -60,7 +60,7 @@ impl Plan {
         for (number, device) in vm.devices.iter().enumerate() {
             let detail = match &device.kind {
                 DeviceKind::Block(disk) => format!(" {}", disk.name),
-                DeviceKind::Net(_) => String::new(),
+                _ => String::new(),
             };
             let reach = match vm.shared_memory {
                 SharedMemory::Window => format!("a {} window", Size(device.pool_size())),

@@ -71,6 +71,21 @@ pub struct Software {
     /// By path. Those that start with `#!` are executable.
     pub files: BTreeMap<String, Vec<u8>>,
     pub init: Init,
+    /// Lines to add to the built-in kernel's configuration.
+    pub kernel_config: BTreeSet<String>,
+    pub crates: BTreeSet<Crate>,
+}
+
+/// A program from crates.io, which is built unmodified and installed in `/usr/bin`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Crate {
+    pub name: String,
+    pub version: String,
+    /// In place of its default ones.
+    pub features: Vec<String>,
+    /// Debian's packages of the libraries and headers that it is built against.
+    pub build_packages: Vec<String>,
 }
 
 fn argv<const N: usize>(words: [&str; N]) -> Argv {

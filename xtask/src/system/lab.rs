@@ -6,10 +6,10 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use system_plan::{Board, Plan, System};
 use tempfile::TempDir;
-use trestle::build::Builder;
+use trestle::build::{Builder, sources};
 use trestle::host::process::{Background, command};
 use trestle::host::sdk::Sdk;
 use trestle::run::qemu::option_value;
@@ -59,6 +59,12 @@ impl Lab {
             "[service.io]\nmemory = '256M'\npassthrough = ['net', 'storage']\n\
              [vm.guest]\nmemory = '512M'\nshared_memory = '{sharing}'\n{rest}"
         )
+    }
+
+    /// The text of `images/examples/NAME.toml`.
+    pub fn example(name: &str) -> Result<&'static str> {
+        let file = sources::under(&format!("images/examples/{name}.toml")).next();
+        Ok(str::from_utf8(file.with_context(|| format!("there is no example {name}"))?.1)?)
     }
 
     pub fn plan(&self, text: &str) -> Result<Plan> {

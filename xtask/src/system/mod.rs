@@ -1,9 +1,13 @@
 //! System tests. Each boots a real system on QEMU.
 
 mod command_line;
+mod devices;
+mod guests;
 mod isolation;
 mod lab;
+mod many;
 mod network;
+mod protocol;
 mod processor;
 mod rpi4;
 mod rpi4_tree;
@@ -35,6 +39,8 @@ type Body = Box<dyn Fn(&Lab) -> Result<()> + Send>;
 pub struct Test {
     pub name: String,
     pub tier: Tier,
+    /// It runs only with `--long`, or when it is named.
+    pub is_long: bool,
     body: Body,
 }
 
@@ -44,7 +50,11 @@ impl Test {
         name: impl Into<String>,
         body: impl Fn(&Lab) -> Result<()> + Send + 'static,
     ) -> Self {
-        Self { name: name.into(), tier, body: Box::new(body) }
+        Self { name: name.into(), tier, is_long: false, body: Box::new(body) }
+    }
+
+    fn long(self) -> Self {
+        Self { is_long: true, ..self }
     }
 }
 
@@ -68,6 +78,10 @@ pub fn tests() -> Vec<Test> {
         rpi4_tree::tests,
         storage::tests,
         network::tests,
+        devices::tests,
+        protocol::tests,
+        guests::tests,
+        many::tests,
         processor::tests,
         isolation::tests,
         command_line::tests,

@@ -1,0 +1,5 @@
+use super::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}
