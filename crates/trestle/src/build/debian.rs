@@ -51,6 +51,27 @@ pub fn extract(
     Ok(versions.collect())
 }
 
+fn merge_usr(root: &Path) -> Result<()> {
+    for name in MERGED.iter().filter(|name| root.join(name).symlink_metadata().is_err()) {
+        fs::create_dir_all(root.join("usr").join(name))?;
+        symlink(format!("usr/{name}"), root.join(name))?;
+    }
+    Ok(())
+}
+
+/// A root with the board's C library and `packages`, to compile and link against.
+pub fn sysroot(cache: &Cache, packages: &[String]) -> Result<PathBuf> {
+    let packages: Vec<&str> = packages.iter().map(String::as_str).chain(["libc6-dev"]).collect();
+    let entry = cache.entry(&key("sysroot", [&[SUITE][..], &packages].concat()), |entry| {
+        let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
+        let root = entry.join("root");
+        extract(BOARD_ARCHITECTURE, &packages, &root, &mut step)?;
+        LEFT_OUT.iter().try_for_each(|folder| remove_folder(&root.join(folder)))?;
+        merge_usr(&root)
+    })?;
+    Ok(entry.join("root"))
+}
+
 /// Packages as a squashfs.
 pub struct Layer {
     pub image: PathBuf,
@@ -69,10 +90,7 @@ impl Layer {
                 extract(BOARD_ARCHITECTURE, &packages, &root, &mut step)?.join("\n"),
             )?;
             LEFT_OUT.iter().try_for_each(|folder| remove_folder(&root.join(folder)))?;
-            for name in MERGED.iter().filter(|name| root.join(name).symlink_metadata().is_err()) {
-                fs::create_dir_all(root.join("usr").join(name))?;
-                symlink(format!("usr/{name}"), root.join(name))?;
-            }
+            merge_usr(&root)?;
             let mut mksquashfs = command("mksquashfs");
             mksquashfs.arg(&root).arg(entry.join("layer")).env_remove("SOURCE_DATE_EPOCH");
             mksquashfs.args(["-comp", "lz4", "-Xhc", "-all-root", "-no-xattrs", "-no-progress"]);

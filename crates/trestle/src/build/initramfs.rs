@@ -10,7 +10,7 @@ use service_manifest::{FILES_LAYER, INIT_MANIFEST, PACKAGES_LAYER};
 use system_plan::{Program, Software};
 
 use super::debian::Layer;
-use super::{Builder, Output};
+use super::{Builder, Output, crates};
 
 const FOLDER: u32 = 0o040_755;
 const PLAIN: u32 = 0o100_644;
@@ -18,6 +18,7 @@ const EXECUTABLE: u32 = 0o100_755;
 
 impl Builder {
     pub fn initramfs(&self, software: &Software, output: &mut Output) -> Result<Vec<u8>> {
+        let linux = self.linux_for(software)?;
         let layer = Layer::get(&self.cache, &software.packages)?;
         output.versions.extend(layer.versions);
         let mut archive = Archive::default();
@@ -31,8 +32,22 @@ impl Builder {
             let built = self.programs.folder().join(name);
             add(
                 program.path(),
-                &fs::read(if program == Program::Module { &self.linux.module } else { &built })?,
+                &fs::read(if program == Program::Module { &linux.module } else { &built })?,
             )?;
+        }
+        let mut folders = Vec::new();
+        if !software.kernel_config.is_empty() {
+            folders.push(("/usr/lib/modules", linux.stock_modules));
+        }
+        for wanted in &software.crates {
+            folders.push(("/usr/bin", crates::programs(&self.cache, wanted)?));
+            output.versions.insert(format!("{} {}", wanted.name, wanted.version));
+        }
+        for (destination, folder) in folders {
+            let files = fs::read_dir(&folder)?.map(|file| Ok(file?.file_name()));
+            for name in files.collect::<Result<BTreeSet<_>>>()? {
+                add(&format!("{destination}/{}", name.display()), &fs::read(folder.join(name))?)?;
+            }
         }
         software.files.iter().try_for_each(|(path, contents)| add(path, contents))?;
         Ok(cpio::newc::trailer(archive.bytes)?)

@@ -1,5 +1,6 @@
 //! Building the built-in VMs' kernel, unpatched, and the `sel4-virt` module for it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -19,23 +20,54 @@ const MODULE: &str = "service-vm/module/";
 pub struct Linux {
     pub image: PathBuf,
     pub module: PathBuf,
+    /// Has the modules that the configuration asks for.
+    pub stock_modules: PathBuf,
     /// Has the trees that boards' firmware needs.
     pub device_trees: PathBuf,
     pub version: String,
 }
 
+/// What to build, and where its objects are kept between builds.
+struct Recipe<'a> {
+    /// Every other option is off.
+    config: &'a str,
+    workshop: &'a str,
+    /// Also makes the `sel4-virt` module and the boards' device trees.
+    is_built_in: bool,
+}
+
 impl Linux {
     pub fn get(cache: &Cache) -> Result<Self> {
+        Self::with_lines(cache, &BTreeSet::new())
+    }
+
+    /// The built-in kernel, with these lines added to its configuration.
+    pub fn with_lines(cache: &Cache, lines: &BTreeSet<String>) -> Result<Self> {
+        let fragments: Vec<&[u8]> = sources::under(CONFIGS).map(|(_, text)| text).collect();
+        let mut config = String::from_utf8(fragments.concat())?;
+        config.extend(lines.iter().map(|line| format!("{line}\n")));
         let inputs = sources::hash_inputs(sources::under(CONFIGS).chain(sources::under(MODULE)));
-        let name = key(
-            "linux",
-            inputs.chain([PACKAGE.as_bytes()]).map(Vec::from).chain(device_trees().map(Vec::from)),
-        );
-        let entry = cache.entry(&name, |entry| build(cache, entry))?;
+        let inputs = inputs.chain([PACKAGE.as_bytes()]).map(Vec::from);
+        let name = key("linux", inputs.chain(device_trees().chain(lines.clone()).map(Vec::from)));
+        let recipe = Recipe { config: &config, workshop: "linux-build", is_built_in: true };
+        Self::from_recipe(cache, &name, &recipe)
+    }
+
+    /// A guest's kernel that has only the options in `config`, and no `module` or `device_trees`.
+    /// Kernels with the same `name` share their objects.
+    pub fn with_config(cache: &Cache, name: &str, config: &str) -> Result<Self> {
+        let recipe =
+            Recipe { config, workshop: &format!("linux-build-{name}"), is_built_in: false };
+        Self::from_recipe(cache, &key("linux", [PACKAGE, config]), &recipe)
+    }
+
+    fn from_recipe(cache: &Cache, name: &str, recipe: &Recipe) -> Result<Self> {
+        let entry = cache.entry(name, |entry| build(cache, recipe, entry))?;
         let version = fs::read_to_string(entry.join("version"))?;
         Ok(Self {
             image: entry.join("Image"),
             module: entry.join("sel4-virt.ko"),
+            stock_modules: entry.join("modules"),
             device_trees: entry.join("dts"),
             version,
         })
@@ -60,7 +92,7 @@ fn source(cache: &Cache) -> Result<PathBuf> {
     })
 }
 
-fn build(cache: &Cache, entry: &Path) -> Result<()> {
+fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<()> {
     let is_awkward = |c: char| c.is_whitespace() || c == ':';
     let root = cache.root().display().to_string();
     ensure!(
@@ -68,7 +100,7 @@ fn build(cache: &Cache, entry: &Path) -> Result<()> {
         "Linux cannot be built in {root}; set XDG_CACHE_HOME to a path without spaces or colons"
     );
     let source = source(cache)?;
-    let (workshop, _lock) = cache.workshop("linux-build")?;
+    let (workshop, _lock) = cache.workshop(recipe.workshop)?;
     let mut step = Step::begin("building Linux, which takes a few minutes the first time");
     let objects = workshop.join("objects");
     let make = || {
@@ -81,26 +113,36 @@ fn build(cache: &Cache, entry: &Path) -> Result<()> {
         make
     };
 
-    let fragments: Vec<&[u8]> = sources::under(CONFIGS).map(|(_, contents)| contents).collect();
-    let (wanted, wanted_file) =
-        (String::from_utf8(fragments.concat())?, workshop.join("wanted.config"));
-    fs::write(&wanted_file, &wanted)?;
+    let wanted_file = workshop.join("wanted.config");
+    fs::write(&wanted_file, recipe.config)?;
     make().arg("allnoconfig").env("KCONFIG_ALLCONFIG", &wanted_file).run_in(&mut step)?;
     let config = fs::read_to_string(objects.join(".config"))?;
-    for option in wanted.lines().filter(|line| line.starts_with("CONFIG_")) {
-        ensure!(config.lines().any(|line| line == option), "Linux did not accept {option}");
+    let is_set = |option: &str| config.lines().any(|line| line == option);
+    for option in recipe.config.lines().filter(|line| line.starts_with("CONFIG_")) {
+        ensure!(is_set(option), "Linux did not accept {option}");
     }
-    make().args(["Image", "modules"]).args(device_trees()).run_in(&mut step)?;
-    sources::write(sources::under(MODULE), &workshop)?;
-    let module = workshop.join(MODULE);
-    make().arg(format!("M={}", module.display())).arg("modules").run_in(&mut step)?;
+    let has_modules = is_set("CONFIG_MODULES=y");
+    let trees: Vec<String> = device_trees().filter(|_| recipe.is_built_in).collect();
+    make().arg("Image").args(has_modules.then_some("modules")).args(&trees).run_in(&mut step)?;
 
     fs::copy(objects.join("arch/arm64/boot/Image"), entry.join("Image"))?;
-    fs::copy(module.join("sel4-virt.ko"), entry.join("sel4-virt.ko"))?;
-    for tree in device_trees() {
+    fs::create_dir(entry.join("modules"))?;
+    if has_modules {
+        for object in fs::read_to_string(objects.join("modules.order"))?.lines() {
+            let module = objects.join(object).with_extension("ko");
+            fs::copy(&module, entry.join("modules").join(module.file_name().unwrap_or_default()))?;
+        }
+    }
+    for tree in trees {
         let copy = entry.join("dts").join(&tree);
         fs::create_dir_all(copy.parent().unwrap_or(entry))?;
         fs::copy(objects.join("arch/arm64/boot/dts").join(tree), copy)?;
+    }
+    if recipe.is_built_in {
+        sources::write(sources::under(MODULE), &workshop)?;
+        let module = workshop.join(MODULE);
+        make().arg(format!("M={}", module.display())).arg("modules").run_in(&mut step)?;
+        fs::copy(module.join("sel4-virt.ko"), entry.join("sel4-virt.ko"))?;
     }
     fs::copy(source.join("version"), entry.join("version"))?;
     Ok(())

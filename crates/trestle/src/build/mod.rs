@@ -2,6 +2,7 @@
 
 pub mod boot_files;
 pub mod card;
+pub mod crates;
 pub mod debian;
 pub mod initramfs;
 pub mod linux;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use linux::Linux;
 use programs::Programs;
+use system_plan::Software;
 use tempfile::TempDir;
 
 use crate::host::cache::Cache;
@@ -48,6 +50,11 @@ impl Builder {
     pub fn new(cache: Cache) -> Result<Self> {
         tools::install(&cache, &[tools::BUILD_TOOLS])?;
         Ok(Self { programs: Programs::get(&cache)?, linux: Linux::get(&cache)?, cache })
+    }
+
+    /// The kernel that `software` runs on.
+    pub fn linux_for(&self, software: &Software) -> Result<Linux> {
+        Linux::with_lines(&self.cache, &software.kernel_config)
     }
 
     pub fn output(&self) -> Result<Output> {

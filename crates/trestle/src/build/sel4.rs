@@ -26,10 +26,10 @@ impl Builder {
     ) -> Result<[Vec<u8>; 2]> {
         let images = match (&plan.system.vms[vm].own, plan.software(vm, access)) {
             (Some(own), _) => [own.kernel.clone(), own.initrd.clone()],
-            (None, software) => [
-                fs::read(&self.linux.image)?,
-                self.initramfs(&software.unwrap_or_default(), output)?,
-            ],
+            (None, software) => {
+                let software = software.unwrap_or_default();
+                [fs::read(self.linux_for(&software)?.image)?, self.initramfs(&software, output)?]
+            }
         };
         plan.check_images(vm, &images[0], images[1].len() as u64)?;
         Ok(images)

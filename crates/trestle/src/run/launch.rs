@@ -135,7 +135,8 @@ impl Launch {
         let initrd = builder.initramfs(software, &mut output)?;
         std::fs::write(output.path("initrd"), initrd)?;
         let (mut qemu, mut wiring) = (qemu::virt(peripherals, 1), Wiring::default());
-        qemu.arg("-kernel").arg(&builder.linux.image).arg("-initrd").arg(output.path("initrd"));
+        qemu.arg("-kernel").arg(builder.linux_for(software)?.image);
+        qemu.arg("-initrd").arg(output.path("initrd"));
         qemu.args(["-append", cmdline]);
         let ports = kvm::port_number(members.len(), 0);
         qemu.args([

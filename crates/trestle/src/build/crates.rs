@@ -1,0 +1,68 @@
+//! Cross-building other people's programs from crates.io, against Debian's libraries.
+
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use system_plan::Crate;
+
+use super::debian;
+use crate::host::cache::{Cache, key, remove_folder};
+use crate::host::process::{CommandOutcome, command};
+use crate::host::tools::{self, Tool};
+use crate::status::Step;
+
+const TARGET: &str = "aarch64-unknown-linux-gnu";
+/// What crates use to find C libraries and to read their headers.
+const BINDING_TOOLS: &[Tool] = &[("pkg-config", "pkgconf"), ("clang", "clang")];
+/// Most dependencies only parse arguments and format logs, and optimising them would take most of
+/// the build's time. Those that move data are optimised.
+const PROFILE: [&str; 7] = [
+    "opt-level=2",
+    "strip=true",
+    "package.'*'.opt-level=0",
+    "package.vhost-user-backend.opt-level=2",
+    "package.virtio-queue.opt-level=2",
+    "package.virtio-vsock.opt-level=2",
+    "package.vm-memory.opt-level=2",
+];
+
+/// Returns the folder that has the crate's programs.
+pub fn programs(cache: &Cache, wanted: &Crate) -> Result<PathBuf> {
+    let Crate { name, version, features, build_packages } = wanted;
+    let features = features.join(",");
+    let inputs = [name, version, &features, &build_packages.join(","), &PROFILE.join(",")];
+    let entry = cache.entry(&key("crate", inputs), |entry| {
+        if !build_packages.is_empty() {
+            tools::install(cache, &[BINDING_TOOLS])?;
+        }
+        let libraries = debian::sysroot(cache, build_packages)?;
+        let (workshop, _lock) = cache.workshop("crates-build")?;
+        tools::install_rust_targets(&workshop, &[TARGET])?;
+        // Under one name for every crate, or Cargo would see new flags and compile everything again.
+        let sysroot = workshop.join("sysroot");
+        remove_folder(&sysroot)?;
+        symlink(libraries, &sysroot)?;
+        let root = sysroot.display();
+        let libraries = format!("{root}/usr/lib/aarch64-linux-gnu");
+        let flags = [
+            "-Clinker=aarch64-linux-gnu-gcc".into(),
+            format!("-Clink-arg=--sysroot={root}"),
+            format!("-Clink-arg=-B{libraries}"),
+        ];
+
+        let mut step = Step::begin(format_args!("building {name} {version} for the board"));
+        let mut cargo = command("cargo");
+        cargo.current_dir(&workshop).args(["install", "--locked", "--no-track"]);
+        cargo.args(["--target-dir=target", "--target", TARGET, "--root"]).arg(entry);
+        cargo.args(PROFILE.map(|setting| format!("--config=profile.release.{setting}")));
+        cargo.args(["--no-default-features", &format!("--features={features}")]);
+        cargo.args([&format!("--version=={version}"), "--", name]);
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+        cargo.env("PKG_CONFIG_SYSROOT_DIR", &sysroot).env_remove("PKG_CONFIG_PATH");
+        cargo.env("PKG_CONFIG_LIBDIR", format!("{libraries}/pkgconfig:{root}/usr/share/pkgconfig"));
+        cargo.env("BINDGEN_EXTRA_CLANG_ARGS", format!("--sysroot={root}"));
+        cargo.run_in(&mut step).with_context(|| format!("cannot build {name} {version}"))
+    })?;
+    Ok(entry.join("bin"))
+}
