@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Argv;
+use crate::Custom;
 
 pub const BRIDGE_MANIFEST: &str = "/etc/trestle/bridge.json";
 
@@ -18,6 +18,10 @@ pub struct Device {
     pub queue_sizes: Vec<u16>,
     /// The guest's VMM follows every call with a kick.
     pub is_polled: bool,
+    /// The user and group that its backend runs as, if not the bridge's own.
+    pub user: Option<u32>,
+    /// Its first backend starts once this exists, or after a few seconds without it.
+    pub awaited: Option<PathBuf>,
     pub kind: Kind,
 }
 
@@ -29,13 +33,18 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Block {
-    pub image: PathBuf,
+pub struct Image {
+    pub path: PathBuf,
     /// Never guessed from the contents, which the guest controls.
     pub format: ImageFormat,
     /// A missing image is created at this size, and a smaller one grown to it.
     pub size: Option<u64>,
     pub read_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Block {
+    pub image: Image,
     /// Caps each request, so that a full queue fits in the guest's bounce pool.
     pub request_limit: Option<RequestLimit>,
     pub backend: BlockBackend,
@@ -84,15 +93,6 @@ pub enum Mac {
 pub enum NetBackend {
     TrestleNet,
     VhostNet,
-}
-
-/// Any other vhost-user daemon.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Custom {
-    /// `{socket}` in an argument stands for the path at which the daemon must listen.
-    pub command: Argv,
-    /// What the daemon adds to that path, as some number their sockets.
-    pub socket_suffix: String,
-    /// How much config space to fetch from the daemon.
-    pub config_len: u32,
+    /// It has no tap: it turns the guest's packets into the service VM's own sockets.
+    Passt,
 }

@@ -2,10 +2,12 @@
 #![forbid(unsafe_code)]
 
 mod bridge;
+mod daemon;
 mod init;
 mod kvm;
 
 pub use bridge::*;
+pub use daemon::*;
 pub use init::*;
 pub use kvm::*;
 

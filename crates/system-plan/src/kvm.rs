@@ -49,16 +49,17 @@ impl Plan {
         host.programs.insert(Program::KvmVmm);
         // Guests' memory is shared memory, and each fault on it is slow.
         host.set("/sys/kernel/mm/transparent_hugepage/shmem_enabled", "always");
+        let devices = self.served_devices(0);
         for (index, [kernel, initrd]) in (1..).zip(guests) {
             let path = |kind: &str| format!("{FOLDER}/{}.{kind}", self.name(index));
-            let served = self.served_devices(0).into_iter().zip(&self.vms[0].served);
+            let served = devices.iter().zip(&self.vms[0].served);
             let mut guest = KvmGuest {
                 vm: self.vm_config(index, Access::Open),
                 kernel: path("kernel"),
                 initrd: path("initrd"),
                 devices: served
                     .filter(|(_, link)| link.0 == index)
-                    .map(|(device, _)| device)
+                    .map(|(device, _)| device.clone())
                     .collect(),
                 ports: [0, 1, 2].map(|stream| serial_port(port_number(index, stream))),
             };

@@ -2,6 +2,7 @@
 //! XML, each protection domain's setup, and the manifests inside the built-in VMs.
 #![forbid(unsafe_code)]
 
+mod backends;
 pub mod board;
 mod boot_files;
 mod error;

@@ -5,7 +5,7 @@ use vm_config::{BootLayout, DeviceMap, MAX_SERVED, Range, Served, Virtio, VmConf
 use crate::board::{self, Board, Interrupt};
 use crate::microkit::ImageFile;
 use crate::placement::{FreeMemory, LARGE_PAGE};
-use crate::system::{Device, DeviceKind, SharedMemory, System, Vm};
+use crate::system::{Device, SharedMemory, System, Vm};
 use crate::{Error, Size};
 
 /// Where RAM starts for a guest that has no real device, as on QEMU's `virt` machine.
@@ -201,10 +201,8 @@ impl Plan {
                     Err(self.system.source.at(&device.type_name, message))
                 };
                 let has_disk = self.hardware(service).any(|device| device.disk.is_some());
-                if matches!(device.kind, DeviceKind::Block(_)) && !has_disk {
-                    return refuse(
-                        "has no disk to keep this image on; pass \"storage\" through to it",
-                    );
+                if device.storage().is_some() && !has_disk {
+                    return refuse("has no disk to keep this on; pass \"storage\" through to it");
                 }
                 if self.vms[service].served.len() == MAX_SERVED {
                     return refuse(&format!("cannot serve more than {MAX_SERVED} devices"));

@@ -1,16 +1,15 @@
 //! What goes inside each built-in VM.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
-use service_manifest::{self as manifest, Argv, BlockBackend, Init, Kind, Mac, NetBackend};
+use service_manifest::{Argv, Init};
 use vm_config::VmConfig;
 
 use crate::Plan;
-use crate::system::{Address, DeviceKind, Disk, SharedMemory};
+use crate::system::{Address, DeviceKind};
 
-const DATA: &str = "/data";
-const BRIDGE: &str = "br0";
+pub(crate) const DATA: &str = "/data";
+pub(crate) const BRIDGE: &str = "br0";
 const DHCP_SCRIPT: &str = "/etc/trestle/dhcp-event";
 const DHCP_SERVER_CONFIG: &str = "/etc/trestle/udhcpd.conf";
 /// A panic ends in a warm reset, which tells it from a reboot.
@@ -88,7 +87,7 @@ pub struct Crate {
     pub build_packages: Vec<String>,
 }
 
-fn argv<const N: usize>(words: [&str; N]) -> Argv {
+pub(crate) fn argv<const N: usize>(words: [&str; N]) -> Argv {
     words.map(String::from).into()
 }
 
@@ -164,11 +163,6 @@ impl Software {
     }
 }
 
-impl Disk {
-    /// The folder of all images, from the root of the data partition.
-    pub const FOLDER: &str = "disks";
-}
-
 impl Plan {
     fn is_open(&self, vm: usize, access: Access) -> bool {
         let vm = &self.system.vms[vm];
@@ -209,6 +203,11 @@ impl Plan {
                 virtual_nics.chain(real_nics.map(|_| Address::Dhcp)).enumerate()
             {
                 software.configure(&format!("eth{number}"), address);
+            }
+            for device in &vm.devices {
+                if let DeviceKind::Daemon(daemon) = &device.kind {
+                    software.add_driver(daemon);
+                }
             }
         }
         Some(software)
@@ -252,85 +251,10 @@ impl Plan {
             address => software.configure(BRIDGE, address),
         }
 
-        for device in self.served_devices(index) {
-            match &device.kind {
-                Kind::Block(block) if block.backend == BlockBackend::TrestleBlock => {
-                    software.programs.insert(Program::Block);
-                }
-                Kind::Block(_) => _ = software.packages.insert("qemu-utils".into()),
-                Kind::Net(net) if net.backend == NetBackend::TrestleNet => {
-                    software.programs.insert(Program::Net);
-                }
-                Kind::Net(_) | Kind::Custom(_) => {}
-            }
-        }
+        self.add_backends(index, software);
     }
 
-    fn add_bridge(&self, index: usize, software: &mut Software) {
-        let devices = self.served_devices(index);
-        // First, as the real devices' interrupts come through it.
-        software.programs.insert(Program::Module);
-        software.init.setup.insert(0, argv(["insmod", Program::Module.path()]));
-        if !devices.is_empty() {
-            software.programs.insert(Program::Bridge);
-            let json = serde_json::to_vec(&devices).expect("manifests are plain data");
-            software.write(manifest::BRIDGE_MANIFEST, json);
-            software.init.daemons.insert(0, argv([Program::Bridge.path()]));
-        }
-    }
-
-    fn uplink(&self, service: usize) -> Option<&str> {
+    pub(crate) fn uplink(&self, service: usize) -> Option<&str> {
         self.hardware(service).find_map(|device| device.interface.as_deref())
-    }
-
-    fn identity(&self, service: usize) -> Option<String> {
-        let nic_address = || Some(format!("/sys/class/net/{}/address", self.uplink(service)?));
-        self.board.identity.clone().or_else(nic_address)
-    }
-
-    /// The bridge's manifest.
-    pub fn served_devices(&self, service: usize) -> Vec<manifest::Device> {
-        let links = self.vms[service].served.iter().zip(&self.vms[service].config.served);
-        let devices = links.enumerate().map(|(index, (&(guest, number), link))| {
-            let vm = &self.system.vms[guest];
-            let device = &vm.devices[number];
-            let kind = match &device.kind {
-                DeviceKind::Block(disk) => Kind::Block(manifest::Block {
-                    image: Path::new(DATA).join(Disk::FOLDER).join(disk.name.get_ref()),
-                    format: disk.format,
-                    size: disk.size,
-                    read_only: disk.read_only,
-                    request_limit: (vm.shared_memory == SharedMemory::Window)
-                        .then_some(Disk::WINDOW_LIMIT),
-                    backend: disk.backend,
-                }),
-                DeviceKind::Net(nic) => Kind::Net(manifest::Net {
-                    tap: format!("tap{index}"),
-                    bridge: BRIDGE.into(),
-                    mac: nic.mac.as_ref().map_or_else(
-                        || Mac::Derived { board_identity: self.identity(service).map(Into::into) },
-                        |mac| Mac::Fixed(*mac.get_ref()),
-                    ),
-                    backend: nic.backend,
-                }),
-            };
-            manifest::Device {
-                label: link.label.clone(),
-                window_base: self.window(guest, number).1,
-                window_size: link.window.size,
-                queue_sizes: device.queue_sizes(),
-                is_polled: self.vms[guest].config.virtio[number].is_polled,
-                kind,
-            }
-        });
-        devices.collect()
-    }
-
-    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
-        let devices = self.system.vms.iter().flat_map(|vm| &vm.devices);
-        devices.filter_map(|device| match &device.kind {
-            DeviceKind::Block(disk) => Some(disk),
-            _ => None,
-        })
     }
 }

@@ -3,7 +3,7 @@
 
 use std::convert::Infallible;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sel4_virt_sys::{Health, MAX_QUEUES, Offer, Ring, Session, Window, feature};
@@ -18,12 +18,18 @@ use crate::retry::Retry;
 use crate::signals::Signal;
 use crate::{Port, Settings};
 
+const AWAIT_LIMIT: Duration = Duration::from_secs(8);
+
 /// Serves one device on the calling thread, and returns only if the port stops working. Any other
 /// problem is logged to standard error, and reaches the front as [`Health::FAILED`].
 ///
 /// The device's backend is sent SIGTERM when the calling thread ends.
 pub fn serve(device: &Device, port: impl Port, settings: &Settings) -> Result<Infallible> {
     let mut front = Peer::new(&device.label, &port)?;
+    let began = Instant::now();
+    while device.awaited.as_ref().is_some_and(|it| !it.exists()) && began.elapsed() < AWAIT_LIMIT {
+        thread::sleep(Duration::from_millis(20));
+    }
     let error = match prepare(device, &port) {
         Ok((memory, queues)) => {
             let site = Site { device, settings, memory: &memory };

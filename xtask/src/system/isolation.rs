@@ -7,7 +7,7 @@ use trestle::run::Platform;
 
 use super::{Lab, SHARING, Test, case};
 
-const KILLED_BY_SIGBUS: u8 = 128 + 7;
+pub const KILLED_BY_SIGBUS: u8 = 128 + 7;
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![

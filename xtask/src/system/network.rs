@@ -4,6 +4,7 @@ use std::thread;
 
 use anyhow::Result;
 use sha2::{Digest, Sha256};
+use trestle::run::Machine;
 
 use super::{Lab, SHARING, Test, case};
 
@@ -35,6 +36,12 @@ fn tcp_moves_data_both_ways(
 ) -> Result<()> {
     let mut machine = lab.boot(&system(sharing, backend))?;
     assert!(machine.run("guest", "ip -4 address show eth0")?.contains("inet 10.0.2."));
+    echo_through_this_machine(&mut machine, "guest", mebibytes)?;
+    machine.shut_down()
+}
+
+/// Sends random data to a server on the loopback address and back, and compares the hashes.
+pub fn echo_through_this_machine(machine: &mut Machine, vm: &str, mebibytes: usize) -> Result<()> {
     let len = mebibytes << 20;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let connect = format!("nc {LOOPBACK} {}", listener.local_addr()?.port());
@@ -47,13 +54,14 @@ fn tcp_moves_data_both_ways(
     });
     let source = format!("dd if=/dev/urandom bs=1M count={mebibytes} iflag=fullblock");
     let sent = machine.run(
-        "guest",
-        &format!("mkfifo copy; sha256sum <copy & {source} | tee copy | {connect}; wait"),
+        vm,
+        &format!(
+            "rm -f copy; mkfifo copy; sha256sum <copy & {source} | tee copy | {connect}; wait"
+        ),
     )?;
-    let received =
-        machine.run("guest", &format!("{connect} -e sh -c 'sha256sum >sum'; cat sum"))?;
+    let received = machine.run(vm, &format!("{connect} -e sh -c 'sha256sum >sum'; cat sum"))?;
     assert_eq!([&sent, &received], [&echo.join().unwrap()?; 2]);
-    machine.shut_down()
+    Ok(())
 }
 
 fn offloads_and_event_idx_reach_the_guest(lab: &Lab) -> Result<()> {

@@ -1,18 +1,16 @@
 //! A guest's virtio devices, and what each type needs.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::ops::Deref;
+use std::path::Path;
 
-use service_manifest::{BlockBackend, ImageFormat, NetBackend, RequestLimit};
+use service_manifest::{BlockBackend, ImageFormat, NetBackend};
 use toml::Spanned;
 
-use super::{Address, System, file};
+use super::stock::{self, Daemon, Recipe};
+use super::storage::read_disk;
+use super::{Address, Disk, SharedMemory, System, file};
+use crate::Error;
 use crate::error::{Source, choices};
-use crate::{Error, Size};
-
-const SECTOR: u64 = 512;
-const QCOW2_MAGIC: &[u8] = b"QFI\xfb";
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -27,22 +25,23 @@ pub struct Device {
 
 #[derive(Clone, Debug)]
 pub enum DeviceKind {
-    Block(Disk),
+    Block(Block),
     Net(Nic),
+    Daemon(Box<Daemon>),
 }
 
 #[derive(Clone, Debug)]
-pub struct Disk {
-    /// The file's name on the service VM's disk.
-    pub name: Spanned<String>,
-    pub format: ImageFormat,
-    pub size: Option<u64>,
-    /// The file to import, if there is one.
-    pub source: Option<PathBuf>,
-    /// The larger of `size` and what the import holds.
-    pub capacity: u64,
-    pub read_only: bool,
+pub struct Block {
+    pub disk: Disk,
     pub backend: BlockBackend,
+}
+
+impl Deref for Block {
+    type Target = Disk;
+
+    fn deref(&self) -> &Disk {
+        &self.disk
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -52,21 +51,21 @@ pub struct Nic {
     pub backend: NetBackend,
 }
 
-impl Disk {
-    /// Keeps a full queue inside the pool: 128 requests of 128 KiB, and their headers.
-    pub const WINDOW_LIMIT: RequestLimit = RequestLimit { segments: 32, segment_bytes: 4096 };
-}
-
 impl Device {
     pub fn virtio_id(&self) -> u32 {
-        match self.kind {
+        match &self.kind {
+            DeviceKind::Daemon(daemon) => daemon.recipe.virtio_id,
             DeviceKind::Net(_) => 1,
             DeviceKind::Block(_) => 2,
         }
     }
 
-    pub fn queue_sizes(&self) -> Vec<u16> {
-        match self.kind {
+    pub fn queue_sizes(&self, sharing: SharedMemory) -> Vec<u16> {
+        match &self.kind {
+            DeviceKind::Daemon(daemon) => match (&daemon.recipe.window_queues, sharing) {
+                (Some(smaller), SharedMemory::Window) => smaller.clone(),
+                _ => daemon.recipe.queues.clone(),
+            },
             DeviceKind::Block(_) => vec![128],
             DeviceKind::Net(_) => vec![1024, 128],
         }
@@ -74,8 +73,18 @@ impl Device {
 
     /// Enough for every queue to be full of the largest requests.
     pub fn pool_size(&self) -> u64 {
-        match self.kind {
+        match &self.kind {
             DeviceKind::Block(_) | DeviceKind::Net(_) => 20 << 20,
+            DeviceKind::Daemon(daemon) => daemon.recipe.window_size(),
+        }
+    }
+
+    /// What it keeps on its service VM's disk.
+    pub fn storage(&self) -> Option<&Disk> {
+        match &self.kind {
+            DeviceKind::Block(block) => Some(block),
+            DeviceKind::Net(_) => None,
+            DeviceKind::Daemon(daemon) => daemon.storage.as_ref(),
         }
     }
 
@@ -96,20 +105,31 @@ impl Device {
         let kind = match type_name.get_ref().as_str() {
             "block" => {
                 takes(&["backend", "image", "size", "read_only"])?;
-                DeviceKind::Block(read_disk(source, &table, folder)?)
+                DeviceKind::Block(read_block(source, &table, folder)?)
             }
             "net" => {
                 takes(&["backend", "mac", "address"])?;
                 DeviceKind::Net(read_nic(source, &table)?)
             }
             other => {
-                let hint = choices(other, ["block", "net"]);
-                return Err(source.at(&type_name, format!("no device type `{other}`; {hint}")));
+                let Some(recipe) = Recipe::find(source, &table)? else {
+                    let hint =
+                        choices(other, ["block", "net"].into_iter().chain(stock::type_names()));
+                    return Err(source.at(&type_name, format!("no device type `{other}`; {hint}")));
+                };
+                takes(&recipe.keys(&table))?;
+                // Below 3 are the hypervisor's and the host's.
+                let cid = (3..)
+                    .zip(system.vms.iter().filter(|vm| !vm.is_service))
+                    .last()
+                    .map_or(3, |(cid, _)| cid + 1);
+                DeviceKind::Daemon(Daemon::read(source, &table, recipe, cid, folder)?.into())
             }
         };
         let can_poll = match &kind {
             DeviceKind::Block(disk) => disk.backend == BlockBackend::TrestleBlock,
             DeviceKind::Net(nic) => nic.backend == NetBackend::TrestleNet,
+            DeviceKind::Daemon(_) => false,
         };
         let may_poll = match &table.polling {
             Some(polling) if *polling.get_ref() && !can_poll => {
@@ -160,73 +180,27 @@ fn read_nic(source: &Source, table: &file::Device) -> Result<Nic, Error> {
             _ => Err(source.at(text, "write a unicast MAC address, such as \"52:54:00:12:34:56\"")),
         }
     });
-    let backends = [("vhost-net", NetBackend::VhostNet), ("trestle-net", NetBackend::TrestleNet)];
+    let backends = [
+        ("vhost-net", NetBackend::VhostNet),
+        ("trestle-net", NetBackend::TrestleNet),
+        ("passt", NetBackend::Passt),
+    ];
     let address = table.address.clone().map_or(Address::Dhcp, Spanned::into_inner);
     Ok(Nic { mac: mac.transpose()?, address, backend: backend(source, table, &backends)? })
 }
 
-fn read_disk(source: &Source, table: &file::Device, folder: Option<&Path>) -> Result<Disk, Error> {
-    let Some(image) = &table.image else {
-        return Err(source.at(&table.r#type, "a block device needs `image`, a file name"));
-    };
-    let path = Path::new(image.get_ref());
-    let name = path.file_name().and_then(|name| name.to_str());
-    let Some(name) = name.filter(|name| name.len() <= 200 && !name.contains(char::is_control))
-    else {
-        return Err(source.at(image, "`image` must end in a file name of at most 200 bytes"));
-    };
-    let is_qcow2 = name.to_lowercase().ends_with(".qcow2");
-    let size = table.size.as_ref().map(|size| size.get_ref().0.next_multiple_of(SECTOR));
-    let import =
-        folder.map(|folder| folder.join(path)).filter(|path| path.symlink_metadata().is_ok());
-    let imported_size = match &import {
-        Some(path) => inspect_image(path, is_qcow2)
-            .map_err(|problem| source.at(image, format!("{}: {problem}", path.display())))?,
-        None if size.is_some() => 0,
-        None => {
-            return Err(source.at(image, format!("no file {image}, and no `size` to create it")));
-        }
-    };
+fn read_block(
+    source: &Source,
+    table: &file::Device,
+    folder: Option<&Path>,
+) -> Result<Block, Error> {
+    let disk = read_disk(source, table, folder)?;
     let backends = [
         ("trestle-block", BlockBackend::TrestleBlock),
         ("qemu-storage-daemon", BlockBackend::QemuStorageDaemon),
     ];
-    Ok(Disk {
-        name: Spanned::new(image.span(), name.into()),
-        format: if is_qcow2 { ImageFormat::Qcow2 } else { ImageFormat::Raw },
-        size,
-        source: import,
-        capacity: imported_size.max(size.unwrap_or(0)),
-        read_only: table.read_only.as_ref().is_some_and(|flag| *flag.get_ref()),
-        backend: backend(source, table, &backends[usize::from(is_qcow2)..])?,
-    })
-}
-
-/// Returns the size of the disk that the image holds, if it is what its name says.
-fn inspect_image(path: &Path, is_qcow2: bool) -> Result<u64, String> {
-    let metadata = path.metadata().map_err(|error| error.to_string())?;
-    if !metadata.is_file() {
-        return Err("it is not a regular file".into());
-    }
-    let mut header = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(32).read_to_end(&mut header))
-        .map_err(|error| error.to_string())?;
-    let field = |index: usize| header.as_chunks().0.get(index).copied().map(u64::from_be_bytes);
-    match (is_qcow2, header.starts_with(QCOW2_MAGIC)) {
-        (true, false) => Err("it is not a qcow2 image".into()),
-        (false, true) => Err("it is a qcow2 image, so its name must end in .qcow2".into()),
-        (true, true) if field(1) != Some(0) => {
-            Err("it has a backing file; flatten it with `qemu-img convert`".into())
-        }
-        (true, true) => {
-            field(3).map(|size| size.max(metadata.len())).ok_or("it is cut short".into())
-        }
-        (false, false) if metadata.len() == 0 || !metadata.len().is_multiple_of(SECTOR) => {
-            Err(format!("its size, {}, is not a whole number of sectors", Size(metadata.len())))
-        }
-        (false, false) => Ok(metadata.len()),
-    }
+    let able = &backends[usize::from(disk.format == Some(ImageFormat::Qcow2))..];
+    Ok(Block { disk, backend: backend(source, table, able)? })
 }
 
 /// Two writers would damage an image, and two NICs with one address would lose packets.
@@ -234,22 +208,24 @@ pub(super) fn check_unique(system: &System) -> Result<(), Error> {
     let devices: Vec<&Device> = system.vms.iter().flat_map(|vm| &vm.devices).collect();
     for (index, device) in devices.iter().enumerate() {
         for earlier in &devices[..index] {
-            match (&earlier.kind, &device.kind) {
-                (DeviceKind::Block(a), DeviceKind::Block(b))
-                    if a.name == b.name
-                        && !(a.read_only && b.read_only && a.source == b.source) =>
-                {
-                    let message =
-                        format!("another disk is named {}; only read-only ones may share", b.name);
-                    return Err(system.source.at(&b.name, message));
-                }
-                (
-                    DeviceKind::Net(Nic { mac: Some(a), .. }),
-                    DeviceKind::Net(Nic { mac: Some(b), .. }),
-                ) if a == b => {
-                    return Err(system.source.at(b, "another NIC has this address"));
-                }
-                _ => {}
+            if let Some((a, b)) = earlier.storage().zip(device.storage())
+                && a.name == b.name
+                && !((a.format, &a.source) == (b.format, &b.source)
+                    && (a.format.is_none() || a.read_only && b.read_only))
+            {
+                let message = format!(
+                    "another disk is named {}; only read-only ones, and folders, may share",
+                    b.name
+                );
+                return Err(system.source.at(&b.name, message));
+            }
+            if let (
+                DeviceKind::Net(Nic { mac: Some(a), .. }),
+                DeviceKind::Net(Nic { mac: Some(b), .. }),
+            ) = (&earlier.kind, &device.kind)
+                && a == b
+            {
+                return Err(system.source.at(b, "another NIC has this address"));
             }
         }
     }

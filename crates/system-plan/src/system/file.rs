@@ -45,18 +45,53 @@ pub struct Vm {
     pub device: Vec<Spanned<Device>>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[vm.NAME.device]] table")]
-pub struct Device {
-    pub r#type: Text,
-    pub service: Option<Text>,
-    pub backend: Option<Text>,
-    pub polling: Option<Spanned<bool>>,
-    pub image: Option<Text>,
-    pub size: Option<Spanned<Size>>,
-    pub read_only: Option<Spanned<bool>>,
-    pub mac: Option<Text>,
-    pub address: Option<Spanned<Address>>,
+/// Declares a device's table, with the keys that only some types take.
+macro_rules! device {
+    ($($key:ident: $value:ty,)*) => {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "a [[vm.NAME.device]] table")]
+        pub struct Device {
+            pub r#type: Text,
+            pub service: Option<Text>,
+            pub polling: Option<Spanned<bool>>,
+            $(pub $key: Option<Spanned<$value>>,)*
+        }
+
+        impl Device {
+            /// Those that are set.
+            pub fn specific_keys(&self) -> impl Iterator<Item = Key> {
+                [$(key(stringify!($key), self.$key.as_ref())),*].into_iter().flatten()
+            }
+        }
+    };
+}
+
+device! {
+    backend: String,
+    image: String,
+    size: Size,
+    read_only: bool,
+    mac: String,
+    address: Address,
+    source: String,
+    folder: String,
+    tag: String,
+    mount: String,
+    cid: u32,
+    virtio_id: u32,
+    queues: Vec<u16>,
+    command: Vec<String>,
+    socket_suffix: String,
+    config_size: u32,
+    window: Size,
+    packages: Vec<Text>,
+    files: BTreeMap<Text, Text>,
+    kernel_config: Vec<Text>,
+}
+
+/// A key's value, or the default.
+pub fn value<T: Clone + Default>(key: &Option<Spanned<T>>) -> T {
+    key.clone().map(Spanned::into_inner).unwrap_or_default()
 }
 
 type Key = (&'static str, Range<usize>);
@@ -71,21 +106,5 @@ impl Vm {
             .or(key("kernel", self.kernel.as_ref()))
             .or(key("initrd", self.initrd.as_ref()))
             .or(key("device", self.device.first()))
-    }
-}
-
-impl Device {
-    /// The keys that are set and that only some types take.
-    pub fn specific_keys(&self) -> impl Iterator<Item = Key> {
-        [
-            key("backend", self.backend.as_ref()),
-            key("image", self.image.as_ref()),
-            key("size", self.size.as_ref()),
-            key("read_only", self.read_only.as_ref()),
-            key("mac", self.mac.as_ref()),
-            key("address", self.address.as_ref()),
-        ]
-        .into_iter()
-        .flatten()
     }
 }

@@ -4,15 +4,19 @@ mod address;
 mod device;
 mod file;
 mod own_guest;
+mod stock;
+mod storage;
 
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
 pub use address::Address;
-pub use device::{Device, DeviceKind, Disk, Nic};
+pub use device::{Block, Device, DeviceKind, Nic};
 pub use own_guest::OwnGuest;
 use serde::Deserialize;
+pub use stock::Daemon;
+pub use storage::Disk;
 use toml::Spanned;
 use vm_config::{MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
 
@@ -136,9 +140,7 @@ impl System {
                 format!("a command line has at most {MAX_CMDLINE_BYTES} bytes and no NUL");
             return Err(source.at(cmdline, message));
         }
-        if let Some(package) = table.packages.iter().find(|name| !is_package_name(name.get_ref())) {
-            return Err(source.at(package, format!("`{package}` is not a Debian package's name")));
-        }
+        check_packages(source, &table.packages)?;
         if let Some(device) = table.device.get(MAX_VIRTIO) {
             return Err(source.at(device, format!("a guest has at most {MAX_VIRTIO} devices")));
         }
@@ -201,6 +203,23 @@ impl System {
         };
         Err(self.source.at(&cores, problem))
     }
+}
+
+fn check_packages(source: &Source, packages: &[Spanned<String>]) -> Result<(), Error> {
+    packages.iter().find(|name| !is_package_name(name.get_ref())).map_or(Ok(()), |package| {
+        Err(source.at(package, format!("`{package}` is not a Debian package's name")))
+    })
+}
+
+/// Lines of a kernel's configuration.
+fn kernel_options(source: &Source, lines: &[Spanned<String>]) -> Result<Vec<String>, Error> {
+    let read = |line: &Spanned<String>| match line.get_ref().trim().split_once('=') {
+        Some((name, value)) if name.starts_with("CONFIG_") && !line.get_ref().contains('\n') => {
+            Ok(format!("{}={}", name.trim(), value.trim()))
+        }
+        _ => Err(source.at(line, "write a kernel option such as \"CONFIG_VIRTIO_BALLOON=y\"")),
+    };
+    lines.iter().map(read).collect()
 }
 
 /// Debian Policy, 5.6.1.

@@ -34,7 +34,7 @@ fn checks(plan: &Plan, vm: usize) -> Vec<(String, String)> {
         checks.extend(plan.board.devices[name].self_test.clone().map(|test| (name.clone(), test)));
     }
     let (mut disks, mut nics) = ('a'..='z', 0..);
-    for device in &plan.system.vms[vm].devices {
+    for (number, device) in plan.system.vms[vm].devices.iter().enumerate() {
         checks.extend(match device.kind {
             DeviceKind::Block(_) => disks.next().map(|letter| {
                 (
@@ -42,6 +42,10 @@ fn checks(plan: &Plan, vm: usize) -> Vec<(String, String)> {
                     format!("dd if=/dev/vd{letter} of=/dev/null count=1 iflag=direct"),
                 )
             }),
+            DeviceKind::Daemon(_) => Some((
+                device.type_name.to_string(),
+                format!("ls /sys/bus/virtio/devices/virtio{number}/driver"),
+            )),
             DeviceKind::Net(_) => nics.next().map(|number: u32| {
                 (
                     format!("eth{number}"),

@@ -16,6 +16,7 @@ use super::state::{read_json, write_json};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::{Step, say};
 
+const BLOCK: u64 = 4096;
 const SLACK: u64 = 256 << 20;
 
 /// What is known of each image on the disk, kept beside it.
@@ -37,9 +38,19 @@ struct Fingerprint {
 }
 
 impl Fingerprint {
-    fn of(file: &Path) -> Result<Self> {
-        let metadata = file.metadata()?;
-        Ok(Self { len: metadata.len(), modified: metadata.modified()? })
+    /// Of a file, or of all that is in a folder.
+    fn of(path: &Path) -> Result<Self> {
+        let mut all = Self { len: 0, modified: SystemTime::UNIX_EPOCH };
+        for entry in walkdir::WalkDir::new(path) {
+            let metadata = entry?.metadata()?;
+            all.len += if path.is_dir() {
+                metadata.len().next_multiple_of(BLOCK) + BLOCK
+            } else {
+                metadata.len()
+            };
+            all.modified = all.modified.max(metadata.modified()?);
+        }
+        Ok(all)
     }
 }
 
@@ -69,8 +80,15 @@ pub fn prepare_and(
         let record = records.entry(disk.name.to_string()).or_default();
         record.capacity = record.capacity.max(disk.capacity);
         let Some(source) = &disk.source else { continue };
-        let now = Some(Fingerprint::of(source)?);
-        if reimport || record.source.is_none() {
+        let now = Fingerprint::of(source)?;
+        if disk.format.is_none() {
+            // The archive and the folder are both there for a moment.
+            record.capacity = record.capacity.max(disk.capacity + 2 * now.len);
+        }
+        let now = Some(now);
+        if imports.iter().any(|(name, _)| *name == disk.name.get_ref()) {
+            continue;
+        } else if reimport || record.source.is_none() {
             record.source = now;
             imports.push((disk.name.get_ref(), source));
         } else if record.source != now || !record.is_imported {
@@ -106,6 +124,15 @@ pub fn export(file: &Path, name: &str, target: &Path) -> Result<()> {
     let mut step = Step::begin(format_args!("exporting {name}"));
     let draft = Draft::begin(file, 0, &mut step)?;
     ensure!(draft.has(name)?, "{} has no image {name}", file.display());
+    if draft.debugfs(&format!("cd {}", quoted(name))).is_ok() {
+        fs::create_dir(draft.folder.join("dumped"))?;
+        draft.debugfs(&format!("rdump {} dumped", quoted(name)))?;
+        return command("mv")
+            .arg("--")
+            .arg(draft.folder.join("dumped").join(name))
+            .arg(target)
+            .run_in(&mut step);
+    }
     draft.debugfs(&format!("dump {} dumped", quoted(name)))?;
     copy_sparse(&draft.folder.join("dumped"), target, &mut step)
 }
@@ -127,6 +154,14 @@ fn copy_sparse(from: &Path, to: &Path, step: &mut Step) -> Result<()> {
     command("cp").args(["--reflink=auto", "--sparse=always", "--"]).arg(from).arg(to).run_in(step)
 }
 
+/// A link stays a link, so that nothing outside the folder gets in.
+fn pack(folder: &Path, archive: &Path) -> Result<()> {
+    let mut archive = tar::Builder::new(File::create(archive)?);
+    archive.follow_symlinks(false);
+    archive.append_dir_all(".", folder.canonicalize()?)?;
+    Ok(archive.finish()?)
+}
+
 fn quoted(name: &str) -> String {
     format!("\"./{}\"", name.replace('"', "\"\""))
 }
@@ -146,7 +181,7 @@ impl Draft {
         let disk = draft.folder.join(Self::DISK);
         if !original.exists() {
             File::create(&disk)?.set_len(size)?;
-            // Few inodes, all written now, so that the service VM has no work left to do.
+            // Inodes are all written now, so that the service VM has no work left to do.
             let options = "lazy_itable_init=0,lazy_journal_init=0,root_owner=0:0";
             let mut mke2fs = draft.tool("mke2fs");
             mke2fs.args([
@@ -154,8 +189,8 @@ impl Draft {
                 "ext4",
                 "-b",
                 "4096",
-                "-T",
-                "largefile4",
+                "-i",
+                "65536",
                 "-m",
                 "0",
                 "-L",
@@ -206,11 +241,17 @@ impl Draft {
 
     fn import(&self, name: &str, source: &Path) -> Result<()> {
         say(format_args!("importing {}", source.display()));
+        let link = self.folder.join("source");
+        let name = &if source.is_dir() {
+            pack(source, &link).with_context(|| format!("cannot read {}", source.display()))?;
+            service_manifest::seed_of(name)
+        } else {
+            symlink(source.canonicalize()?, &link)?;
+            name.into()
+        };
         if self.has(name)? {
             self.debugfs(&format!("rm {}", quoted(name)))?;
         }
-        let link = self.folder.join("source");
-        symlink(source.canonicalize()?, &link)?;
         let written = self.debugfs(&format!("write source {}", quoted(name)));
         written.with_context(|| format!("cannot import {}", source.display()))?;
         Ok(fs::remove_file(link)?)

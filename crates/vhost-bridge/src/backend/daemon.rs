@@ -4,7 +4,9 @@ use std::fs;
 use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -18,10 +20,10 @@ use vhost::vhost_user::{
 };
 
 use super::requests::Requests;
-use super::{Backend, Config, Queue, watchdog};
+use super::{Backend, Config, Queue, Site, watchdog};
 use crate::memory::Memory;
 use crate::process::Process;
-use crate::{Settings, sys};
+use crate::sys;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 /// The manifest says how many queues there are. Daemons disagree on whether GET_QUEUE_NUM counts
@@ -52,14 +54,20 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn launch(launch: Launch, settings: &Settings) -> Result<Box<dyn Backend>> {
-        let Launch { command, input, socket: path, config_len } = launch;
+    pub fn launch(launch: Launch, site: Site) -> Result<Box<dyn Backend>> {
+        let Launch { mut command, input, socket: path, config_len } = launch;
+        let (settings, folder, user) = (site.settings, site.folder(), site.device.user);
         ensure!(
             config_len as usize <= CONFIG_BYTES,
             "config space is at most {CONFIG_BYTES} bytes"
         );
-        fs::create_dir_all(&settings.run_directory)
-            .with_context(|| format!("cannot create {}", settings.run_directory.display()))?;
+        fs::create_dir_all(&folder)
+            .and_then(|()| fs::set_permissions(&folder, fs::Permissions::from_mode(0o700)))
+            .and_then(|()| chown(&folder, user, user))
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        if let Some(user) = user {
+            command.uid(user).gid(user);
+        }
         // If a stale socket cannot be removed, the daemon says so when it binds.
         let _ = fs::remove_file(&path);
         let process = Process::spawn(command, input, settings)?;

@@ -53,8 +53,13 @@ pub struct Site<'a> {
 }
 
 impl Site<'_> {
+    /// A folder that is the backend's own.
+    pub fn folder(&self) -> PathBuf {
+        self.settings.run_directory.join(&self.device.label)
+    }
+
     pub fn socket(&self) -> PathBuf {
-        self.settings.run_directory.join(format!("{}.sock", self.device.label))
+        self.folder().join("vhost-user")
     }
 }
 

@@ -1,6 +1,6 @@
 //! Disks.
 
-use std::path::{self, Path};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -20,22 +20,21 @@ const SEG_MAX_OFFSET: usize = 12;
 
 impl Kind for Block {
     fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
-        // QEMU's tools would take the start of a relative path for a protocol or an option.
-        let path = path::absolute(&self.image)?;
-        image::prepare(self, &path, site).with_context(|| format!("image {}", path.display()))?;
+        let path = image::prepare(&self.image, site)?;
         let command = match self.backend {
             BlockBackend::TrestleBlock => trestle_block(self, &path, site)?,
             BlockBackend::QemuStorageDaemon => qemu_storage_daemon(self, &path, site)?,
         };
         let launch =
             Launch { command, input: Stdio::null(), socket: site.socket(), config_len: CONFIG_LEN };
-        Daemon::launch(launch, site.settings)
+        Daemon::launch(launch, site)
     }
 
     fn features(&self, backend: u64) -> u64 {
         // With CONFIG_WCE, Linux believes a daemon that reports no cache, and never flushes.
         let mut features = backend & !(1 << VIRTIO_BLK_F_CONFIG_WCE);
-        if (self.backend, self.format) == (BlockBackend::QemuStorageDaemon, ImageFormat::Raw) {
+        if (self.backend, self.image.format) == (BlockBackend::QemuStorageDaemon, ImageFormat::Raw)
+        {
             // It would leave unwritten extents in an image that was found fully allocated.
             features &= !(1 << VIRTIO_BLK_F_WRITE_ZEROES);
         }
@@ -67,11 +66,11 @@ impl Kind for Block {
 }
 
 fn trestle_block(block: &Block, image: &Path, site: Site) -> Result<Command> {
-    ensure!(block.format == ImageFormat::Raw, "trestle-block serves only raw images");
+    ensure!(block.image.format == ImageFormat::Raw, "trestle-block serves only raw images");
     let mut command = Command::new(site.settings.program_directory.join("trestle-block"));
     command.arg("--socket").arg(site.socket()).arg("--image").arg(image);
     command.arg("--queues").arg(site.device.queue_sizes.len().to_string());
-    command.args(block.read_only.then_some("--read-only"));
+    command.args(block.image.read_only.then_some("--read-only"));
     command.args(site.device.is_polled.then_some("--polled"));
     Ok(command)
 }
@@ -83,8 +82,8 @@ fn qemu_storage_daemon(block: &Block, image: &Path, site: Site) -> Result<Comman
     let has_native_aio = Path::new("/proc/sys/fs/aio-max-nr").exists();
     let mut disk = json!({
         "node-name": "disk",
-        "driver": image::format_name(block.format),
-        "read-only": block.read_only,
+        "driver": image::format_name(block.image.format),
+        "read-only": block.image.read_only,
         "cache": { "direct": true },
         "file": {
             "driver": "file",
@@ -93,17 +92,17 @@ fn qemu_storage_daemon(block: &Block, image: &Path, site: Site) -> Result<Comman
             "cache": { "direct": true },
         },
     });
-    if block.format == ImageFormat::Qcow2 {
+    if block.image.format == ImageFormat::Qcow2 {
         disk["backing"] = json!(null);
     }
     // A write that allocates also changes metadata, which would otherwise wait in memory.
-    let overwrites = block.format == ImageFormat::Raw && image::is_fully_allocated(image)?;
+    let overwrites = block.image.format == ImageFormat::Raw && image::is_fully_allocated(image)?;
     let export = json!({
         "type": "vhost-user-blk",
         "id": "export",
         "node-name": "disk",
         "addr": { "type": "unix", "path": socket.to_str().context("the socket's path is not UTF-8")? },
-        "writable": !block.read_only,
+        "writable": !block.image.read_only,
         "writethrough": !overwrites,
         "num-queues": site.device.queue_sizes.len(),
     });

@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::unistd::{Whence, lseek};
-use service_manifest::{Block, ImageFormat};
+use service_manifest::{Image, ImageFormat};
 use zerocopy::byteorder::big_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -39,17 +39,24 @@ pub fn format_name(format: ImageFormat) -> &'static str {
     }
 }
 
-/// Leaves an image of at least the manifest's size at `path`, which is absolute.
-pub fn prepare(block: &Block, path: &Path, site: Site) -> Result<()> {
-    let wanted = block.size.map(|size| size.checked_next_multiple_of(SECTOR).unwrap_or(size));
+/// Makes the image at least the manifest's size, and returns its absolute path.
+pub fn prepare(image: &Image, site: Site) -> Result<PathBuf> {
+    // QEMU's tools would take the start of a relative path for a protocol or an option.
+    let path = path::absolute(&image.path)?;
+    fit(image, &path, site).with_context(|| format!("image {}", path.display()))?;
+    Ok(path)
+}
+
+fn fit(image: &Image, path: &Path, site: Site) -> Result<()> {
+    let wanted = image.size.map(|size| size.checked_next_multiple_of(SECTOR).unwrap_or(size));
     if !path.try_exists()? {
         let size = wanted.context("it does not exist, and has no size to be created with")?;
-        return create(block.format, path, size, site).context("cannot create it");
+        return create(image.format, path, size, site).context("cannot create it");
     }
-    let size = disk_size(block.format, path)?;
+    let size = disk_size(image.format, path)?;
     match wanted {
-        Some(wanted) if wanted > size && !block.read_only => {
-            grow(block.format, path, size, wanted, site).context("cannot grow it")
+        Some(wanted) if wanted > size && !image.read_only => {
+            grow(image.format, path, size, wanted, site).context("cannot grow it")
         }
         _ => Ok(()),
     }

@@ -4,6 +4,7 @@ mod block;
 mod custom;
 mod image;
 mod net;
+mod share;
 mod tap;
 
 use anyhow::Result;

@@ -1,7 +1,7 @@
 //! Network interfaces.
 
 use std::fs::{self, File};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use sel4_virt_sys::feature;
@@ -52,25 +52,37 @@ impl<'a> Nic<'a> {
 impl Kind for Nic<'_> {
     fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
         let Net { tap: name, bridge, mac, backend } = self.net;
-        let tap = match &mut self.tap {
-            Some(tap) => tap,
-            empty => {
-                self.mac = address(mac, &site.device.label)?;
-                empty.insert(tap::create(name, bridge).with_context(|| format!("tap {name}"))?)
+        self.mac = address(mac, &site.device.label)?;
+        if self.tap.is_none() && *backend != NetBackend::Passt {
+            self.tap = Some(tap::create(name, bridge).with_context(|| format!("tap {name}"))?);
+        }
+        let (tap, socket) = (self.tap.as_ref().map(File::try_clone).transpose()?, site.socket());
+        match (backend, tap) {
+            (_, None) => {
+                let mut command = Command::new("passt");
+                // Or the gateway's address would lead to the service VM's loopback.
+                command.args([
+                    "--vhost-user",
+                    "--foreground",
+                    "--one-off",
+                    "--quiet",
+                    "--no-map-gw",
+                ]);
+                command.arg("--socket").arg(&socket);
+                Daemon::launch(
+                    Launch { command, input: Stdio::null(), socket, config_len: 0 },
+                    site,
+                )
             }
-        };
-        let tap = tap.try_clone()?;
-        match backend {
-            NetBackend::VhostNet => VhostNet::open(tap, site.memory),
-            NetBackend::TrestleNet => {
-                let socket = site.socket();
+            (NetBackend::VhostNet, Some(tap)) => VhostNet::open(tap, site.memory),
+            (_, Some(tap)) => {
                 let mut command = Command::new(site.settings.program_directory.join("trestle-net"));
                 command
                     .arg("--socket")
                     .arg(&socket)
                     .args(site.device.is_polled.then_some("--polled"));
                 let launch = Launch { command, input: tap.into(), socket, config_len: 0 };
-                Daemon::launch(launch, site.settings)
+                Daemon::launch(launch, site)
             }
         }
     }
@@ -86,7 +98,7 @@ impl Kind for Nic<'_> {
     }
 
     fn accept(&self, features: u64) -> Result<()> {
-        let tap = self.tap.as_ref().context("it has no tap")?;
+        let Some(tap) = &self.tap else { return Ok(()) };
         sys::set_tap_offload(tap, tap_offloads(features)).context("cannot set the tap's offloads")
     }
 

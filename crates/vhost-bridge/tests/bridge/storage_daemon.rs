@@ -120,7 +120,8 @@ fn io_resumes_after_an_idle_backend_is_killed() {
 #[test]
 fn a_read_only_disk_refuses_writes() {
     let directory = scratch();
-    let block = Block { read_only: true, ..disk(&directory.path().join("disk"), Raw, MIB) };
+    let mut block = disk(&directory.path().join("disk"), Raw, MIB);
+    block.image.read_only = true;
     let (_rig, mut disk) = attach(block);
     assert!(disk.readonly());
     assert!(disk.write_blocks(0, &DATA).is_err());

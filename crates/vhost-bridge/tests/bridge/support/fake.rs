@@ -42,7 +42,7 @@ pub struct Fake(Arc<Mutex<State>>);
 
 pub fn custom(command: &[&str], config_len: u32) -> Kind {
     let command = command.iter().map(|&word| word.into()).collect();
-    Kind::Custom(Custom { command, socket_suffix: String::new(), config_len })
+    Kind::Custom(Custom { command, config_len, ..Custom::default() })
 }
 
 pub fn stand_in(config_len: u32) -> Kind {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sel4_virt_sys::{Link, Offer, Ring, Window, status};
-use service_manifest::{Block, BlockBackend, Device, ImageFormat, Kind};
+use service_manifest::{Block, BlockBackend, Device, Image, ImageFormat, Kind};
 use tempfile::TempDir;
 use vhost_bridge::{LocalFront, LocalPort, Settings, serve};
 use virtio_mmio_front::{Fault, Front, Outcome, RegisterPage, register as reg};
@@ -30,8 +30,8 @@ pub fn scratch() -> TempDir {
 
 pub fn disk(image: &Path, format: ImageFormat, size: u64) -> Block {
     let backend = BlockBackend::QemuStorageDaemon;
-    let (image, size) = (image.into(), Some(size));
-    Block { image, format, size, read_only: false, request_limit: None, backend }
+    let image = Image { path: image.into(), format, size: Some(size), read_only: false };
+    Block { image, request_limit: None, backend }
 }
 
 /// Where [`Rig::start`] puts a queue.
@@ -86,6 +86,8 @@ impl Rig {
             window_size: WINDOW.size,
             queue_sizes: vec![64, 64],
             is_polled: false,
+            user: None,
+            awaited: None,
             kind,
         };
         let settings = Settings {

@@ -1,0 +1,143 @@
+//! What a service VM runs for each device that it serves, and what it tells its bridge.
+
+use std::path::{Path, PathBuf};
+
+use service_manifest::{self as manifest, BlockBackend, Kind, Mac, NetBackend};
+
+use crate::software::{BRIDGE, DATA, argv};
+use crate::system::{Address, Daemon, Device, DeviceKind, Disk, Nic, SharedMemory, Vm};
+use crate::{Plan, Program, Software};
+
+/// Each backend is a user of its own, from here up.
+const FIRST_USER: u32 = 1000;
+
+impl Software {
+    /// The guest's side of a daemon's device.
+    pub(crate) fn add_driver(&mut self, daemon: &Daemon) {
+        self.kernel_config.extend(daemon.kernel_config.iter().cloned());
+        if let Some(folder) = &daemon.mount {
+            self.init.mounts.push(folder.clone());
+            self.init.setup.push(argv(["mount", "-t", "virtiofs", "--", &daemon.tag, folder]));
+        }
+    }
+
+    /// The service VM's side.
+    fn add_daemon(&mut self, daemon: &Daemon) {
+        self.kernel_config.extend(daemon.kernel_config.iter().cloned());
+        self.packages.extend(daemon.recipe.packages.iter().cloned());
+        self.crates.extend(daemon.recipe.from_crate.clone());
+        self.files.extend(daemon.files.clone());
+        let Some(mock) = &daemon.recipe.mock else { return };
+        mock.files.iter().for_each(|(path, text)| self.write(path, text.as_str()));
+        if !mock.setup.iter().all(|step| self.init.setup.contains(step)) {
+            self.init.setup.extend(mock.setup.iter().cloned());
+        }
+    }
+}
+
+impl Disk {
+    fn path(&self) -> PathBuf {
+        Path::new(DATA).join(Self::FOLDER).join(self.name.get_ref())
+    }
+
+    /// None for a folder.
+    fn image(&self) -> Option<manifest::Image> {
+        let (size, read_only) = (self.size, self.read_only);
+        Some(manifest::Image { path: self.path(), format: self.format?, size, read_only })
+    }
+}
+
+impl Plan {
+    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
+        self.system.vms.iter().flat_map(|vm| &vm.devices).filter_map(Device::storage)
+    }
+
+    pub(crate) fn add_backends(&self, service: usize, software: &mut Software) {
+        for &(guest, number) in &self.vms[service].served {
+            match &self.system.vms[guest].devices[number].kind {
+                DeviceKind::Block(block) => match block.backend {
+                    BlockBackend::TrestleBlock => _ = software.programs.insert(Program::Block),
+                    BlockBackend::QemuStorageDaemon => {
+                        _ = software.packages.insert("qemu-utils".into())
+                    }
+                },
+                DeviceKind::Net(nic) => match nic.backend {
+                    NetBackend::TrestleNet => _ = software.programs.insert(Program::Net),
+                    NetBackend::Passt => _ = software.packages.insert("passt".into()),
+                    NetBackend::VhostNet => {}
+                },
+                DeviceKind::Daemon(daemon) => software.add_daemon(daemon),
+            }
+        }
+    }
+
+    pub(crate) fn add_bridge(&self, service: usize, software: &mut Software) {
+        // First, as the real devices' interrupts come through it.
+        software.programs.insert(Program::Module);
+        software.init.setup.insert(0, argv(["insmod", Program::Module.path()]));
+        if !self.vms[service].served.is_empty() {
+            software.programs.insert(Program::Bridge);
+            let json = serde_json::to_vec(&self.served_devices(service));
+            software.write(manifest::BRIDGE_MANIFEST, json.expect("manifests are plain data"));
+            software.init.daemons.insert(0, argv([Program::Bridge.path()]));
+        }
+    }
+
+    /// The bridge's manifest.
+    pub fn served_devices(&self, service: usize) -> Vec<manifest::Device> {
+        let links = self.vms[service].served.iter().zip(&self.vms[service].config.served);
+        let has_lease =
+            self.uplink(service).is_some() && self.system.vms[service].address == Address::Dhcp;
+        let devices = (0..).zip(links).map(|(index, (&(guest, number), link))| {
+            let vm = &self.system.vms[guest];
+            let device = &vm.devices[number];
+            // It copies the service VM's addresses when it starts.
+            let is_passt =
+                matches!(device.kind, DeviceKind::Net(Nic { backend: NetBackend::Passt, .. }));
+            manifest::Device {
+                label: link.label.clone(),
+                window_base: self.window(guest, number).1,
+                window_size: link.window.size,
+                queue_sizes: device.queue_sizes(vm.shared_memory),
+                is_polled: self.vms[guest].config.virtio[number].is_polled,
+                user: is_passt.then_some(FIRST_USER + index),
+                awaited: (is_passt && has_lease).then(|| format!("/run/lease-{BRIDGE}").into()),
+                kind: self.backend(vm, device, index),
+            }
+        });
+        devices.collect()
+    }
+
+    fn backend(&self, vm: &Vm, device: &Device, index: u32) -> Kind {
+        match &device.kind {
+            DeviceKind::Block(block) => Kind::Block(manifest::Block {
+                image: block.image().expect("a block device has an image"),
+                request_limit: (vm.shared_memory == SharedMemory::Window)
+                    .then_some(Disk::WINDOW_LIMIT),
+                backend: block.backend,
+            }),
+            DeviceKind::Net(nic) => Kind::Net(manifest::Net {
+                tap: format!("tap{index}"),
+                bridge: BRIDGE.into(),
+                mac: nic.mac.as_ref().map_or_else(
+                    || Mac::Derived { board_identity: self.identity(device.service) },
+                    |mac| Mac::Fixed(*mac.get_ref()),
+                ),
+                backend: nic.backend,
+            }),
+            DeviceKind::Daemon(daemon) => Kind::Custom(manifest::Custom {
+                command: daemon.command(),
+                socket_suffix: daemon.recipe.socket_suffix.clone(),
+                config_len: daemon.recipe.config_size,
+                hidden_features: daemon.recipe.hidden_features.iter().map(|bit| 1 << bit).sum(),
+                image: daemon.storage.as_ref().and_then(Disk::image),
+                folder: daemon.storage.as_ref().filter(|it| it.format.is_none()).map(Disk::path),
+            }),
+        }
+    }
+
+    fn identity(&self, service: usize) -> Option<PathBuf> {
+        let nic_address = || Some(format!("/sys/class/net/{}/address", self.uplink(service)?));
+        self.board.identity.clone().or_else(nic_address).map(Into::into)
+    }
+}
