@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: the same workloads on each subject, side by side in one run.
 
 mod board;
+mod crowd;
 mod namespace;
 mod programs;
 mod report;

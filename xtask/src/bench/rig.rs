@@ -20,6 +20,7 @@ use trestle::run::qemu::Peripherals;
 use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
 
+use super::crowd;
 use super::namespace::{self, Namespace};
 use super::programs::{DISK_MIB, SERVERS};
 use super::rows::Row;
@@ -37,10 +38,12 @@ pub enum Mode {
     Timed,
     /// Under `-icount`, where a nanosecond is an instruction. One boot is enough.
     Counted,
+    /// Four guests, with a shared folder and a vsock each.
+    Crowd,
 }
 
 impl Mode {
-    pub const ALL: [Self; 4] = [Self::Bare, Self::Warm, Self::Timed, Self::Counted];
+    pub const ALL: [Self; 5] = [Self::Bare, Self::Warm, Self::Timed, Self::Counted, Self::Crowd];
 }
 
 pub struct Bench {
@@ -96,7 +99,10 @@ impl Bench {
         fs::write(&raw, vec![1; DISK_MIB << 20])?;
         let packages: &[&str] =
             if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
-        let plan = subject.plan(&self.builder, packages, folder.path())?;
+        let plan = match mode {
+            Mode::Crowd => Some(crowd::plan(subject)?),
+            _ => subject.plan(&self.builder, packages, folder.path())?,
+        };
         let state = State::lock(folder.path())?;
         let mut peripherals = match &plan {
             Some(plan) => state.peripherals(plan, false)?,
@@ -108,9 +114,10 @@ impl Bench {
         peripherals.extra_arguments.extend(match mode {
             Mode::Counted => vec!["-icount".into(), "shift=0".into()],
             Mode::Warm => vec!["-mem-prealloc".into(), "-S".into()],
-            Mode::Bare | Mode::Timed => Vec::new(),
+            Mode::Bare | Mode::Timed | Mode::Crowd => Vec::new(),
         });
         let mut launch = match (&plan, subject) {
+            (Some(plan), Subject::Kvm) => crowd::kvm_with_qemu(&self.builder, plan, &peripherals)?,
             (Some(plan), _) => self.launch(plan, &peripherals)?,
             (None, Subject::Native) => subject::native(&self.builder, packages, &peripherals)?,
             (None, _) => subject::kvm_with_qemu(&self.builder, packages, &peripherals)?,

@@ -70,6 +70,7 @@ impl Row {
 pub fn all() -> Vec<Row> {
     let mut rows = with_targets();
     rows.extend(untuned());
+    rows.extend(in_a_crowd());
     rows.extend(from_papers());
     for (names, requests) in [
         (["exits-qd1", "instructions-qd1"], Requests::Reads { depth: 1 }),
@@ -136,6 +137,31 @@ fn untuned() -> Vec<Row> {
         row("console", "KiB/s", |rig| rig.console()).mode(Mode::Bare),
         row("rebuild", "s", |rig| rig.rebuild()).on(&[Trestle]),
     ]
+}
+
+/// With one guest at work, and with four, whose figures are added up.
+fn in_a_crowd() -> Vec<Row> {
+    type Workload = fn(&mut Rig, usize) -> Result<f64>;
+    let workloads: [([_; 2], _, Workload); 5] = [
+        (["fs-read-4k", "fs-read-4k-x4"], "IO/s", |rig, guests| {
+            rig.shared_file(guests, false, 4096)
+        }),
+        (["fs-read-1m", "fs-read-1m-x4"], "MiB/s", |rig, guests| {
+            rig.shared_file(guests, false, 1 << 20)
+        }),
+        (["fs-write-1m", "fs-write-1m-x4"], "MiB/s", |rig, guests| {
+            rig.shared_file(guests, true, 1 << 20)
+        }),
+        (["vsock-tx", "vsock-tx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, true)),
+        (["vsock-rx", "vsock-rx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, false)),
+    ];
+    let rows = workloads.into_iter().flat_map(|(names, unit, workload)| {
+        names
+            .into_iter()
+            .zip([1, 4])
+            .map(move |(name, guests)| row(name, unit, move |rig| workload(rig, guests)))
+    });
+    rows.map(|row| row.mode(Mode::Crowd).on(&[Kvm, Trestle, TrestleWindow])).collect()
 }
 
 fn from_papers() -> Vec<Row> {

@@ -104,7 +104,7 @@ fn software(packages: &[&str]) -> Software {
     software
 }
 
-fn member(name: &str) -> Member {
+pub fn member(name: &str) -> Member {
     Member { name: name.into(), is_vm: true, is_service: false, has_agent: true }
 }
 
