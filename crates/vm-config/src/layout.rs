@@ -45,7 +45,8 @@ impl BootLayout {
         }
         Ok(Self {
             device_tree: ram.base,
-            stub: ram.base + ALIGNMENT - PAGE,
+            // U-Boot keeps its first stack and early console output in the second MiB.
+            stub: ram.base + ALIGNMENT / 2 - PAGE,
             kernel: ram.base + kernel,
             initrd: Range { base: ram.base + initrd, size: initrd_len },
         })

@@ -8,6 +8,7 @@ use vm_config::pd::{self, Alarm, Entropy, Invocations, Rtc, Uart, address, chann
 use vm_config::{DeviceMap, PAGE, Range, Trigger};
 
 use crate::placement::LARGE_PAGE;
+use crate::system::OwnGuest;
 use crate::{Access, Plan};
 
 // A PD can call only one of higher priority. All vCPUs share a priority and take turns.
@@ -292,6 +293,11 @@ impl Builder<'_> {
                     self.map(self.window(index, device), pool.base, Permissions::Write)
                 }),
             );
+        }
+        if plan.system.vms[index].own.as_ref().is_some_and(|own| own.is_u_boot) {
+            let Range { base, size } = OwnGuest::U_BOOT_ENVIRONMENT;
+            let flash = Region::memory(format!("flash-{}", plan.name(index)), size);
+            maps.push(self.map(flash, base, Permissions::Read));
         }
         maps.extend(self.map_events(index, config.map.events()));
         let mut shared = Vec::new();

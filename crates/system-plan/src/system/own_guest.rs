@@ -1,25 +1,27 @@
 //! What the user brings: a kernel and initrd, or files for the built-in Linux.
 
+mod kernel;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use flate2::read::MultiGzDecoder;
 use toml::Spanned;
 use vm_config::{BootLayout, Range};
 
-use super::file;
+use super::{SharedMemory, file};
 use crate::error::Source;
 use crate::{Error, Size};
 
 const MAX_BYTES: Size = Size(256 << 20);
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 #[derive(Clone)]
 pub struct OwnGuest {
+    /// Unpacked, and with an arm64 `Image` header.
     pub kernel: Vec<u8>,
     pub initrd: Vec<u8>,
+    pub is_u_boot: bool,
 }
 
 impl std::fmt::Debug for OwnGuest {
@@ -29,6 +31,9 @@ impl std::fmt::Debug for OwnGuest {
 }
 
 impl OwnGuest {
+    /// The flash from which U-Boot reads its saved environment. Finding none, it uses its default.
+    pub(crate) const U_BOOT_ENVIRONMENT: Range = Range { base: 0x400_0000, size: 0x4_0000 };
+
     pub(super) fn read(
         source: &Source,
         table: &file::Vm,
@@ -51,17 +56,36 @@ impl OwnGuest {
                            any kernel, and \"window\" needs CONFIG_DMA_RESTRICTED_POOL";
             return Err(source.at(kernel_path, message));
         }
-        let mut kernel = read_file(source, kernel_path, folder)?;
-        if kernel.starts_with(&GZIP_MAGIC) {
-            kernel = read_bounded(MultiGzDecoder::new(kernel.as_slice()))
-                .map_err(|error| source.at(kernel_path, format!("cannot unpack it: {error}")))?;
-        }
+        let kernel = kernel::Kernel::from_file(read_file(source, kernel_path, folder)?)
+            .map_err(|problem| source.at(kernel_path, problem))?;
+        check_suits(source, table, &kernel)?;
+        let kernel::Kernel { image: kernel, is_u_boot } = kernel;
         let initrd =
             table.initrd.as_ref().map_or(Ok(Vec::new()), |path| read_file(source, path, folder))?;
         let ram = Range { base: 0, size: memory.0 };
         BootLayout::new(ram, &kernel, kernel.len() as u64, initrd.len() as u64)
             .map_err(|error| source.at(kernel_path, error))?;
-        Ok(Some(Self { kernel, initrd }))
+        Ok(Some(Self { kernel, initrd, is_u_boot }))
+    }
+}
+
+/// Refuses what would only hang at boot.
+fn check_suits(source: &Source, table: &file::Vm, kernel: &kernel::Kernel) -> Result<(), Error> {
+    if let Some(sharing) = table.shared_memory.as_ref().filter(|_| !table.device.is_empty())
+        && *sharing.get_ref() == SharedMemory::Window
+        && let Some(reason) = kernel.why_no_window()
+    {
+        return Err(source.at(sharing, format!("{reason}; set shared_memory = \"all\"")));
+    }
+    match (kernel.is_u_boot, &table.initrd, table.passthrough.first()) {
+        (true, Some(initrd), _) => {
+            Err(source.at(initrd, "U-Boot takes no `initrd`; it loads one from a disk"))
+        }
+        (true, _, Some(device)) => Err(source.at(
+            device,
+            "U-Boot needs QEMU's memory map, which a guest with a real device does not have",
+        )),
+        _ => Ok(()),
     }
 }
 
