@@ -1,19 +1,142 @@
-//! What `check` prints: the memory map, and who can reach what.
+//! What `check` prints: a drawing of the system, who trusts whom, and the memory map.
 
 use std::fmt;
 
-use crate::system::{DeviceKind, SharedMemory};
+use crate::system::{Device, DeviceKind, SharedMemory};
 use crate::{Plan, Size};
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "{} fits {}.\n\nMemory", self.system.name(), self.board.name)?;
-        self.write_memory(f)?;
-        (0..self.vms.len()).try_for_each(|vm| self.write_vm(f, vm))
+        writeln!(f, "{} fits {}.\n", self.system.name(), self.board.name)?;
+        let (services, guests): (Vec<usize>, _) =
+            (0..self.vms.len()).partition(|&vm| self.system.vms[vm].is_service);
+        let vms = [guests, services].concat();
+        let boxes: Vec<Vec<Row>> = vms.iter().map(|&vm| self.rows(vm)).collect();
+        let width = boxes.iter().flatten().map(|row| row.inside.chars().count()).max();
+        boxes.iter().try_for_each(|rows| draw_box(f, rows, width.unwrap_or(0)))?;
+        writeln!(
+            f,
+            "\nWho trusts whom (all trust seL4, their own VMM, the console and the timer)"
+        )?;
+        vms.iter().try_for_each(|&vm| self.write_trust(f, vm))?;
+        writeln!(f, "\nDMA (there is no IOMMU)")?;
+        vms.iter().try_for_each(|&vm| self.write_dma(f, vm))?;
+        writeln!(f, "\nMemory")?;
+        self.write_memory(f)
+    }
+}
+
+/// A line of a VM's box, and the wire that leaves it.
+struct Row {
+    inside: String,
+    wire: Option<String>,
+}
+
+fn draw_box(f: &mut fmt::Formatter, rows: &[Row], width: usize) -> fmt::Result {
+    let edge = "─".repeat(width + 2);
+    writeln!(f, "┌{edge}┐")?;
+    for Row { inside, wire } in rows {
+        writeln!(f, "│ {inside:<width$} {}", wire.as_deref().unwrap_or("│"))?;
+    }
+    writeln!(f, "└{edge}┘")
+}
+
+fn describe(device: &Device) -> String {
+    match &device.kind {
+        DeviceKind::Block(disk) => format!("{} {}", device.type_name, disk.name),
+        _ => device.type_name.to_string(),
     }
 }
 
 impl Plan {
+    fn rows(&self, index: usize) -> Vec<Row> {
+        let (vm, planned, name) = (&self.system.vms[index], &self.vms[index], self.name(index));
+        let role = if vm.is_service { "service VM" } else { "guest" };
+        let (memory, plural) = (vm.memory.get_ref(), if vm.vcpus == 1 { "" } else { "s" });
+        let inside =
+            format!("{name}: {role}, {memory}, {} vCPU{plural} on core {}", vm.vcpus, vm.core);
+        let used = vm.devices.iter().enumerate().map(|(number, device)| Row {
+            inside: format!("  {name}.{number} {}", describe(device)),
+            wire: Some(format!(
+                "├──[ {} ]──▶ {}",
+                self.shared(index, number),
+                self.name(device.service)
+            )),
+        });
+        let served = planned.served.iter().map(|&(guest, number)| Row {
+            inside: format!(
+                "  serves {}.{number} {}",
+                self.name(guest),
+                describe(&self.system.vms[guest].devices[number])
+            ),
+            wire: Some(format!("├◀─[ {} ]─── {}", self.shared(guest, number), self.name(guest))),
+        });
+        let real = planned.hardware.iter().map(|name| (name, &self.board.devices[name]));
+        let real = real.filter(|(_, device)| !device.pages.is_empty()).map(|(name, device)| Row {
+            inside: format!("  drives {name}"),
+            wire: Some(format!("╞══ real device{}", device.dma_limit.map_or("", |_| ", with DMA"))),
+        });
+        [Row { inside, wire: None }].into_iter().chain(used).chain(served).chain(real).collect()
+    }
+
+    /// What a device's service VM sees of the guest.
+    fn shared(&self, guest: usize, device: usize) -> String {
+        match self.vms[guest].pools.get(device) {
+            Some(pool) => format!("{} window", Size(pool.size)),
+            None => format!("all of {}'s RAM", self.name(guest)),
+        }
+    }
+
+    fn write_trust(&self, f: &mut fmt::Formatter, index: usize) -> fmt::Result {
+        let (vm, name) = (&self.system.vms[index], self.name(index));
+        let mut lines = Vec::new();
+        for other in (0..self.vms.len()).filter(|&other| other != index) {
+            let devices =
+                vm.devices.iter().enumerate().filter(|(_, device)| device.service == other);
+            let devices: Vec<String> =
+                devices.map(|(number, _)| format!("{name}.{number}")).collect();
+            let mut can = |what: &str| lines.push(format!("{} can {what}", self.name(other)));
+            if !devices.is_empty() {
+                can(&format!("read, change or stall the I/O of {}", devices.join(", ")));
+            }
+            if !devices.is_empty() && vm.shared_memory == SharedMemory::All {
+                can("read and change all of its memory, as shared_memory is \"all\"");
+            } else if self.dma_limit(other).is_some() {
+                can("read and change all of its memory, by DMA");
+            }
+        }
+        let neighbours = (0..self.vms.len())
+            .filter(|&other| other != index && self.system.vms[other].core == vm.core);
+        let neighbours: Vec<&str> = neighbours.map(|other| self.name(other)).collect();
+        if !neighbours.is_empty() {
+            lines.push(format!(
+                "{} can slow it, by sharing core {}",
+                neighbours.join(", "),
+                vm.core
+            ));
+        }
+        writeln!(f, "  {name}{}", if lines.is_empty() { " trusts no other VM" } else { "" })?;
+        lines.iter().try_for_each(|line| writeln!(f, "    {line}"))
+    }
+
+    fn write_dma(&self, f: &mut fmt::Formatter, index: usize) -> fmt::Result {
+        let name = self.name(index);
+        if self.dma_limit(index).is_none() {
+            return writeln!(f, "  {name} has no device that does DMA");
+        }
+        for device in &self.vms[index].hardware {
+            let reach = match self.board.devices[device].dma_limit {
+                None => continue,
+                Some(limit) if self.board.ram.iter().all(|bank| bank.end() <= limit) => {
+                    "all RAM".into()
+                }
+                Some(limit) => format!("the RAM below {limit:#x}"),
+            };
+            writeln!(f, "  {name} reaches {reach} through {device}, and so seL4 and every VM")?;
+        }
+        Ok(())
+    }
+
     fn write_memory(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut rows = Vec::new();
         for (index, planned) in self.vms.iter().enumerate() {
@@ -41,34 +164,33 @@ impl Plan {
             )
         })
     }
+}
 
-    fn write_vm(&self, f: &mut fmt::Formatter, index: usize) -> fmt::Result {
-        let (vm, planned) = (&self.system.vms[index], &self.vms[index]);
-        let role = if vm.is_service { "service VM" } else { "guest" };
-        let (name, memory) = (self.name(index), vm.memory.get_ref());
-        writeln!(f, "\n{name}: {role}, {memory}, {} vCPU on core {}", vm.vcpus, vm.core)?;
-        for name in
-            planned.hardware.iter().filter(|&name| !self.board.devices[name].pages.is_empty())
-        {
-            match self.board.devices[name].dma_limit {
-                Some(_) => {
-                    writeln!(f, "  ═ {name}: real device; by DMA it can reach any VM's memory")?
-                }
-                None => writeln!(f, "  ═ {name}: real device")?,
-            }
+#[cfg(test)]
+mod tests {
+    use crate::{Board, Plan, System};
+
+    #[test]
+    fn the_report_tells_a_window_from_all_memory_and_from_dma() {
+        let text = "[service.net]\nmemory = '64M'\npassthrough = ['net']\ncores = [1]\n\
+                    [service.lan]\nmemory = '64M'\ncores = [2]\n\
+                    [vm.a]\nmemory = '64M'\ndevice = [{ type = 'net', service = 'lan' }]\n\
+                    [vm.b]\nmemory = '64M'\nshared_memory = 'all'\n\
+                    device = [{ type = 'net', service = 'lan' }]";
+        let system = System::parse("s", text, None).unwrap();
+        let report =
+            Plan::new(system, Board::real("qemu-virt", None).unwrap()).unwrap().to_string();
+        for expected in [
+            " window ]──▶ lan\n",
+            "├──[ all of b's RAM ]──▶ lan\n",
+            "  a\n    net can read and change all of its memory, by DMA\n    \
+             lan can read, change or stall the I/O of a.0\n    b can slow it, by sharing core 0\n",
+            "    lan can read and change all of its memory, as shared_memory is \"all\"\n",
+            "  net trusts no other VM\n",
+            "  net reaches all RAM through net,",
+            "  lan has no device that does DMA\n",
+        ] {
+            assert!(report.contains(expected), "no {expected:?} in\n{report}");
         }
-        for (number, device) in vm.devices.iter().enumerate() {
-            let detail = match &device.kind {
-                DeviceKind::Block(disk) => format!(" {}", disk.name),
-                _ => String::new(),
-            };
-            let reach = match vm.shared_memory {
-                SharedMemory::Window => format!("a {} window", Size(device.pool_size())),
-                SharedMemory::All => format!("all of {name}'s RAM"),
-            };
-            let (kind, service) = (&device.type_name, self.name(device.service));
-            writeln!(f, "  {number} {kind}{detail} ──▶ {service}, which sees {reach}")?;
-        }
-        Ok(())
     }
 }
