@@ -2,7 +2,7 @@
 ENTRY(_start)
 
 SECTIONS {
-    . = 0x200000;
+    . = PROGRAM_BASE;
     .text : { *(.text .text.*) }
     .rodata ALIGN(4096) : { *(.rodata .rodata.*) }
     .data ALIGN(4096) : { *(.got .data .data.*) }

@@ -2,6 +2,7 @@
 
 pub mod build;
 pub mod cli;
+pub mod debian_guest;
 pub mod host;
 pub mod run;
 pub mod status;

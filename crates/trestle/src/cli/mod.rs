@@ -1,6 +1,7 @@
 //! The commands that both `trestle` and `cargo xtask` have.
 
 mod build_image;
+mod debian_guest;
 mod housekeeping;
 mod run_qemu;
 mod self_test;
@@ -31,7 +32,9 @@ pub enum Command {
     RunQemu(run_qemu::Arguments),
     /// Build a system's boot image for a board
     BuildImage(build_image::Arguments),
-    /// Validate a system, and show its memory map and who can reach what
+    /// Make a Debian guest's kernel, initrd, U-Boot and root disk
+    DebianGuest(debian_guest::Arguments),
+    /// Validate a system, and draw its VMs, windows and devices, and who trusts whom
     Check {
         #[command(flatten)]
         system: SystemArgument,
@@ -134,6 +137,7 @@ impl Command {
             Self::Clean { sdk } => housekeeping::clean(sdk)?,
             Self::RunQemu(arguments) => return arguments.run(),
             Self::BuildImage(arguments) => arguments.run()?,
+            Self::DebianGuest(arguments) => arguments.run()?,
             Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
             Self::Check { system, board, model } => {
                 write!(std::io::stdout(), "{}", system.plan(model.board(&board.board)?)?)?

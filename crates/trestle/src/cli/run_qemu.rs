@@ -2,14 +2,15 @@ use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use system_plan::{Access, Plan};
+use system_plan::Plan;
 
 use super::{BoardArgument, StateArgument, SystemArgument};
 use crate::build::Builder;
 use crate::host::cache::Cache;
 use crate::host::sdk::Sdk;
 use crate::host::tools;
-use crate::run::{Launch, Machine, Platform, Screen, Stopped, attach_terminal, members};
+use crate::run::forward::{Forward, Forwarder};
+use crate::run::{Launch, Machine, Platform, Screen, Stopped, attach_terminal, gdb};
 use crate::status::say;
 
 const TIMED_OUT: u8 = 124;
@@ -31,6 +32,13 @@ pub struct Arguments {
     /// Run a shell command in a VM once it is up; stop at the first that fails, and exit with its status
     #[arg(long, value_name = "VM:COMMAND", value_parser = split_exec)]
     exec: Vec<(String, String)>,
+    /// Forward a TCP port of 127.0.0.1 (by default, any free one) to a VM
+    #[arg(long, value_name = "[HOST_PORT:]VM:PORT")]
+    forward: Vec<Forward>,
+    /// Wait for gdb on this port of 127.0.0.1 (0: any free one), to debug a protection domain
+    #[arg(long, value_name = "PORT", num_args = 0..=1, default_missing_value = "1234")]
+    #[arg(conflicts_with = "fallback")]
+    gdb: Option<u16>,
     /// Shut down and exit with 124 this long after the boot begins
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<u32>,
@@ -55,13 +63,20 @@ impl Arguments {
         let plan = self.system.plan(self.board.emulated()?)?;
         self.check_commands(&plan)?;
         let state = self.state.lock(&self.system)?;
+        let forwarder = Forwarder::new(&self.forward, &plan, &state.board_mac()?)?;
+        let is_on_sel4 = matches!(self.hypervisor, Choice::Sel4);
+        ensure!(
+            self.gdb.is_none() || is_on_sel4,
+            "--gdb needs seL4: KVM has no protection domains"
+        );
+        let gdb_port = self.gdb.map(gdb::check_port).transpose()?;
         let cache = Cache::open()?;
         let platform = self.platform(&plan, &cache)?;
         let hypervisor = platform.hypervisor();
 
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS])?;
         let builder = Builder::new(cache)?;
-        let launch = Launch::in_state(&builder, &platform, &plan, &state, self.reimport)?;
+        let mut launch = Launch::in_state(&builder, &platform, &plan, &state, self.reimport)?;
         let versions = state.path("versions.txt");
         std::fs::write(&versions, launch.output.versions_text())?;
         say(format_args!(
@@ -69,6 +84,12 @@ impl Arguments {
             builder.linux.version,
             versions.display()
         ));
+
+        if let Some(port) = gdb_port {
+            let (programs, script) = (builder.programs.folder(), state.path("gdbinit"));
+            gdb::attach(&mut launch.qemu, port, &plan, programs, &script)?;
+        }
+        let qemus_sockets = forwarder.attach(&mut launch.qemu)?;
 
         let first = plan.first_guest();
         let has_agent = launch.members[first].has_agent;
@@ -78,6 +99,7 @@ impl Arguments {
         } else {
             Screen::new(stderr())
         })?;
+        drop(qemus_sockets);
         machine.catch_signals()?;
         machine.deadline =
             self.timeout.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
@@ -127,16 +149,10 @@ impl Arguments {
     }
 
     fn check_commands(&self, plan: &Plan) -> Result<()> {
-        let vms: Vec<_> =
-            members(plan, Access::Open).into_iter().filter(|member| member.is_vm).collect();
+        let vms: Vec<&str> = (0..plan.vms.len()).map(|vm| plan.name(vm)).collect();
         for (name, _) in &self.exec {
-            let names = vms.iter().map(|vm| vm.name.as_str()).collect::<Vec<_>>().join(", ");
-            let vm = vms.iter().find(|vm| vm.name == *name);
-            ensure!(vm.is_some(), "--exec: there is no VM named `{name}`, only {names}");
-            ensure!(
-                vm.is_some_and(|vm| vm.has_agent),
-                "--exec: {name} has its own kernel, and so no agent"
-            );
+            let is_known = vms.contains(&name.as_str());
+            ensure!(is_known, "--exec: there is no VM named `{name}`, only {}", vms.join(", "));
         }
         Ok(())
     }

@@ -43,6 +43,7 @@ pub fn attach_terminal(machine: &mut Machine, first: usize) -> Result<()> {
     attach(machine, attached);
     while !vms.iter().all(|vm| vm.is_service && has_guests || machine.is_off(&vm.name)) {
         machine.step()?;
+        machine.check_window(&vms[attached].name)?;
         let Some(keys) = machine.input.pop_front() else { continue };
         // A pipe may end long before the guest has read it.
         if keys.is_empty() && raw.is_some() {

@@ -14,6 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use super::console_shell::{self, ConsoleShell, Heard, NeedsPassword};
 use super::line::{Line, Wiring};
 use super::screen::Screen;
 use crate::build::Output;
@@ -22,6 +23,9 @@ const QEMU_LOG: &str = "qemu.log";
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(60);
 /// After a time-out a VM may well be stuck.
 const LATE_SHUTDOWN_LIMIT: Duration = Duration::from_secs(15);
+/// In the line that a VMM logs when a driver puts its rings outside the device's window.
+const WINDOW_COMPLAINT: &str = "does not use its window";
+const WINDOW_UNUSED: Phase = Phase::Broken("cannot use its window; set shared_memory = \"all\"");
 
 pub(super) enum Event {
     /// Bytes of a stream, or of the board's firmware.
@@ -71,6 +75,10 @@ struct Port {
     reader: agent::Reader,
     replies: VecDeque<Reply>,
     counters: Option<String>,
+    /// Stands in for the agent of a guest that has its own kernel.
+    shell: Option<ConsoleShell>,
+    /// When its console was last heard, or found silent.
+    stirred: Instant,
 }
 
 /// What a command wrote, and how it ended.
@@ -108,6 +116,9 @@ impl Machine {
         let child = qemu.process_group(0).spawn().context("cannot start QEMU")?;
         let mut machine = Self::connect(wiring, members, screen)?;
         (machine.qemu, machine.build) = (Some(child), Some(build));
+        for port in machine.ports.iter_mut().filter(|port| port.member.is_vm) {
+            port.shell = (!port.member.has_agent).then(ConsoleShell::default);
+        }
         Ok(machine)
     }
 
@@ -120,6 +131,8 @@ impl Machine {
             reader: agent::Reader::default(),
             replies: VecDeque::new(),
             counters: None,
+            shell: None,
+            stirred: Instant::now(),
         });
         Ok(Self {
             qemu: None,
@@ -187,12 +200,27 @@ impl Machine {
         self.index(vm).is_ok_and(|index| self.ports[index].phase == Phase::Off)
     }
 
+    /// Fails if the VM will wait for ever for a device that it cannot use.
+    pub(super) fn check_window(&self, vm: &str) -> Result<()> {
+        match self.ports[self.index(vm)?].phase {
+            phase @ Phase::Broken(how) if phase == WINDOW_UNUSED => bail!("{vm} {how}"),
+            _ => Ok(()),
+        }
+    }
+
     /// Waits for one event, and acts on it.
     pub fn step(&mut self) -> Result<()> {
+        self.step_within(Duration::MAX)
+    }
+
+    fn step_within(&mut self, patience: Duration) -> Result<()> {
         let left = self
             .deadline
             .map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
-        let event = self.events.recv_timeout(left).ok().filter(|_| !left.is_zero());
+        let event = self.events.recv_timeout(left.min(patience)).ok().filter(|_| !left.is_zero());
+        if event.is_none() && patience < left {
+            return Ok(());
+        }
         match event.ok_or(Stopped::TimedOut)? {
             Event::Received(None, bytes) => self.screen.console("board", &bytes),
             Event::Received(Some(id), bytes) => self.receive(id, &bytes)?,
@@ -212,7 +240,13 @@ impl Machine {
         let Some(port) = self.ports.get_mut(usize::from(id.port)) else { return Ok(()) };
         let name = port.member.name.clone();
         match id.stream {
-            Stream::Console => self.screen.console(&name, bytes),
+            Stream::Console => match port.hear_console(bytes) {
+                Some(Heard { text, to_type, .. }) => {
+                    self.screen.console(&name, &text);
+                    self.send(id.port.into(), Stream::Console, to_type.into());
+                }
+                None => self.screen.console(&name, bytes),
+            },
             Stream::Agent => bytes.iter().for_each(|&byte| port.hear_agent(byte)),
             Stream::Log => {
                 for line in self.screen.lines(&format!("{name} log"), bytes) {
@@ -239,7 +273,11 @@ impl Machine {
 
     pub fn wait_until_up(&mut self, vm: &str) -> Result<()> {
         let index = self.index(vm)?;
-        ensure!(self.ports[index].member.has_agent, "{vm} has no agent to run commands");
+        let has_agent = self.ports[index].member.has_agent;
+        ensure!(
+            has_agent || self.ports[index].shell.is_some(),
+            "{vm} has no agent to run commands"
+        );
         loop {
             // A guest would wait minutes for the devices of a service VM that has failed.
             for (other, port) in self.ports.iter().enumerate() {
@@ -252,8 +290,25 @@ impl Machine {
             match self.ports[index].phase {
                 Phase::Up => return Ok(()),
                 Phase::Off => bail!("{vm} is powered off"),
-                _ => self.step()?,
+                _ if has_agent => self.step()?,
+                _ => {
+                    self.approach_shell(index);
+                    self.step_within(console_shell::QUIET)?;
+                }
             }
+        }
+    }
+
+    /// Answers the prompt at which a guest without an agent is waiting, if it is.
+    fn approach_shell(&mut self, index: usize) {
+        let port = &mut self.ports[index];
+        let is_waiting =
+            port.phase == Phase::Starting && port.stirred.elapsed() >= console_shell::QUIET;
+        let Some(shell) = port.shell.as_mut().filter(|_| is_waiting) else { return };
+        port.stirred = Instant::now();
+        match shell.answer_prompt() {
+            Ok(keys) => self.send(index, Stream::Console, keys.into()),
+            Err(NeedsPassword) => port.phase = Phase::Broken("asks for root's password"),
         }
     }
 
@@ -273,12 +328,19 @@ impl Machine {
         self.wait_until_up(vm)?;
         let index = self.index(vm)?;
         self.ports[index].replies.clear();
-        self.request(index, &Request::Run(script.into()));
-        if !has_input {
-            self.request(index, &Request::EndOfInput);
+        if let Some(shell) = &mut self.ports[index].shell {
+            ensure!(!has_input, "{vm} has no agent, so a command there can have no input");
+            let keys = shell.run(script);
+            self.send(index, Stream::Console, keys.into());
+        } else {
+            self.request(index, &Request::Run(script.into()));
+            if !has_input {
+                self.request(index, &Request::EndOfInput);
+            }
         }
-        let mut may_send = has_input;
+        let (mut may_send, mut has_begun) = (has_input, false);
         loop {
+            has_begun |= self.ports[index].shell.as_ref().is_none_or(ConsoleShell::has_begun);
             while let Some(reply) = self.ports[index].replies.pop_front() {
                 match reply {
                     Reply::Output(bytes) => {
@@ -293,6 +355,8 @@ impl Machine {
             match self.ports[index].phase {
                 Phase::Up => {}
                 Phase::Broken(how) => bail!("{vm} {how}"),
+                // An earlier command's reboot has overtaken this one.
+                _ if !has_begun => return self.exec((vm, script), has_input, output, errors),
                 Phase::Starting | Phase::GoingDown | Phase::Off => return Ok(0),
             }
             if may_send && let Some(bytes) = self.input.pop_front() {
@@ -341,18 +405,53 @@ impl Machine {
         self.screen.attach(None);
         let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
         let limit = if is_late { LATE_SHUTDOWN_LIMIT } else { SHUTDOWN_LIMIT };
-        let mut outcome = Ok(());
+        self.deadline = Some(Instant::now() + limit);
+        let mut outcome = self.power_off_through_shells(limit * 2 / 3);
         for services in [false, true] {
             self.deadline = Some(Instant::now() + limit);
-            let result = self.power_off(services);
-            if let Err(error) = &result
-                && let Some(Stopped::Signal(_)) = error.downcast_ref()
-            {
-                return result;
+            if is_signal(&outcome) {
+                return outcome;
             }
-            outcome = outcome.and(result);
+            let result = self.power_off(services);
+            outcome = if is_signal(&result) { result } else { outcome.and(result) };
+        }
+        if is_signal(&outcome) {
+            return outcome;
         }
         outcome.map_err(|error| anyhow!("the shutdown was not clean: {error}"))
+    }
+
+    /// Types `poweroff` in each guest without an agent whose shell is reached within `patience`.
+    fn power_off_through_shells(&mut self, patience: Duration) -> Result<()> {
+        let has_shell =
+            |port: &Port| port.shell.as_ref().is_some_and(ConsoleShell::has_ever_prompted);
+        let mut sought: Vec<usize> = (0..self.ports.len()).collect();
+        sought.retain(|&index| has_shell(&self.ports[index]) && self.ports[index].is_alive());
+        for &index in &sought {
+            let port = &mut self.ports[index];
+            let keys = port.shell.as_mut().map_or("", ConsoleShell::interrupt);
+            (port.phase, port.stirred) = (Phase::Starting, Instant::now());
+            self.send(index, Stream::Console, keys.into());
+        }
+        let begun = Instant::now();
+        while !sought.is_empty() && begun.elapsed() < patience {
+            self.step_within(console_shell::QUIET)?;
+            for &index in &sought {
+                self.approach_shell(index);
+                if self.ports[index].phase == Phase::Up {
+                    self.send(index, Stream::Console, console_shell::POWER_OFF.into());
+                    self.ports[index].phase = Phase::GoingDown;
+                }
+            }
+            sought.retain(|&index| self.ports[index].phase == Phase::Starting);
+        }
+        for port in self.ports.iter().filter(|port| port.shell.is_some()) {
+            if !matches!(port.phase, Phase::GoingDown | Phase::Off) {
+                let name = &port.member.name;
+                self.screen.line(&format!("trestle: {name}: found no shell, so its power is cut"));
+            }
+        }
+        Ok(())
     }
 
     fn power_off(&mut self, services: bool) -> Result<()> {
@@ -362,7 +461,8 @@ impl Machine {
             let mut is_done = true;
             for index in 0..self.ports.len() {
                 let port = &self.ports[index];
-                if port.member.has_agent && port.member.is_service == services && port.is_alive() {
+                let will_stop = port.member.has_agent || port.phase == Phase::GoingDown;
+                if will_stop && port.member.is_service == services && port.is_alive() {
                     is_done &= is_orphaned && !services;
                     if port.phase == Phase::Up {
                         self.request(index, &Request::PowerOff);
@@ -379,6 +479,10 @@ impl Machine {
             }
         }
     }
+}
+
+fn is_signal(result: &Result<()>) -> bool {
+    matches!(result.as_ref().map_err(anyhow::Error::downcast_ref), Err(Some(Stopped::Signal(_))))
 }
 
 impl Drop for Machine {
@@ -406,12 +510,35 @@ impl Port {
         }
     }
 
+    /// None if the VM has an agent, and so its console is only text.
+    fn hear_console(&mut self, bytes: &[u8]) -> Option<Heard> {
+        let mut heard = self.shell.as_mut()?.hear(bytes);
+        self.stirred = Instant::now();
+        for reply in heard.replies.drain(..) {
+            match (&reply, self.phase) {
+                (Reply::Ready, Phase::Starting) => self.phase = Phase::Up,
+                // The command may have begun a reboot, so the next one looks for a prompt again.
+                (Reply::Exited(_), Phase::Up) => self.phase = Phase::Starting,
+                _ => {}
+            }
+            self.replies.push_back(reply);
+        }
+        if heard.has_panicked && self.is_alive() {
+            self.phase = Phase::Broken("crashed");
+        }
+        Some(heard)
+    }
+
     fn hear_log(&mut self, line: &str) {
+        if let (Some(shell), event::BOOTING) = (&mut self.shell, line) {
+            (*shell, self.phase) = (ConsoleShell::default(), Phase::Starting);
+        }
         self.phase = match line {
             event::REBOOTING => Phase::Starting,
             event::BOOTING if self.phase == Phase::Off => Phase::Starting,
             event::POWERED_OFF => Phase::Off,
             event::CRASHED if self.member.has_agent => Phase::Broken("crashed"),
+            _ if self.shell.is_some() && line.contains(WINDOW_COMPLAINT) => WINDOW_UNUSED,
             _ if line.starts_with(event::PANICKED) => Phase::Broken("has lost its VMM"),
             _ => self.phase,
         };

@@ -1,7 +1,10 @@
 //! Running a system on QEMU, and talking to its VMs.
 
 pub mod card_board;
+mod console_shell;
 pub mod data_disk;
+pub mod forward;
+pub mod gdb;
 mod interactive;
 mod launch;
 mod line;

@@ -28,6 +28,9 @@ impl Screen {
     }
 
     pub(super) fn console(&mut self, label: &str, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
         let lines = self.lines(label, bytes);
         if self.attached.as_deref() == Some(label) {
             self.write(bytes);

@@ -1,0 +1,105 @@
+//! Debian's root disk. The packages are unpacked here, and their arm64 install scripts run in QEMU.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use mbrman::{BOOT_ACTIVE, CHS, MBR, MBRPartitionEntry};
+
+use super::ROOT_DISK;
+use super::boot::{BootFiles, INITRD, KERNEL};
+use crate::build::{Builder, debian};
+use crate::host::cache::{key, remove_folder};
+use crate::host::process::{CommandOutcome, command};
+use crate::host::tools;
+use crate::run::qemu::{self, Peripherals, option_value};
+use crate::status::Step;
+
+/// Debian's essential packages, and then what a server needs.
+const BASE_SYSTEM: &str = "base-files base-passwd bash bsdutils coreutils dash debianutils \
+    diffutils dpkg findutils grep gzip hostname init-system-helpers libc-bin ncurses-base \
+    ncurses-bin perl-base sed sysvinit-utils tar util-linux \
+    apt dbus e2fsprogs iproute2 kmod login mawk mount openssh-server passwd systemd-resolved \
+    systemd-sysv udev";
+const CONFIGURE: &str = include_str!("configure.sh");
+/// The script's last words.
+const INSTALLED: &str = "Debian is installed";
+
+const SECTOR: u32 = 512;
+const DISK_SECTORS: u32 = (2 << 30) / SECTOR;
+/// U-Boot looks for a boot menu only in a partition.
+const FIRST_SECTOR: u32 = 2048;
+const LINUX_PARTITION: u8 = 0x83;
+
+fn boot_menu() -> String {
+    format!(
+        "label debian\nlinux /boot/{KERNEL}\ninitrd /boot/{INITRD}\nappend console=ttyAMA0 quiet\n"
+    )
+}
+
+pub fn disk(builder: &Builder, boot: &BootFiles, added: &[String]) -> Result<PathBuf> {
+    let packages = BASE_SYSTEM.split(' ').chain(added.iter().map(String::as_str));
+    let packages = Vec::from_iter(BTreeSet::from_iter(packages));
+    let name =
+        key("debian-root", [&packages[..], &[CONFIGURE, &boot_menu(), &boot.name()]].concat());
+    let entry = builder.cache.entry(&name, |entry| {
+        tools::install(&builder.cache, &[tools::RUN_TOOLS])?;
+        let mut step = Step::begin("installing Debian, which takes a few minutes the first time");
+        let (tree, disk) = (entry.join("tree"), entry.join(ROOT_DISK));
+        unpack(&packages, boot, &tree, &mut step)?;
+        format(&tree, &disk, &mut step)?;
+        remove_folder(&tree)?;
+        configure(builder, &disk, &entry.join("log"), &mut step)
+    })?;
+    Ok(entry.join(ROOT_DISK))
+}
+
+fn unpack(packages: &[&str], boot: &BootFiles, tree: &Path, step: &mut Step) -> Result<()> {
+    debian::extract(debian::BOARD_ARCHITECTURE, packages, tree, step)?;
+    fs::create_dir_all(tree.join("boot/extlinux"))?;
+    fs::write(tree.join("boot/extlinux/extlinux.conf"), boot_menu())?;
+    fs::copy(boot.kernel(), tree.join("boot").join(KERNEL))?;
+    fs::copy(boot.initrd(), tree.join("boot").join(INITRD))?;
+    command("cp").arg("--archive").arg(boot.modules()).arg(tree.join("usr/lib")).run_in(step)?;
+    fs::write(tree.join("configure"), CONFIGURE)?;
+    Ok(fs::set_permissions(tree.join("configure"), fs::Permissions::from_mode(0o755))?)
+}
+
+fn format(tree: &Path, disk: &Path, step: &mut Step) -> Result<()> {
+    let mut file = File::create_new(disk)?;
+    file.set_len(u64::from(DISK_SECTORS) * u64::from(SECTOR))?;
+    let sectors = DISK_SECTORS - FIRST_SECTOR;
+    let mut table = MBR::new_from(&mut file, SECTOR, *b"debi")?;
+    table[1] = MBRPartitionEntry {
+        boot: BOOT_ACTIVE,
+        first_chs: CHS::empty(),
+        sys: LINUX_PARTITION,
+        last_chs: CHS::empty(),
+        starting_lba: FIRST_SECTOR,
+        sectors,
+    };
+    table.write_into(&mut file)?;
+    let options = format!("offset={},lazy_itable_init=0,root_owner=0:0", FIRST_SECTOR * SECTOR);
+    let mut mke2fs = command("mke2fs");
+    mke2fs.args(["-F", "-t", "ext4", "-b", "4096", "-L", "debian", "-E", &options, "-d"]);
+    mke2fs.arg(tree).arg(disk).arg(format!("{}k", sectors * SECTOR / 1024)).run_in(step)
+}
+
+/// On the built-in kernel and no hypervisor, which is the least to emulate.
+fn configure(builder: &Builder, disk: &Path, log: &Path, step: &mut Step) -> Result<()> {
+    let mut peripherals = Peripherals::new(disk, "52:54:00:00:00:01".into());
+    peripherals.drive += ",cache=unsafe";
+    peripherals.network += ",restrict=on";
+    let mut qemu = qemu::virt(&peripherals, 1);
+    qemu.arg("-no-reboot").arg("-kernel").arg(&builder.linux.image);
+    qemu.args(["-append", "console=ttyAMA0 quiet panic=-1 root=/dev/vda1 rw init=/configure"]);
+    qemu.args(["-chardev", &format!("stdio,id=log,logfile={}", option_value(log))]);
+    qemu.args(["-serial", "chardev:log"]).run_in(step)?;
+    let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
+    let lines: Vec<&str> = log.lines().take_while(|line| !line.contains("Kernel panic")).collect();
+    let last_lines = lines[lines.len().saturating_sub(25)..].join("\n");
+    ensure!(lines.contains(&INSTALLED), "Debian's packages did not install:\n{last_lines}");
+    Ok(())
+}
