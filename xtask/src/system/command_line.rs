@@ -29,12 +29,12 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn text(bytes: &[u8]) -> String {
+pub(super) fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into()
 }
 
 #[track_caller]
-fn assert_ended(output: &Output, status: i32, printed: &str) {
+pub(super) fn assert_ended(output: &Output, status: i32, printed: &str) {
     assert_eq!(
         (output.status.code(), text(&output.stdout)),
         (Some(status), printed.into()),

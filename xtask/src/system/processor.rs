@@ -7,6 +7,10 @@ use trestle::run::Machine;
 use super::{Lab, SHARING, Test, case};
 
 const DEVICES_WORK: &str = "echo data | dd of=/dev/vda conv=fsync && ping -c 1 10.0.2.2";
+/// Uses the part of the disk that `$0` numbers.
+const DISK_KEEPS_DATA: &str = "head -c 256k /dev/urandom >data$0
+    dd if=data$0 of=/dev/vda bs=256k seek=$0 oflag=direct
+    dd if=/dev/vda bs=256k skip=$0 count=1 iflag=direct | cmp - data$0";
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
@@ -17,7 +21,8 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, devices_work_after_each_reboot, 20),
         case!(Sel4, io_goes_on_while_both_vms_compute),
         case!(Sel4, devices_work_after_the_service_vm_reboots),
-        case!(Sel4, a_service_vm_can_have_several_vcpus),
+        case!(Sel4, a_guest_and_its_service_vm_have_four_vcpus_each),
+        case!(Sel4, vms_on_separate_cores_do_io).long(),
         case!(Sel4, a_panic_is_reported_and_the_guest_comes_back),
         case!(Sel4, a_reboot_from_inside_an_interrupt_handler_leaves_nothing_active),
     ];
@@ -94,11 +99,23 @@ fn devices_work_after_the_service_vm_reboots(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-fn a_service_vm_can_have_several_vcpus(lab: &Lab) -> Result<()> {
-    let mut machine =
-        lab.boot(&DEFAULT_SYSTEM.replace("[service.io]", "[service.io]\ncores = [0, 0]"))?;
-    assert_eq!(machine.run("io", "nproc")?, "2\n");
-    machine.run("guest", DEVICES_WORK)?;
+fn a_guest_and_its_service_vm_have_four_vcpus_each(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(Lab::example("four-vcpus")?)?;
+    assert_eq!(machine.run("io", "nproc")? + &machine.run("guest", "nproc")?, "4\n4\n");
+    let on_each = format!(
+        "for cpu in 0 1 2 3; do taskset $((1 << cpu)) sh -ec '{DISK_KEEPS_DATA}
+         ping -c 1 10.0.2.2 >/dev/null; echo $0' $cpu & done | sort"
+    );
+    assert_eq!(machine.run("guest", &on_each)?, "0\n1\n2\n3\n");
+    machine.shut_down()
+}
+
+/// Emulated cores spin on seL4's lock, so this is slow on a busy host.
+fn vms_on_separate_cores_do_io(lab: &Lab) -> Result<()> {
+    let plan = lab.plan(Lab::example("separate-cores")?)?;
+    assert!(plan.is_smp());
+    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    machine.run("guest", &format!("sh -ec '{DISK_KEEPS_DATA}' 0 && ping -c 3 10.0.2.2"))?;
     machine.shut_down()
 }
 
