@@ -125,6 +125,12 @@ mod tests {
     }
 
     #[test]
+    fn zstd_may_ask_for_128_mib_of_history_as_linuxs_build_does() {
+        let frame = b"\x28\xb5\x2f\xfd\x04\x88\x09\0\0x\x23\x11\x04\x83";
+        assert_eq!(unpack(frame).unwrap().unwrap(), b"x");
+    }
+
+    #[test]
     fn what_cannot_boot_is_refused_with_the_reason() {
         assert!(refusal(b"").contains("not an arm64 Linux Image"));
         assert!(refusal(&gzip(b"text")).contains("not an arm64 Linux Image"));
