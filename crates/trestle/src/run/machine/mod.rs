@@ -1,4 +1,6 @@
-//! A running system: what state each VM is in, running commands in them, and shutting down.
+//! A running system: what state each VM is in, and running commands in them.
+
+mod shutdown;
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
@@ -7,7 +9,7 @@ use std::process::{Child, Command};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use console_wire::agent::{self, CHUNK_BYTES, MAX_COMMAND_BYTES, Reply, Request};
 use console_wire::{Stream, StreamId, event};
 use nix::sys::signal::{Signal, kill};
@@ -20,9 +22,6 @@ use super::screen::Screen;
 use crate::build::Output;
 
 const QEMU_LOG: &str = "qemu.log";
-const SHUTDOWN_LIMIT: Duration = Duration::from_secs(60);
-/// After a time-out a VM may well be stuck.
-const LATE_SHUTDOWN_LIMIT: Duration = Duration::from_secs(15);
 /// In the line that a VMM logs when a driver puts its rings outside the device's window.
 const WINDOW_COMPLAINT: &str = "does not use its window";
 const WINDOW_UNUSED: Phase = Phase::Broken("cannot use its window; set shared_memory = \"all\"");
@@ -399,90 +398,6 @@ impl Machine {
         let pairs = line.split_whitespace().filter_map(|pair| pair.split_once('='));
         pairs.map(|(name, count)| Ok((name.into(), count.parse()?))).collect()
     }
-
-    /// Powers off the guests and then the service VMs, so that every disk is left clean.
-    pub fn shut_down(mut self) -> Result<()> {
-        self.screen.attach(None);
-        let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
-        let limit = if is_late { LATE_SHUTDOWN_LIMIT } else { SHUTDOWN_LIMIT };
-        self.deadline = Some(Instant::now() + limit);
-        let mut outcome = self.power_off_through_shells(limit * 2 / 3);
-        for services in [false, true] {
-            self.deadline = Some(Instant::now() + limit);
-            if is_signal(&outcome) {
-                return outcome;
-            }
-            let result = self.power_off(services);
-            outcome = if is_signal(&result) { result } else { outcome.and(result) };
-        }
-        if is_signal(&outcome) {
-            return outcome;
-        }
-        outcome.map_err(|error| anyhow!("the shutdown was not clean: {error}"))
-    }
-
-    /// Types `poweroff` in each guest without an agent whose shell is reached within `patience`.
-    fn power_off_through_shells(&mut self, patience: Duration) -> Result<()> {
-        let has_shell =
-            |port: &Port| port.shell.as_ref().is_some_and(ConsoleShell::has_ever_prompted);
-        let mut sought: Vec<usize> = (0..self.ports.len()).collect();
-        sought.retain(|&index| has_shell(&self.ports[index]) && self.ports[index].is_alive());
-        for &index in &sought {
-            let port = &mut self.ports[index];
-            let keys = port.shell.as_mut().map_or("", ConsoleShell::interrupt);
-            (port.phase, port.stirred) = (Phase::Starting, Instant::now());
-            self.send(index, Stream::Console, keys.into());
-        }
-        let begun = Instant::now();
-        while !sought.is_empty() && begun.elapsed() < patience {
-            self.step_within(console_shell::QUIET)?;
-            for &index in &sought {
-                self.approach_shell(index);
-                if self.ports[index].phase == Phase::Up {
-                    self.send(index, Stream::Console, console_shell::POWER_OFF.into());
-                    self.ports[index].phase = Phase::GoingDown;
-                }
-            }
-            sought.retain(|&index| self.ports[index].phase == Phase::Starting);
-        }
-        for port in self.ports.iter().filter(|port| port.shell.is_some()) {
-            if !matches!(port.phase, Phase::GoingDown | Phase::Off) {
-                let name = &port.member.name;
-                self.screen.line(&format!("trestle: {name}: found no shell, so its power is cut"));
-            }
-        }
-        Ok(())
-    }
-
-    fn power_off(&mut self, services: bool) -> Result<()> {
-        // Without its service VM a guest cannot write anything more, and may wait for ever.
-        let is_orphaned = self.ports.iter().any(|port| port.member.is_service && !port.is_alive());
-        loop {
-            let mut is_done = true;
-            for index in 0..self.ports.len() {
-                let port = &self.ports[index];
-                let will_stop = port.member.has_agent || port.phase == Phase::GoingDown;
-                if will_stop && port.member.is_service == services && port.is_alive() {
-                    is_done &= is_orphaned && !services;
-                    if port.phase == Phase::Up {
-                        self.request(index, &Request::PowerOff);
-                        self.ports[index].phase = Phase::GoingDown;
-                    }
-                }
-            }
-            if is_done {
-                return Ok(());
-            }
-            match self.step() {
-                Err(_) if self.ports.iter().all(|port| port.phase == Phase::Off) => return Ok(()),
-                result => result?,
-            }
-        }
-    }
-}
-
-fn is_signal(result: &Result<()>) -> bool {
-    matches!(result.as_ref().map_err(anyhow::Error::downcast_ref), Err(Some(Stopped::Signal(_))))
 }
 
 impl Drop for Machine {
