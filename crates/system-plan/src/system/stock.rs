@@ -6,7 +6,7 @@ use std::path::Path;
 
 use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
 use serde::Deserialize;
-use service_manifest::Argv;
+use service_manifest::{Argv, BridgeOptions, ImageFormat};
 use toml::Spanned;
 
 use super::storage::{read_disk, read_share};
@@ -21,7 +21,8 @@ macro_rules! types {
     };
 }
 
-const TYPES: &[(&str, &str)] = types!("fs", "rng", "vsock");
+const TYPES: &[(&str, &str)] =
+    types!("can", "console", "fs", "gpio", "gpu", "i2c", "input", "rng", "scsi", "sound", "vsock");
 const DRIVERS: &str = include_str!("../../../../images/devices/kernel.config");
 const BLOCK_ID: u32 = 2;
 const BLOCK_CONFIG_WCE: u32 = 11;
@@ -60,7 +61,12 @@ pub struct Recipe {
     pub hidden_features: Vec<u32>,
     pub command: Argv,
     read_only_arguments: Argv,
+    raw_images_only: bool,
     pub socket_suffix: String,
+    /// Beyond what all types share.
+    kernel_config: Vec<String>,
+    /// For the service VM, by path.
+    files: BTreeMap<String, String>,
     pub packages: Vec<String>,
     #[serde(rename = "crate")]
     pub from_crate: Option<Crate>,
@@ -125,6 +131,8 @@ impl Recipe {
             return Err(source.at(queues, message));
         } else if !command.get_ref().iter().any(|word| word.contains("{socket}")) {
             return Err(source.at(command, "put {socket} where the daemon takes its socket's path"));
+        } else if let Err(message) = BridgeOptions::split(command.get_ref()) {
+            return Err(source.at(command, message));
         } else if let Some(size) = &table.config_size
             && *size.get_ref() as usize > CONFIG_BYTES
         {
@@ -180,6 +188,11 @@ impl Daemon {
             (_, true) => Some(read_share(source, table, folder)?),
             _ => None,
         };
+        if let Some(disk) = storage.as_ref().filter(|_| recipe.raw_images_only)
+            && disk.format != Some(ImageFormat::Raw)
+        {
+            return Err(source.at(&disk.name, "this type of device takes only raw images"));
+        }
         let tag = table.tag.as_ref().or(storage.as_ref().map(|storage| &storage.name));
         if let Some(tag) = tag.filter(|_| recipe.uses("{tag}"))
             && !(1..=MAX_TAG_BYTES).contains(&tag.get_ref().len())
@@ -207,7 +220,10 @@ impl Daemon {
             recipe.command.append(&mut recipe.read_only_arguments);
         }
         let files = file::Vm { files: file::value(&table.files), ..file::Vm::default() };
+        let mut files = own_guest::read_files(source, &files, folder)?;
+        files.extend(recipe.files.iter().map(|(path, text)| (path.clone(), text.clone().into())));
         let mut kernel_config = super::kernel_options(source, &file::value(&table.kernel_config))?;
+        kernel_config.append(&mut recipe.kernel_config);
         if recipe.virtio_id > BLOCK_ID {
             kernel_config
                 .extend(DRIVERS.lines().filter(|it| it.starts_with("CONFIG_")).map(String::from));
@@ -219,7 +235,7 @@ impl Daemon {
             mount: table.mount.clone().map(Spanned::into_inner),
             cid: table.cid.as_ref().map_or(cid, |cid| *cid.get_ref()),
             source: backing,
-            files: own_guest::read_files(source, &files, folder)?,
+            files,
             kernel_config,
         })
     }
@@ -244,6 +260,7 @@ mod tests {
         for (name, text) in TYPES {
             let recipe: Recipe = toml::from_str(text).unwrap();
             assert!(recipe.uses("{socket}") && recipe.virtio_id != 0, "{name}");
+            assert!(BridgeOptions::split(&recipe.command).is_ok(), "{name}");
             assert!((1..=MAX_QUEUES).contains(&recipe.queues.len()), "{name}");
         }
     }

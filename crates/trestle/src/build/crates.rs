@@ -44,7 +44,7 @@ pub fn programs(cache: &Cache, wanted: &Crate) -> Result<PathBuf> {
         remove_folder(&sysroot)?;
         symlink(libraries, &sysroot)?;
         let root = sysroot.display();
-        let libraries = format!("{root}/usr/lib/aarch64-linux-gnu");
+        let libraries = format!("{root}/{}", debian::LIBRARIES);
         let flags = [
             "-Clinker=aarch64-linux-gnu-gcc".into(),
             format!("-Clink-arg=--sysroot={root}"),

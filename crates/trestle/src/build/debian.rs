@@ -7,12 +7,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::excerpt::Excerpt;
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::Step;
 
 pub const BOARD_ARCHITECTURE: &str = "arm64";
+pub const LIBRARIES: &str = "usr/lib/aarch64-linux-gnu";
 const SUITE: &str = "trixie";
+/// Follows the name of a package that is to come from there.
+pub const FROM_BACKPORTS: &str = "/trixie-backports";
 const LEFT_OUT: [&str; 8] = [
     "dev",
     "etc/apt",
@@ -37,6 +41,11 @@ pub fn extract(
     mmdebstrap.args(["--variant=extract", "--mode=chrootless", "--architectures", architecture]);
     mmdebstrap.args(["--components=main,non-free-firmware", "--format=directory"]);
     mmdebstrap.args(["--skip=check/chrootless", "--skip=cleanup/apt/cache"]);
+    if packages.iter().any(|package| package.ends_with(FROM_BACKPORTS)) {
+        // From the same mirror as the rest.
+        let add = format!("1{{p;s/ {SUITE} / {SUITE}-backports /}}");
+        mmdebstrap.arg(format!("--setup-hook=sed -i '{add}' \"$1/etc/apt/sources.list\""));
+    }
     mmdebstrap.arg(format!("--include={}", packages.join(","))).arg(SUITE).arg(root);
     mmdebstrap
         .run_in(step)
@@ -85,10 +94,13 @@ impl Layer {
         let entry = cache.entry(&name, |entry| {
             let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
             let root = entry.join("root");
-            fs::write(
-                entry.join("versions"),
-                extract(BOARD_ARCHITECTURE, &packages, &root, &mut step)?.join("\n"),
-            )?;
+            let mut whole = packages.clone();
+            whole.retain(|package| Excerpt::parse(package).is_none());
+            let mut versions = extract(BOARD_ARCHITECTURE, &whole, &root, &mut step)?;
+            for excerpt in packages.iter().filter_map(|package| Excerpt::parse(package)) {
+                versions.extend(excerpt.add_to(&root, &mut step)?);
+            }
+            fs::write(entry.join("versions"), versions.join("\n"))?;
             LEFT_OUT.iter().try_for_each(|folder| remove_folder(&root.join(folder)))?;
             merge_usr(&root)?;
             let mut mksquashfs = command("mksquashfs");

@@ -10,8 +10,9 @@ use service_manifest::{FILES_LAYER, INIT_MANIFEST, PACKAGES_LAYER};
 use system_plan::{Program, Software};
 
 use super::debian::Layer;
-use super::{Builder, Output, crates};
+use super::{Builder, Output, can_driver, crates};
 
+const MODULES: &str = "/usr/lib/modules";
 const FOLDER: u32 = 0o040_755;
 const PLAIN: u32 = 0o100_644;
 const EXECUTABLE: u32 = 0o100_755;
@@ -26,7 +27,11 @@ impl Builder {
         archive.add(PACKAGES_LAYER, &fs::read(layer.image)?)?;
         let mut add =
             |path: &str, contents: &[u8]| archive.add(&format!("{FILES_LAYER}{path}"), contents);
-        add(INIT_MANIFEST, &serde_json::to_vec(&software.init)?)?;
+        let mut init = software.init.clone();
+        if software.kernel_config.contains(can_driver::OPTION) {
+            init.setup.push(vec!["insmod".into(), format!("{MODULES}/{}", can_driver::MODULE)]);
+        }
+        add(INIT_MANIFEST, &serde_json::to_vec(&init)?)?;
         for &program in &software.programs {
             let name = Path::new(program.path()).file_name().unwrap_or_default();
             let built = self.programs.folder().join(name);
@@ -37,7 +42,7 @@ impl Builder {
         }
         let mut folders = Vec::new();
         if !software.kernel_config.is_empty() {
-            folders.push(("/usr/lib/modules", linux.stock_modules));
+            folders.push((MODULES, linux.stock_modules));
         }
         for wanted in &software.crates {
             folders.push(("/usr/bin", crates::programs(&self.cache, wanted)?));

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use system_plan::Board;
 
-use super::{debian, sources};
+use super::{can_driver, debian, sources};
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::Step;
@@ -49,7 +49,9 @@ impl Linux {
         let inputs = sources::hash_inputs(sources::under(CONFIGS).chain(sources::under(MODULE)));
         let inputs = inputs.chain([PACKAGE.as_bytes()]).map(Vec::from);
         let name = key("linux", inputs.chain(device_trees().chain(lines.clone()).map(Vec::from)));
-        let recipe = Recipe { config: &config, workshop: "linux-build", is_built_in: true };
+        // The stock devices' options change most objects, so sharing a workshop would save nothing.
+        let workshop = if lines.is_empty() { "linux-build" } else { "linux-build-with-lines" };
+        let recipe = Recipe { config: &config, workshop, is_built_in: true };
         Self::from_recipe(cache, &name, &recipe)
     }
 
@@ -119,7 +121,7 @@ fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<()> {
     let config = fs::read_to_string(objects.join(".config"))?;
     let is_set = |option: &str| config.lines().any(|line| line == option);
     for option in recipe.config.lines().filter(|line| line.starts_with("CONFIG_")) {
-        ensure!(is_set(option), "Linux did not accept {option}");
+        ensure!(is_set(option) || option == can_driver::OPTION, "Linux did not accept {option}");
     }
     let has_modules = is_set("CONFIG_MODULES=y");
     let trees: Vec<String> = device_trees().filter(|_| recipe.is_built_in).collect();
@@ -143,6 +145,12 @@ fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<()> {
         let module = workshop.join(MODULE);
         make().arg(format!("M={}", module.display())).arg("modules").run_in(&mut step)?;
         fs::copy(module.join("sel4-virt.ko"), entry.join("sel4-virt.ko"))?;
+    }
+    if recipe.config.lines().any(|line| line == can_driver::OPTION) {
+        let folder = workshop.join("virtio-can");
+        can_driver::prepare(cache, &folder)?;
+        make().arg(format!("M={}", folder.display())).arg("modules").run_in(&mut step)?;
+        fs::copy(folder.join(can_driver::MODULE), entry.join("modules").join(can_driver::MODULE))?;
     }
     fs::copy(source.join("version"), entry.join("version"))?;
     Ok(())

@@ -1,9 +1,11 @@
 //! From a plan to something that boots.
 
 pub mod boot_files;
+mod can_driver;
 pub mod card;
 pub mod crates;
 pub mod debian;
+mod excerpt;
 pub mod initramfs;
 pub mod linux;
 pub mod programs;

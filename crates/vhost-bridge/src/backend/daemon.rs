@@ -13,12 +13,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
+use service_manifest::{BridgeOptions, ConfigWrites};
 use vhost::VhostBackend;
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
 use vhost::vhost_user::{
     Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
 };
 
+use super::display::Display;
 use super::requests::Requests;
 use super::{Backend, Config, Queue, Site, watchdog};
 use crate::memory::Memory;
@@ -51,10 +53,22 @@ pub struct Daemon {
     features: u64,
     protocol: Protocol,
     config_len: u32,
+    options: BridgeOptions,
+    /// All that the driver has written to config space.
+    written_config: Config,
+    display: Option<Display>,
 }
 
 impl Daemon {
     pub fn launch(launch: Launch, site: Site) -> Result<Box<dyn Backend>> {
+        Self::launch_with(BridgeOptions::default(), launch, site)
+    }
+
+    pub fn launch_with(
+        options: BridgeOptions,
+        launch: Launch,
+        site: Site,
+    ) -> Result<Box<dyn Backend>> {
         let Launch { mut command, input, socket: path, config_len } = launch;
         let (settings, folder, user) = (site.settings, site.folder(), site.device.user);
         ensure!(
@@ -81,8 +95,14 @@ impl Daemon {
             features: 0,
             protocol: Protocol::empty(),
             config_len,
+            options,
+            written_config: [0; CONFIG_BYTES],
+            display: None,
         };
         daemon.shake_hands()?;
+        if let Some(path) = &daemon.options.display {
+            daemon.display = Some(Display::open(path.as_ref(), daemon.socket.try_clone()?)?);
+        }
         Ok(Box::new(daemon))
     }
 
@@ -165,6 +185,9 @@ impl Backend for Daemon {
             })?;
             part.copy_from_slice(&bytes);
         }
+        for &(offset, value) in &self.options.config_words {
+            config[offset.into()..][..4].copy_from_slice(&value.to_le_bytes());
+        }
         Ok(config)
     }
 
@@ -172,6 +195,13 @@ impl Backend for Daemon {
         if bytes.is_empty() || bytes.len() > self.config_len.saturating_sub(offset) as usize {
             return Ok(());
         }
+        self.written_config[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        let whole = self.written_config;
+        let (offset, bytes) = match self.options.config_writes {
+            ConfigWrites::AsWritten => (offset, bytes),
+            ConfigWrites::Whole => (0, &whole[..self.config_len as usize]),
+            ConfigWrites::Ignore => return Ok(()),
+        };
         self.tell("take a config write", |frontend| {
             Ok(frontend.set_config(offset, VhostUserConfigFlags::empty(), bytes)?)
         })

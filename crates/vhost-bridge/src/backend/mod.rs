@@ -1,6 +1,7 @@
 //! What serves a device's rings: a vhost-user daemon, or the kernel.
 
 mod daemon;
+mod display;
 mod requests;
 mod vhost_net;
 mod watchdog;

@@ -2,8 +2,8 @@
 
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
-use service_manifest::Custom;
+use anyhow::{Context, Error, Result};
+use service_manifest::{BridgeOptions, Custom};
 
 use super::{Kind, image, share};
 use crate::backend::{Backend, Daemon, Launch, Site};
@@ -23,13 +23,16 @@ impl Kind for Custom {
                 word.replace(name, &path.to_string_lossy())
             })
         };
-        let (program, arguments) = self.command.split_first().context("its command is empty")?;
+        let words: Vec<String> = self.command.iter().map(fill).collect();
+        let (options, words) = BridgeOptions::split(&words).map_err(Error::msg)?;
+        let (program, arguments) = words.split_first().context("its command is empty")?;
         let mut command = Command::new(program);
-        command.args(arguments.iter().map(fill));
+        command.args(arguments);
         let mut socket = site.socket().into_os_string();
         socket.push(&self.socket_suffix);
         let (socket, config_len) = (socket.into(), self.config_len);
-        Daemon::launch(Launch { command, input: Stdio::null(), socket, config_len }, site)
+        let launch = Launch { command, input: Stdio::null(), socket, config_len };
+        Daemon::launch_with(options, launch, site)
     }
 
     fn features(&self, backend: u64) -> u64 {

@@ -1,0 +1,43 @@
+//! Linux's virtio CAN driver, which is newer than the built-in kernel. It is taken from the source
+//! in Debian's backports, and built as a module.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::debian;
+use crate::host::cache::{Cache, remove_folder};
+use crate::host::process::{CommandOutcome, command};
+use crate::status::Step;
+
+/// The line of a kernel's configuration that asks for it.
+pub const OPTION: &str = "CONFIG_CAN_VIRTIO_CAN=m";
+pub const MODULE: &str = "virtio_can.ko";
+
+/// Makes `folder` ready to be built as an external module.
+pub fn prepare(cache: &Cache, folder: &Path) -> Result<()> {
+    let source = source(cache)?;
+    fs::create_dir_all(folder.join("linux"))?;
+    fs::copy(source.join("virtio_can.h"), folder.join("linux/virtio_can.h"))?;
+    // The one field that has moved since the built-in kernel.
+    let driver = fs::read_to_string(source.join("virtio_can.c"))?;
+    fs::write(folder.join("virtio_can.c"), driver.replace("can.fd.data_", "can.data_"))?;
+    Ok(fs::write(folder.join("Kbuild"), "obj-m := virtio_can.o\nccflags-y := -I$(src)\n")?)
+}
+
+fn source(cache: &Cache) -> Result<PathBuf> {
+    cache.entry("virtio-can-source", |entry| {
+        let mut step = Step::begin("getting Linux's virtio CAN driver from Debian's backports");
+        let root = entry.join("root");
+        let package = format!("linux-source{}", debian::FROM_BACKPORTS);
+        debian::extract(debian::BOARD_ARCHITECTURE, &[&package], &root, &mut step)?;
+        let mut files = fs::read_dir(root.join("usr/src"))?.flatten();
+        let archive = files.find(|file| file.file_name().to_string_lossy().ends_with(".tar.xz"));
+        let mut tar = command("tar");
+        tar.current_dir(entry).args(["--extract", "--no-same-owner", "--transform=s,.*/,,"]);
+        tar.arg("--file").arg(archive.context("the package has no source")?.path());
+        tar.args(["--wildcards", "*/virtio_can.[ch]"]).run_in(&mut step)?;
+        remove_folder(&root)
+    })
+}
