@@ -60,13 +60,24 @@ fn vsock_and_rng_move_data(lab: &Lab) -> Result<()> {
     let (name, packed) = random.trim().split_once('\n').unwrap();
     assert!(name.starts_with("virtio_rng") && packed.parse::<u32>()? > 16 << 10, "{random}");
 
-    let socket = "/run/trestle/guest.0/vsock_1234";
-    let listen = format!("socat -t 60 UNIX-LISTEN:{socket},mode=666,fork EXEC:'head -c 4m'");
-    machine.run("io", &format!("{listen} & until [ -S {socket} ]; do sleep 0.1; done"))?;
-    let echo = "head -c 4m /dev/urandom >sent && socat -,ignoreeof VSOCK-CONNECT:2:1234,readbytes=4194304 <sent | head -c 4m | cmp - sent";
-    machine.run("guest", echo)?;
-    machine.run("guest", "reboot")?;
-    machine.run("guest", echo)?;
+    let socket = "UNIX-LISTEN:/run/trestle/guest.0/vsock_";
+    let servers = format!(
+        "socat -u {socket}1,mode=666,fork OPEN:data,creat,trunc & socat -U {socket}2,mode=666,fork OPEN:data &
+         until [ -S /run/trestle/guest.0/vsock_1 -a -S /run/trestle/guest.0/vsock_2 ]; do sleep 0.1; done"
+    );
+    machine.run("io", &servers)?;
+    for mebibytes in [4, 1] {
+        machine.run(
+            "guest",
+            &format!("head -c {mebibytes}m /dev/urandom | tee sent | socat -u - VSOCK-CONNECT:2:1"),
+        )?;
+        machine.run(
+            "io",
+            &format!("until [ $(stat -c %s data) = {} ]; do sleep 0.1; done", mebibytes << 20),
+        )?;
+        machine.run("guest", "socat -u VSOCK-CONNECT:2:2 - | cmp - sent")?;
+        machine.run("guest", "reboot")?;
+    }
     machine.shut_down()
 }
 
