@@ -31,6 +31,8 @@ pub struct BridgeOptions {
     pub config_words: Vec<(u8, u32)>,
     /// `--display=PATH` is the framebuffer or file that a GPU daemon draws on.
     pub display: Option<String>,
+    /// `--late-calls=QUEUE` delays that queue's interrupts.
+    pub late_calls: Option<usize>,
 }
 
 /// How the driver's writes to config space reach the daemon.
@@ -52,7 +54,8 @@ impl BridgeOptions {
             options.take(word).ok_or_else(|| {
                 format!(
                     "`{word}` is not a program, nor one of --config-writes=ignore, \
-                     --config-writes=whole, --config-word=OFFSET:VALUE and --display=PATH"
+                     --config-writes=whole, --config-word=OFFSET:VALUE, --display=PATH and \
+                     --late-calls=QUEUE"
                 )
             })?;
         }
@@ -69,6 +72,7 @@ impl BridgeOptions {
                 self.config_words.push((offset, value.parse().ok()?));
             }
             ("--display", path) => self.display = Some(path.into()),
+            ("--late-calls", queue) => self.late_calls = Some(queue.parse().ok()?),
             _ => return None,
         }
         Some(())

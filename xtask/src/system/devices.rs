@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Fails unless `condition` comes true within some seconds.
 fn eventually(machine: &mut Machine, vm: &str, condition: &str) -> Result<()> {
-    let script = format!("for i in $(seq 200); do {condition} && exit; sleep 0.1; done; exit 1");
+    let script = format!("for i in $(seq 100); do {condition} && exit; sleep 0.1; done; exit 1");
     machine.run(vm, &script).map(drop)
 }
 

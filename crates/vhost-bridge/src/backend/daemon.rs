@@ -21,6 +21,7 @@ use vhost::vhost_user::{
 };
 
 use super::display::Display;
+use super::late_call::LateCall;
 use super::requests::Requests;
 use super::{Backend, Config, Queue, Site, watchdog};
 use crate::memory::Memory;
@@ -57,6 +58,7 @@ pub struct Daemon {
     /// All that the driver has written to config space.
     written_config: Config,
     display: Option<Display>,
+    late_call: Option<LateCall>,
 }
 
 impl Daemon {
@@ -98,6 +100,7 @@ impl Daemon {
             options,
             written_config: [0; CONFIG_BYTES],
             display: None,
+            late_call: None,
         };
         daemon.shake_hands()?;
         if let Some(path) = &daemon.options.display {
@@ -217,13 +220,19 @@ impl Backend for Daemon {
 
     fn start_ring(&mut self, queue: &Queue, memory: &Memory) -> Result<()> {
         let can_enable = self.can_enable();
+        let is_late = self.options.late_calls == Some(queue.index);
+        let late_call = is_late.then(|| LateCall::new(queue.signal)).transpose()?;
+        let signal = late_call.as_ref().map_or(queue.signal, |late| &late.signal);
+        let queue = Queue { signal, ..*queue };
         self.tell(&format!("start queue {}", queue.index), |frontend| {
             queue.describe(frontend, |address| memory.user_address(address))?;
             if can_enable {
                 frontend.set_vring_enable(queue.index, true).context("SET_VRING_ENABLE")?;
             }
             Ok(())
-        })
+        })?;
+        self.late_call = late_call.or(self.late_call.take());
+        Ok(())
     }
 
     fn stop_ring(&mut self, index: usize) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod daemon;
 mod display;
+mod late_call;
 mod requests;
 mod vhost_net;
 mod watchdog;
