@@ -99,13 +99,16 @@ fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
     let events = machine.run("guest", "od -An -td2 -w48 events | awk '{ print $9, $10, $11 }'")?;
     assert_eq!(events, "1 30 1\n1 30 0\n2 1 7\n");
 
-    // ALSA's file plugin holds the last 200 ms back, so silence follows the noise.
+    // Silence follows the noise, as ALSA's file plugin holds the last 200 ms back. It all fits the
+    // buffer, as the plugin has no clock. The daemon drops each period's last frame.
     let played = machine.run(
         "guest",
-        "head -c 192000 /dev/urandom >noise && head -c 96000 /dev/zero | cat noise - >sound &&
-         aplay -q -D hw:0 -t raw -f dat sound && md5sum <noise",
+        "echo 30000 >/sys/module/virtio_snd/parameters/msg_timeout_ms &&
+         head -c 48000 /dev/urandom >noise && head -c 48000 /dev/zero | cat noise - >sound &&
+         aplay -q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000 sound &&
+         for i in 0 1; do dd if=noise bs=4 skip=$((i * 6000)) count=5999; done | md5sum",
     )?;
-    assert_eq!(machine.run("io", "head -c 192000 /run/played | md5sum")?, played);
+    assert_eq!(machine.run("io", "head -c 47992 /run/played | md5sum")?, played);
     machine.shut_down()
 }
 
