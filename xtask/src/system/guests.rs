@@ -158,36 +158,37 @@ fn a_kernel_that_cannot_use_a_window_is_told_so(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Sets up the example `own-kernel`, with BusyBox, a shell on the console and no agent.
-fn bring_own_guest(lab: &Lab, linux: &Linux) -> Result<()> {
-    let mut software = Software::bare("own");
-    // A small kernel has no network and no compaction to set up.
-    (software.init.setup, software.init.settings) = (Vec::new(), Vec::new());
-    software.init.shell = true;
-    let initrd = lab.builder.initramfs(&software, &mut lab.builder.output()?)?;
-    fs::write(lab.path("initrd.img"), initrd)?;
-    fs::copy(&linux.image, lab.path("Image"))?;
-    use_example(lab, "own-kernel")
-}
-
 fn a_separately_built_kernel_does_io_through_its_window(lab: &Lab) -> Result<()> {
     let fragments = ["images/examples/own-kernel.config", "images/linux/window.config"];
     let config = fragments.into_iter().flat_map(sources::under).map(|(_, config)| text(config));
-    bring_own_guest(
-        lab,
-        &Linux::with_config(&lab.builder.cache, "small", &config.collect::<String>())?,
-    )?;
+    let linux = Linux::with_config(&lab.builder.cache, "small", &config.collect::<String>())?;
+    fs::copy(linux.image, lab.path("Image"))?;
+    // This initrd has BusyBox. Its shell becomes process 1, so there is no init to power off.
+    fs::copy(BootFiles::get(&lab.builder.cache)?.initrd(), lab.path("initrd.img"))?;
+    let start = r#"quiet rdinit=/bin/sh -- -c \"/bin/busybox --install -s /bin; mkdir /proc; mount -t proc proc /proc; mount -t devtmpfs dev /dev; exec sh\""#;
+    fs::write(lab.path("system.toml"), Lab::example("own-kernel")?.replace("quiet", start))?;
     let script =
-        "guest:set -e; head -c 8m /dev/urandom >data; dd if=data of=/dev/vda bs=1M oflag=direct
+        "guest:set -e; head -c 8388608 /dev/urandom >data; dd if=data of=/dev/vda bs=1M oflag=direct
                   dd if=/dev/vda bs=1M count=8 iflag=direct | cmp - data
-                  dmesg | grep -o 'assigned reserved memory node pool'; test ! -e /proc/net";
+                  dmesg | grep -o 'assigned reserved memory node pool'; test ! -e /proc/net/tcp";
     let output = run_qemu(lab, &[script])?.output()?;
     assert_ended(&output, 0, "assigned reserved memory node pool\n");
+    assert!(text(&output.stderr).contains("guest: powered off"));
     Ok(())
 }
 
+/// Sets up the example `own-kernel`, with BusyBox, a shell on the console and no agent.
+fn bring_own_guest(lab: &Lab) -> Result<()> {
+    let mut software = Software::bare("own");
+    software.init.shell = true;
+    let initrd = lab.builder.initramfs(&software, &mut lab.builder.output()?)?;
+    fs::write(lab.path("initrd.img"), initrd)?;
+    fs::copy(&lab.builder.linux.image, lab.path("Image"))?;
+    use_example(lab, "own-kernel")
+}
+
 fn exec_uses_the_shell_of_a_guest_with_its_own_kernel(lab: &Lab) -> Result<()> {
-    bring_own_guest(lab, &lab.builder.linux)?;
+    bring_own_guest(lab)?;
     let long = "it's 100% \\ !".repeat(300);
     let commands = [
         "guest:touch old; printf 'a\\0\\r\\n'; echo '<0>noise' >/dev/kmsg; echo oops >&2",
@@ -207,7 +208,7 @@ fn exec_uses_the_shell_of_a_guest_with_its_own_kernel(lab: &Lab) -> Result<()> {
 }
 
 fn a_guest_with_its_own_kernel_is_shut_down_cleanly(lab: &Lab) -> Result<()> {
-    bring_own_guest(lab, &lab.builder.linux)?;
+    bring_own_guest(lab)?;
     let busy = "guest:exec 3>/dev/vda; echo kept >&3; echo busy >/dev/console; sleep 600";
     let mut run = start_until(lab, &mut run_qemu(lab, &[busy])?, "guest| busy")?;
     nix::sys::signal::kill(
