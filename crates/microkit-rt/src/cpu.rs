@@ -34,6 +34,11 @@ pub fn set_physical_timer(deadline: Option<u64>) {
     }
 }
 
+/// The deadline of the EL1 physical timer, if that will interrupt.
+pub fn physical_timer() -> Option<u64> {
+    (read_register!("cntp_ctl_el0") & 3 == 1).then(|| read_register!("cntp_cval_el0"))
+}
+
 /// Writes `len` bytes at `address` out to memory and drops them from the data caches.
 pub(crate) fn clean_and_invalidate(address: u64, len: u64) {
     let line = 4 << (read_register!("ctr_el0") >> 16 & 0xf);

@@ -34,6 +34,14 @@ global_asm!(
     buffer = sym ipc::BUFFER,
 );
 
+/// Where a parent may start this PD again.
+pub fn entry_point() -> u64 {
+    unsafe extern "C" {
+        safe fn _start() -> !;
+    }
+    _start as *const () as u64
+}
+
 /// Makes the value of `$init`, a [`Handler`], the PD's program.
 #[macro_export]
 macro_rules! protection_domain {

@@ -8,6 +8,8 @@ pub struct Invocations {
     pub read_registers: u64,
     #[serde(rename = "TCBWriteRegisters")]
     pub write_registers: u64,
+    #[serde(rename = "TCBSetPriority")]
+    pub set_priority: u64,
     #[serde(rename = "TCBSuspend")]
     pub suspend: u64,
     #[serde(rename = "TCBResume")]

@@ -16,7 +16,9 @@ const REPLY_CAP: u64 = 4;
 
 /// How many of a message's words travel in registers.
 pub const FAST_WORDS: usize = 4;
-const MAX_WORDS: usize = 120;
+pub const FIRST_CAP: usize = 121;
+/// Added to a message's length, says that it carries that capability.
+pub const WITH_CAP: usize = 1 << 7;
 
 /// Set by the entry point.
 pub static BUFFER: AtomicU64 = AtomicU64::new(0);
@@ -42,22 +44,16 @@ impl Message {
     }
 }
 
-/// The IPC buffer's message words, which follow its tag.
-pub fn buffer() -> &'static [AtomicU64; MAX_WORDS] {
+/// The IPC buffer after its tag: the message words, a spare word, and a capability to send.
+pub fn buffer() -> &'static [AtomicU64; FIRST_CAP + 1] {
     // SAFETY: the Microkit tool maps the IPC buffer there for as long as the PD lives.
     unsafe { &*((BUFFER.load(Relaxed) + 8) as *const _) }
 }
 
 #[inline(always)]
-fn syscall(number: i64, cap: u64, label: u64, len: usize, fast: [u64; FAST_WORDS]) -> Message {
-    syscall_with(number, cap, 0, label, len, fast)
-}
-
-#[inline(always)]
-fn syscall_with(
+fn syscall(
     number: i64,
-    cap: u64,
-    second_cap: u64,
+    [cap, second_cap]: [u64; 2],
     label: u64,
     len: usize,
     fast: [u64; FAST_WORDS],
@@ -84,26 +80,26 @@ fn syscall_with(
 
 /// Words past the fast ones must already be in the [`buffer`].
 pub fn call(cap: u64, label: u64, len: usize, fast: [u64; FAST_WORDS]) -> Message {
-    syscall(CALL, cap, label, len, fast)
+    syscall(CALL, [cap, 0], label, len, fast)
 }
 
 pub fn signal(cap: u64) {
-    syscall(SEND, cap, 0, 0, [0; _]);
+    syscall(SEND, [cap, 0], 0, 0, [0; _]);
 }
 
 /// Gives up the rest of this period's budget.
 pub fn yield_budget() {
-    syscall(YIELD, 0, 0, 0, [0; _]);
+    syscall(YIELD, [0, 0], 0, 0, [0; _]);
 }
 
 pub fn receive() -> Message {
-    syscall(RECEIVE, INPUT_CAP, 0, 0, [0; _])
+    syscall(RECEIVE, [INPUT_CAP, 0], 0, 0, [0; _])
 }
 
 pub fn signal_and_receive(cap: u64) -> Message {
-    syscall_with(SEND_RECEIVE, INPUT_CAP, cap, 0, 0, [0; _])
+    syscall(SEND_RECEIVE, [INPUT_CAP, cap], 0, 0, [0; _])
 }
 
 pub fn reply_and_receive(len: usize, fast: [u64; FAST_WORDS]) -> Message {
-    syscall(REPLY_RECEIVE, INPUT_CAP, 0, len, fast)
+    syscall(REPLY_RECEIVE, [INPUT_CAP, 0], 0, len, fast)
 }

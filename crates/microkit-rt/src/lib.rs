@@ -21,7 +21,7 @@ mod objects;
 pub use invocations::Invocations;
 #[cfg(target_os = "none")]
 pub use {
-    entry::{Fault, Handler, Reply, run},
+    entry::{Fault, Handler, Reply, entry_point, run},
     ipc::yield_budget,
-    objects::{Channel, Vcpu},
+    objects::{Channel, Vcpu, restart_child},
 };

@@ -43,6 +43,17 @@ impl Foreign {
         unsafe { (target as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         cpu::clean_and_invalidate(target, len);
     }
+
+    /// Zeroes as much of the range as the region has, all the way to memory. False if that is none.
+    pub fn wipe(&mut self, offset: u64, len: u64) -> bool {
+        let len = len.min(self.size.saturating_sub(offset));
+        let words =
+            (self.address + offset..).step_by(16).take(usize::try_from(len / 16).unwrap_or(0));
+        // SAFETY: each is inside the region.
+        words.for_each(|address| unsafe { (address as *mut [u64; 2]).write_volatile([0; 2]) });
+        cpu::clean_and_invalidate(self.address + offset, len);
+        len != 0
+    }
 }
 
 /// A device's 32-bit registers.

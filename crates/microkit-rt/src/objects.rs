@@ -8,6 +8,7 @@ use crate::ipc::{self, FAST_WORDS, Message};
 const NOTIFICATION_CAPS: u64 = 10;
 const ENDPOINT_CAPS: u64 = 74;
 const IRQ_CAPS: u64 = 138;
+const CHILD_THREAD_CAPS: u64 = 202;
 const VCPU_THREAD_CAPS: u64 = 266;
 const VCPU_CAPS: u64 = 330;
 
@@ -41,6 +42,12 @@ impl Channel {
         let reply = ipc::call(ENDPOINT_CAPS + self.0 as u64, label, 1, [argument, 0, 0, 0]);
         (reply.len() != 0).then_some(reply.fast)
     }
+}
+
+/// Runs a child PD from `entry` on an empty stack, which lies where this PD's own does.
+pub fn restart_child(child: usize, entry: u64, labels: &Invocations) {
+    let stack = ipc::BUFFER.load(Relaxed) - 0x1000;
+    invoke(CHILD_THREAD_CAPS + child as u64, labels.write_registers, 4, [1, 2, entry, stack]);
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +87,17 @@ impl Vcpu<'_> {
 
     pub fn suspend(self) {
         invoke(self.thread(), self.labels.suspend, 0, [0; _]);
+    }
+
+    /// At most the priority that it started with.
+    pub fn set_priority(self, priority: u8) {
+        ipc::buffer()[ipc::FIRST_CAP].store(self.thread(), Relaxed);
+        invoke(
+            self.thread(),
+            self.labels.set_priority,
+            ipc::WITH_CAP + 1,
+            [priority.into(), 0, 0, 0],
+        );
     }
 
     /// `register` is a `seL4_VCPUReg`.

@@ -20,6 +20,12 @@ pub fn start<T: DeserializeOwned>() -> (Invocations, T) {
     (invocations, program)
 }
 
+/// A full log loses the line.
+pub fn log(line: impl core::fmt::Display) {
+    _ = writeln!(&mapped::port(0)[Stream::Log].output, "{line}");
+    Channel(channel::CONSOLE).notify();
+}
+
 /// Says where, through the console PD, as a release kernel prints nothing.
 pub fn report_panic(info: &PanicInfo) -> ! {
     _ = write_panic(&mut &mapped::port(0)[Stream::Log].output, info);

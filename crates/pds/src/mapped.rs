@@ -5,12 +5,13 @@
 use core::mem::MaybeUninit;
 
 use console_wire::Port;
-use linked_list_allocator::LockedHeap;
+use linked_list_allocator::{Heap, LockedHeap};
 use microkit_rt::memory::{self, Foreign, Registers};
 use vm_config::pd::{FACT_BYTES, VmmSetup, address};
-use vmm::Events;
+use vm_control::Desk;
 use vmm::boot::Images;
 use vmm::devices::VirtioPages;
+use vmm::{Events, Slot};
 
 const HEAP_BYTES: usize = 512 << 10;
 const _: () = assert!(size_of::<Port>() as u64 <= address::PORT_SIZE);
@@ -18,12 +19,14 @@ const _: () = assert!(size_of::<Port>() as u64 <= address::PORT_SIZE);
 #[global_allocator]
 static ALLOCATOR: LockedHeap = LockedHeap::empty();
 
+/// Only for a PD's first step.
 pub(crate) fn start_heap() {
     static mut HEAP: MaybeUninit<[u8; HEAP_BYTES]> = MaybeUninit::uninit();
-    let mut allocator = ALLOCATOR.lock();
-    assert!(allocator.size() == 0);
-    // SAFETY: nothing else names `HEAP`, and the assertion lets it be given away only once.
-    unsafe { allocator.init((&raw mut HEAP).cast(), HEAP_BYTES) };
+    // SAFETY: nothing else names `HEAP`, and nothing that used it before a restart runs again.
+    unsafe {
+        ALLOCATOR.force_unlock();
+        *ALLOCATOR.lock() = Heap::new((&raw mut HEAP).cast(), HEAP_BYTES);
+    }
 }
 
 pub(crate) fn setup() -> &'static [u8] {
@@ -54,6 +57,25 @@ pub fn events(setup: &'static VmmSetup) -> Option<Events<'static>> {
     })
 }
 
+pub fn desk(setup: &VmmSetup) -> Option<&'static Desk> {
+    // SAFETY: the plan maps it for a managed guest, and it is all atomics.
+    setup.vm.management.is_some().then(|| unsafe { memory::shared(address::DESK) })
+}
+
+/// A VMM calls this once.
+pub fn slot(setup: &'static VmmSetup) -> Option<Slot<'static>> {
+    let config = setup.vm.management.as_ref()?;
+    // SAFETY: the plan maps the link, which is all atomics, and maps the store in this PD alone.
+    let (link, store) = unsafe {
+        let len = config.store_bytes.try_into().ok()?;
+        (
+            memory::shared(address::CONTROL_LINK),
+            core::slice::from_raw_parts_mut(address::STORE as *mut u8, len),
+        )
+    };
+    Some(Slot::new(config, link, desk(setup)?, store))
+}
+
 pub fn images(setup: &VmmSetup) -> Images<'static> {
     Images {
         kernel: constant(address::KERNEL, setup.kernel_len as u64),
@@ -63,7 +85,7 @@ pub fn images(setup: &VmmSetup) -> Images<'static> {
 
 pub fn ram(setup: &VmmSetup) -> Foreign {
     // SAFETY: the plan maps the VM's RAM there, and no Rust object lives in it.
-    unsafe { Foreign::new(address::RAM, setup.vm.ram.size) }
+    unsafe { Foreign::new(address::RAM, setup.memory_bytes) }
 }
 
 pub fn device(physical: u64) -> Registers {

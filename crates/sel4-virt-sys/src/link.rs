@@ -44,10 +44,18 @@ pub type BridgeEnd<'a> = End<'a, Offer, Session>;
 
 impl Link {
     pub fn front_end(&self) -> FrontEnd<'_> {
-        End { own: &self.front, peer: &self.bridge, states: PhantomData }
+        self.vmm_end()
     }
 
     pub fn bridge_end(&self) -> BridgeEnd<'_> {
+        self.service_end()
+    }
+
+    pub fn vmm_end<Own, Peer>(&self) -> End<'_, Own, Peer> {
+        End { own: &self.front, peer: &self.bridge, states: PhantomData }
+    }
+
+    pub fn service_end<Own, Peer>(&self) -> End<'_, Own, Peer> {
         End { own: &self.bridge, peer: &self.front, states: PhantomData }
     }
 }

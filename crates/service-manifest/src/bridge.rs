@@ -1,3 +1,4 @@
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ pub const BRIDGE_MANIFEST: &str = "/etc/trestle/bridge.json";
 pub struct Device {
     /// Names the link and its log lines, such as `guest.0`.
     pub label: String,
+    pub virtio_id: u32,
     /// The guest-physical address of the window's first byte.
     pub window_base: u64,
     pub window_size: u64,
@@ -22,7 +24,22 @@ pub struct Device {
     pub user: Option<u32>,
     /// Its first backend starts once this exists, or after a few seconds without it.
     pub awaited: Option<PathBuf>,
+    /// What its backend may open under `/dev`. A `*` at the end stands for anything.
+    pub device_files: Vec<String>,
+    pub limits: Limits,
     pub kind: Kind,
+}
+
+impl Device {
+    /// How many users and groups, from its `user` up, are a backend's own.
+    pub const IDS: u32 = 1 << 16;
+}
+
+/// For each queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub bytes_per_second: Option<NonZeroU64>,
+    pub requests_per_second: Option<NonZeroU64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,6 +93,8 @@ pub struct Net {
     /// The Linux bridge that it joins.
     pub bridge: String,
     pub mac: Mac,
+    /// The guest may send under other addresses than its own.
+    pub allows_any_mac: bool,
     pub backend: NetBackend,
 }
 

@@ -1,3 +1,5 @@
+use std::net::Ipv4Addr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Argv;
@@ -15,16 +17,51 @@ pub struct Init {
     pub shell: bool,
     /// The serial port on which the host tool may run commands.
     pub agent: Option<String>,
+    /// The watchdog's time-out, if there is one to keep from running out.
+    pub watchdog_seconds: Option<u32>,
     /// Device files that appear late, and that have to be there before anything else.
     pub devices: Vec<String>,
-    /// Run in order. The VM fails to start if one does.
-    pub setup: Vec<Argv>,
-    /// Then each of these files is written with its value.
-    pub settings: Vec<(String, String)>,
+    /// Done in order. The VM fails to start if one does.
+    pub setup: Vec<Step>,
     /// Then started, and started again whenever they end.
     pub daemons: Vec<Argv>,
-    /// The VM is up once these exist, or once it has waited a few seconds for them.
+    /// Then these are waited for, for a few seconds.
     pub awaited: Vec<String>,
-    /// Folders to make for the setup to mount things on.
-    pub mounts: Vec<String>,
+    /// Then the user's own commands run once, in order,
+    pub startup: Vec<Argv>,
+    /// and the user's own daemons start.
+    pub services: Vec<Argv>,
+}
+
+/// Only `Run` needs a program, so that a VM can do without BusyBox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    Run(Argv),
+    Write {
+        file: String,
+        value: String,
+    },
+    LoadModule(String),
+    /// With no `kind`, `source` is a folder. Missing folders are made.
+    Mount {
+        source: String,
+        target: String,
+        kind: Option<String>,
+    },
+    BringUp(String),
+    AddBridge(String),
+    AddVlan {
+        name: String,
+        port: String,
+        id: u16,
+    },
+    Join {
+        port: String,
+        bridge: String,
+    },
+    AddAddress {
+        interface: String,
+        host: Ipv4Addr,
+        prefix: u8,
+    },
 }

@@ -2,23 +2,24 @@
 
 use std::path::{Path, PathBuf};
 
-use service_manifest::{self as manifest, BlockBackend, Kind, Mac, NetBackend};
+use service_manifest::{self as manifest, BlockBackend, Kind, Mac, NetBackend, Step};
 
-use crate::software::{BRIDGE, DATA, argv};
-use crate::system::{Address, Daemon, Device, DeviceKind, Disk, Nic, SharedMemory, Vm};
+use crate::networks::bridge_name;
+use crate::software::{DATA, argv};
+use crate::system::{Daemon, Device, DeviceKind, Disk, Nic, Profile, SharedMemory, Vm};
 use crate::{Plan, Program, Software};
 
-/// Each backend is a user of its own, from here up.
-const FIRST_USER: u32 = 1000;
-
 impl Software {
-    /// The guest's side of a daemon's device.
-    pub(crate) fn add_driver(&mut self, daemon: &Daemon) {
+    /// The guest's side of a device.
+    pub(crate) fn add_driver(&mut self, device: &Device) {
+        let DeviceKind::Daemon(daemon) = &device.kind else { return };
         self.kernel_config.extend(daemon.kernel_config.iter().cloned());
-        if let Some(folder) = &daemon.mount {
-            self.init.mounts.push(folder.clone());
-            self.init.setup.push(argv(["mount", "-t", "virtiofs", "--", &daemon.tag, folder]));
-        }
+        let mount = |target| Step::Mount {
+            source: daemon.tag.clone(),
+            target,
+            kind: Some("virtiofs".into()),
+        };
+        self.init.setup.extend(daemon.mount.clone().map(mount));
     }
 
     /// The service VM's side.
@@ -29,8 +30,9 @@ impl Software {
         self.files.extend(daemon.files.clone());
         let Some(mock) = &daemon.recipe.mock else { return };
         mock.files.iter().for_each(|(path, text)| self.write(path, text.as_str()));
-        if !mock.setup.iter().all(|step| self.init.setup.contains(step)) {
-            self.init.setup.extend(mock.setup.iter().cloned());
+        let setup: Vec<Step> = mock.setup.iter().cloned().map(Step::Run).collect();
+        if !setup.iter().all(|step| self.init.setup.contains(step)) {
+            self.init.setup.extend(setup);
         }
     }
 }
@@ -72,9 +74,11 @@ impl Plan {
     }
 
     pub(crate) fn add_bridge(&self, service: usize, software: &mut Software) {
-        // First, as the real devices' interrupts come through it.
-        software.programs.insert(Program::Module);
-        software.init.setup.insert(0, argv(["insmod", Program::Module.path()]));
+        // First, as the real devices' interrupts come through it. A minimal kernel has it built in.
+        if software.profile == Profile::Standard {
+            software.programs.insert(Program::Module);
+            software.init.setup.insert(0, Step::LoadModule(Program::Module.path().into()));
+        }
         if !self.vms[service].served.is_empty() {
             software.programs.insert(Program::Bridge);
             let json = serde_json::to_vec(&self.served_devices(service));
@@ -86,8 +90,7 @@ impl Plan {
     /// The bridge's manifest.
     pub fn served_devices(&self, service: usize) -> Vec<manifest::Device> {
         let links = self.vms[service].served.iter().zip(&self.vms[service].config.served);
-        let has_lease =
-            self.uplink(service).is_some() && self.system.vms[service].address == Address::Dhcp;
+        let lease = self.uplink_lease(service);
         let devices = (0..).zip(links).map(|(index, (&(guest, number), link))| {
             let vm = &self.system.vms[guest];
             let device = &vm.devices[number];
@@ -100,8 +103,14 @@ impl Plan {
                 window_size: link.window.size,
                 queue_sizes: device.queue_sizes(vm.shared_memory),
                 is_polled: self.vms[guest].config.virtio[number].is_polled,
-                user: is_passt.then_some(FIRST_USER + index),
-                awaited: (is_passt && has_lease).then(|| format!("/run/lease-{BRIDGE}").into()),
+                user: Some((1 + index) * manifest::Device::IDS),
+                awaited: lease.as_ref().filter(|_| is_passt).map(Into::into),
+                virtio_id: device.virtio_id(),
+                limits: device.limits,
+                device_files: match &device.kind {
+                    DeviceKind::Daemon(daemon) => daemon.device_files(),
+                    _ => Vec::new(),
+                },
                 kind: self.backend(vm, device, index),
             }
         });
@@ -118,7 +127,8 @@ impl Plan {
             }),
             DeviceKind::Net(nic) => Kind::Net(manifest::Net {
                 tap: format!("tap{index}"),
-                bridge: BRIDGE.into(),
+                bridge: bridge_name(nic.network),
+                allows_any_mac: nic.allows_any_mac,
                 mac: nic.mac.as_ref().map_or_else(
                     || Mac::Derived { board_identity: self.identity(device.service) },
                     |mac| Mac::Fixed(*mac.get_ref()),

@@ -20,25 +20,66 @@ fn shared_part(a: &Device, b: &Device) -> Option<&'static str> {
 impl Plan {
     pub(crate) fn assign_hardware(&mut self) -> Result<(), Error> {
         for (index, vm) in self.system.vms.clone().iter().enumerate() {
-            if *vm.core.get_ref() >= self.board.cores {
-                let message =
-                    format!("{} has cores 0 to {}", self.board.name, self.board.cores - 1);
-                return Err(self.system.source.at(&vm.core, message));
-            }
+            self.check_core(&vm.core)?;
             for name in &vm.passthrough {
-                let known = self.board.devices.iter().filter(|(_, device)| !device.is_internal);
-                let known: Vec<&str> = known.map(|(name, _)| name.as_str()).collect();
-                if !known.contains(&name.get_ref().as_str()) {
-                    let hint = choices(name.get_ref(), known);
-                    return Err(self
-                        .system
-                        .source
-                        .at(name, format!("{} has no device `{name}`; {hint}", self.board.name)));
-                }
+                self.find_device(name)?;
                 self.give(index, name.get_ref(), name)?;
             }
             if vm.is_service && self.board.devices.contains_key(IDENTITY) {
                 self.give(index, IDENTITY, &vm.name)?;
+            }
+        }
+        self.check_components()
+    }
+
+    fn find_device(&self, name: &Spanned<String>) -> Result<&Device, Error> {
+        let known = || self.board.devices.iter().filter(|(_, device)| !device.is_internal);
+        known().find(|(known, _)| *known == name.get_ref()).map(|(_, device)| device).ok_or_else(
+            || {
+                let hint = choices(name.get_ref(), known().map(|(name, _)| name.as_str()));
+                self.system
+                    .source
+                    .at(name, format!("{} has no device `{name}`; {hint}", self.board.name))
+            },
+        )
+    }
+
+    fn check_core(&self, core: &Spanned<u8>) -> Result<(), Error> {
+        let message = format!("{} has cores 0 to {}", self.board.name, self.board.cores - 1);
+        (*core.get_ref() < self.board.cores)
+            .then_some(())
+            .ok_or_else(|| self.system.source.at(core, message))
+    }
+
+    fn check_components(&self) -> Result<(), Error> {
+        let vms = (0..self.vms.len())
+            .flat_map(|vm| self.hardware(vm).map(move |device| (self.name(vm), device)));
+        let mut owned: Vec<_> = vms.collect();
+        for component in &self.system.components {
+            self.check_core(&component.core)?;
+            let mut channels: Vec<_> =
+                component.regions.iter().map(|it| (&it.channel, 1)).collect();
+            for wanted in &component.devices {
+                let device = self.find_device(&wanted.name)?;
+                if let Some((owner, part)) = owned
+                    .iter()
+                    .find_map(|(owner, other)| Some((owner, shared_part(device, other)?)))
+                {
+                    return Err(self
+                        .system
+                        .source
+                        .at(&wanted.name, format!("{owner} has {part} of this device already")));
+                }
+                owned.push((component.name.get_ref(), device));
+                channels.push((&wanted.channel, device.interrupts.len()));
+            }
+            let mut taken = 0u128;
+            for (first, count) in channels {
+                let wanted: u128 = ((1 << count) - 1) << first.get_ref();
+                if taken & wanted != 0 {
+                    return Err(self.system.source.at(first, "this channel is in use already"));
+                }
+                taken |= wanted;
             }
         }
         Ok(())

@@ -2,6 +2,9 @@
 
 use service_manifest::KvmGuest;
 
+use vm_config::Restart;
+
+use crate::system::Profile;
 use crate::{Access, Error, Plan, Program, Software};
 
 const FOLDER: &str = "/var/lib/trestle";
@@ -37,8 +40,31 @@ impl Plan {
             } else if *vm.core.get_ref() != 0 {
                 return Err(source.at(&vm.core, only("pinning a VM with `cores`")));
             }
+            let sel4_only = [
+                ("`manages`", !vm.lifecycle.manages.is_empty()),
+                ("`regions`", !vm.regions.is_empty()),
+                ("`profile`", vm.contents.profile != Profile::Standard),
+                ("`priority` or `budget`", !vm.schedule.is_default()),
+                ("`restart`", vm.lifecycle.restart != Restart::default()),
+            ];
+            if let Some((key, _)) = sel4_only.iter().find(|(_, is_set)| *is_set) {
+                return Err(source.at(&vm.name, only(key)));
+            }
+        }
+        if let Some(component) = self.system.components.first() {
+            return Err(source.at(&component.name, only("a native component")));
         }
         Ok(())
+    }
+
+    /// Without what a VMM on KVM cannot do: it is not told when its guest is idle or hangs.
+    pub fn for_kvm(&self) -> Self {
+        let mut plan = self.clone();
+        for config in plan.vms.iter_mut().map(|vm| &mut vm.config) {
+            config.watchdog_seconds = None;
+            config.virtio.iter_mut().for_each(|virtio| virtio.is_polled = false);
+        }
+        plan
     }
 
     /// The service VM's software, given each guest's kernel and initrd.
@@ -52,20 +78,15 @@ impl Plan {
         let devices = self.served_devices(0);
         for (index, [kernel, initrd]) in (1..).zip(guests) {
             let path = |kind: &str| format!("{FOLDER}/{}.{kind}", self.name(index));
-            let served = devices.iter().zip(&self.vms[0].served);
-            let mut guest = KvmGuest {
+            let served =
+                devices.iter().zip(&self.vms[0].served).filter(|(_, link)| link.0 == index);
+            let guest = KvmGuest {
                 vm: self.vm_config(index, Access::Open),
                 kernel: path("kernel"),
                 initrd: path("initrd"),
-                devices: served
-                    .filter(|(_, link)| link.0 == index)
-                    .map(|(device, _)| device.clone())
-                    .collect(),
+                devices: served.map(|(device, _)| device.clone()).collect(),
                 ports: [0, 1, 2].map(|stream| serial_port(port_number(index, stream))),
             };
-            // KVM does not tell a VMM when its guest is idle.
-            guest.vm.virtio.iter_mut().for_each(|virtio| virtio.is_polled = false);
-            guest.devices.iter_mut().for_each(|device| device.is_polled = false);
             host.write(&guest.kernel, kernel);
             host.write(&guest.initrd, initrd);
             host.write(

@@ -8,18 +8,19 @@ mod boot_files;
 mod error;
 mod hardware;
 pub mod kvm;
+mod management;
 pub mod microkit;
+mod networks;
 mod placement;
 mod plan;
 mod report;
-mod size;
 mod software;
 pub mod system;
 
 pub use board::Board;
 pub use error::Error;
 pub use plan::{Plan, PlannedVm};
-pub use size::Size;
+pub use service_manifest::Size;
 pub use software::{Access, BUILT_IN_CMDLINE, Crate, Hypervisor, Program, Software};
 pub use system::System;
 

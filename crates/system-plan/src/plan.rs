@@ -1,15 +1,22 @@
 //! A system fitted to a board: who owns which device, and where everything is.
 
-use vm_config::{BootLayout, DeviceMap, MAX_SERVED, Range, Served, Virtio, VmConfig, device_tree};
+use vm_config::{
+    BootLayout, DeviceMap, MAX_PEERS, MAX_SERVED, Range, Served, SharedRegion, Virtio, VmConfig,
+    device_tree,
+};
+use vm_control::Desk;
 
 use crate::board::{self, Board, Interrupt};
 use crate::microkit::ImageFile;
 use crate::placement::{FreeMemory, LARGE_PAGE};
-use crate::system::{Device, SharedMemory, System, Vm};
+use crate::system::{Device, Member, SharedMemory, System, Vm};
 use crate::{Error, Size};
 
 /// Where RAM starts for a guest that has no real device, as on QEMU's `virt` machine.
 const GUEST_RAM_BASE: u64 = 0x4000_0000;
+/// Where a VM sees shared regions: above any board's RAM and devices.
+const REGIONS_BASE: u64 = 0x8_0000_0000;
+const REGION_STRIDE: u64 = 256 << 20;
 /// For seL4, the PDs and their page tables.
 const KERNEL_RESERVE: u64 = 32 << 20;
 /// What a kernel and initrds without added packages come to, until the build knows.
@@ -21,6 +28,8 @@ pub struct Plan {
     pub system: System,
     /// In the order of [`System::vms`].
     pub vms: Vec<PlannedVm>,
+    /// Where each of [`System::regions`] is.
+    pub regions: Vec<Range>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -30,6 +39,9 @@ pub struct PlannedVm {
     /// Physical addresses.
     pub ram: Range,
     pub pools: Vec<Range>,
+    /// For a managed guest: what it shares with its manager, and where loaded images are kept.
+    pub desk: Option<Range>,
+    pub store: Option<Range>,
     /// The board's devices that it owns.
     pub hardware: Vec<String>,
     pub interrupts: Vec<Interrupt>,
@@ -37,6 +49,8 @@ pub struct PlannedVm {
     pub peers: Vec<usize>,
     /// The guest and the device number of each link that it serves.
     pub served: Vec<(usize, usize)>,
+    /// The guests whose links follow those.
+    pub managed: Vec<usize>,
 }
 
 impl Plan {
@@ -64,7 +78,11 @@ impl Plan {
     }
 
     fn with_images(system: System, board: Board, image_bytes: u64) -> Result<Self, Error> {
-        let image_bytes = image_bytes.next_multiple_of(LARGE_PAGE);
+        let components = system.components.iter();
+        let programs =
+            components.flat_map(|it| it.data.iter().map(|(_, bytes)| bytes).chain([&it.program]));
+        let image_bytes = (image_bytes + programs.map(|bytes| bytes.len() as u64).sum::<u64>())
+            .next_multiple_of(LARGE_PAGE);
         let room = board.load_address - board.ram[0].base - KERNEL_RESERVE / 2;
         if image_bytes > room {
             let (needed, room) = (Size(image_bytes), Size(room / LARGE_PAGE * LARGE_PAGE));
@@ -75,11 +93,19 @@ impl Plan {
             );
             return Err(system.source.error(None, message));
         }
-        let mut plan = Self { vms: vec![PlannedVm::default(); system.vms.len()], board, system };
+        let mut plan = Self {
+            vms: vec![PlannedVm::default(); system.vms.len()],
+            regions: Vec::new(),
+            board,
+            system,
+        };
         plan.assign_hardware()?;
         // An image is in memory twice: in the initial task, and in the region filled from it.
         plan.place_memory(KERNEL_RESERVE + 2 * image_bytes)?;
         plan.link_devices()?;
+        plan.link_managers();
+        plan.link_regions()?;
+        plan.check_networks()?;
         Ok(plan)
     }
 
@@ -93,7 +119,8 @@ impl Plan {
     }
 
     pub fn is_smp(&self) -> bool {
-        self.system.vms.iter().any(|vm| *vm.core.get_ref() != 0)
+        let components = self.system.components.iter().map(|component| &component.core);
+        self.system.vms.iter().map(|vm| &vm.core).chain(components).any(|core| *core.get_ref() != 0)
     }
 
     pub(crate) fn hardware(&self, vm: usize) -> impl Iterator<Item = &board::Device> {
@@ -137,8 +164,27 @@ impl Plan {
             let shared_with = vm.devices.iter().filter(|_| vm.shared_memory == SharedMemory::All);
             let ram =
                 take(vm.memory.get_ref().0, shared_with.map(reach).min().unwrap_or(limit), limit)?;
-            (self.vms[index].ram, self.vms[index].pools) = (ram, pools);
+            let desk = self
+                .system
+                .manager(index)
+                .map(|_| take(Desk::SIZE, u64::MAX, u64::MAX))
+                .transpose()?;
+            let store = vm
+                .lifecycle
+                .image_room
+                .as_ref()
+                .map(|room| take(*room.get_ref(), u64::MAX, u64::MAX))
+                .transpose()?;
+            let planned = &mut self.vms[index];
+            (planned.ram, planned.pools, planned.desk, planned.store) = (ram, pools, desk, store);
             self.vms[index].config = self.machine(index);
+        }
+        for region in &self.system.regions {
+            let room = free.take(region.size.next_multiple_of(LARGE_PAGE), u64::MAX);
+            let room = room.ok_or_else(|| {
+                self.system.source.at(&region.name, "there is no RAM left for it")
+            })?;
+            self.regions.push(Range { size: region.size, ..room });
         }
         Ok(())
     }
@@ -184,12 +230,41 @@ impl Plan {
                 true => DeviceMap { base: self.board.emulated_devices },
                 false => DeviceMap::default(),
             },
+            watchdog_seconds: vm.lifecycle.watchdog_seconds,
+            watches_boot: vm.lifecycle.watchdog_seconds.is_some() && vm.own.is_none(),
+            restart: vm.lifecycle.restart,
+            waits_for_manager: vm.lifecycle.no_autostart.is_some(),
             has_rtc: self.board.timer.rtc.is_some(),
             virtio: virtio.collect(),
             passthrough_nodes: board::device_nodes(&hardware, &planned.interrupts, vm.is_service),
             passthrough_interrupts: planned.interrupts.iter().map(|irq| irq.trigger).collect(),
             ..VmConfig::default()
         }
+    }
+
+    /// A doorbell is a peer of its own, after those that are VMs.
+    fn link_regions(&mut self) -> Result<(), Error> {
+        for (index, (region, physical)) in self.system.regions.iter().zip(&self.regions).enumerate()
+        {
+            for user in region.users {
+                let Member::Vm(vm) = user else { continue };
+                let planned = &mut self.vms[vm];
+                let peer = planned.peers.len() + planned.config.regions.len();
+                if peer == MAX_PEERS {
+                    let message =
+                        format!("a VM has at most {MAX_PEERS} regions and VMs to talk to");
+                    return Err(self.system.source.at(&region.name, message));
+                }
+                let range =
+                    Range { base: REGIONS_BASE + index as u64 * REGION_STRIDE, ..*physical };
+                planned.config.regions.push(SharedRegion {
+                    name: region.name.to_string(),
+                    range,
+                    peer,
+                });
+            }
+        }
+        Ok(())
     }
 
     fn link_devices(&mut self) -> Result<(), Error> {
@@ -223,7 +298,7 @@ impl Plan {
 }
 
 impl PlannedVm {
-    fn peer_number(&mut self, vm: usize) -> usize {
+    pub(crate) fn peer_number(&mut self, vm: usize) -> usize {
         self.peers.iter().position(|&peer| peer == vm).unwrap_or_else(|| {
             self.peers.push(vm);
             self.peers.len() - 1

@@ -2,16 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use service_manifest::{Argv, Init};
+use service_manifest::{Argv, Init, Step};
 use vm_config::VmConfig;
 
 use crate::Plan;
-use crate::system::{Address, DeviceKind};
+use crate::networks::DHCP_SCRIPT;
+use crate::system::{Profile, extended_kernel};
 
 pub(crate) const DATA: &str = "/data";
-pub(crate) const BRIDGE: &str = "br0";
-const DHCP_SCRIPT: &str = "/etc/trestle/dhcp-event";
-const DHCP_SERVER_CONFIG: &str = "/etc/trestle/udhcpd.conf";
+const UIO_CMDLINE: &str = "uio_pdrv_genirq.of_id=generic-uio";
 /// A panic ends in a warm reset, which tells it from a reboot.
 pub const BUILT_IN_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1 reboot=panic_warm";
 
@@ -48,6 +47,7 @@ pub enum Program {
     Module,
     KvmVmm,
     Card,
+    Control,
 }
 
 impl Program {
@@ -58,6 +58,7 @@ impl Program {
             Self::Block => "/usr/bin/trestle-block",
             Self::KvmVmm => "/usr/bin/kvm-vmm",
             Self::Card => "/usr/bin/trestle-card",
+            Self::Control => "/usr/bin/trestlectl",
             Self::Module => "/usr/lib/modules/sel4-virt.ko",
         }
     }
@@ -72,6 +73,9 @@ pub struct Software {
     pub init: Init,
     /// Lines to add to the built-in kernel's configuration.
     pub kernel_config: BTreeSet<String>,
+    pub profile: Profile,
+    /// The file in `images/linux` that has the board's drivers.
+    pub board_kernel_config: Option<String>,
     pub crates: BTreeSet<Crate>,
 }
 
@@ -92,18 +96,25 @@ pub(crate) fn argv<const N: usize>(words: [&str; N]) -> Argv {
 }
 
 impl Software {
-    /// A VM with BusyBox and no devices.
-    pub fn bare(hostname: &str) -> Self {
+    /// A VM with no program but its init, and no devices.
+    fn empty(hostname: &str) -> Self {
         let mut software = Self::default();
         software.init.hostname = hostname.into();
-        software.packages.insert("busybox".into());
         software.write("/etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534::/:\n");
         software.write("/etc/group", "root:x:0:\nnogroup:x:65534:\n");
         software.write("/etc/hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"));
+        software.init.setup.push(Step::BringUp("lo".into()));
+        software
+    }
+
+    /// The same, with BusyBox.
+    pub fn bare(hostname: &str) -> Self {
+        let mut software = Self::empty(hostname);
+        software.packages.insert("busybox".into());
+        software.init.setup.push(Step::Run(argv(["busybox", "--install", "-s"])));
         software.write(DHCP_SCRIPT, include_str!("../../../images/rootfs/dhcp-event"));
         // Or an idle VM wakes twice a second to look for memory to compact.
         software.set("/proc/sys/vm/compaction_proactiveness", "0");
-        software.init.setup.push(argv(["ip", "link", "set", "lo", "up"]));
         software
     }
 
@@ -113,7 +124,7 @@ impl Software {
 
     /// Writes to a file in `/sys` or `/proc` at start-up.
     pub fn set(&mut self, file: &str, value: &str) {
-        self.init.settings.push((file.into(), value.into()));
+        self.init.setup.push(Step::Write { file: file.into(), value: value.into() });
     }
 
     /// The guests count and merge their own requests, so a disk that serves them need not.
@@ -121,45 +132,6 @@ impl Software {
         let queue = disk.replace("/dev/", "/sys/block/") + "/queue";
         self.set(&format!("{queue}/iostats"), "0");
         self.set(&format!("{queue}/nomerges"), "1");
-    }
-
-    /// Brings an interface up with this address.
-    pub fn configure(&mut self, interface: &str, address: Address) {
-        if address == Address::Dhcp {
-            return self.ask_for_address(interface);
-        }
-        self.init.setup.push(argv(["ip", "link", "set", interface, "up"]));
-        if let Address::Static(host, prefix) = address {
-            self.init.setup.push(argv([
-                "ip",
-                "address",
-                "add",
-                &format!("{host}/{prefix}"),
-                "dev",
-                interface,
-            ]));
-        }
-    }
-
-    fn ask_for_address(&mut self, interface: &str) {
-        let retries = ["-T", "1", "-t", "5", "-A", "5"];
-        let client = argv(["udhcpc", "-f", "-i", interface, "-s", DHCP_SCRIPT]);
-        self.init.daemons.push([client, argv(retries)].concat());
-        self.init.awaited.push(format!("/run/lease-{interface}"));
-    }
-
-    /// Without an uplink nobody else would, so the service VM hands out addresses.
-    fn serve_addresses(&mut self, subnet: usize) {
-        let third = 100 + subnet.to_le_bytes()[0];
-        let net = format!("192.168.{third}");
-        let range = format!("start {net}.10\nend {net}.250\noption subnet 255.255.255.0\n");
-        self.write(
-            DHCP_SERVER_CONFIG,
-            format!("interface {BRIDGE}\nlease_file /run/leases\n{range}"),
-        );
-        self.configure(BRIDGE, Address::Static([192, 168, third, 1].into(), 24));
-        // Nothing else is on this network, so there is no need to wait for ARP replies.
-        self.init.daemons.push(argv(["udhcpd", "-f", "-a", "1", DHCP_SERVER_CONFIG]));
     }
 }
 
@@ -173,15 +145,18 @@ impl Plan {
     pub fn vm_config(&self, index: usize, access: Access) -> VmConfig {
         let vm = &self.system.vms[index];
         let cmdline = match &vm.own {
-            Some(_) => vm.cmdline.clone().unwrap_or("console=ttyAMA0".into()),
+            Some(_) => vm.cmdline.clone().unwrap_or(service_manifest::DEFAULT_CMDLINE.into()),
             None => {
-                let added = self.hardware(index).map(|device| &device.cmdline).chain([&vm.cmdline]);
+                let uio = (!vm.regions.is_empty()).then(|| UIO_CMDLINE.to_owned());
+                let added =
+                    self.hardware(index).map(|device| &device.cmdline).chain([&uio, &vm.cmdline]);
                 added.flatten().fold(BUILT_IN_CMDLINE.into(), |line, more| format!("{line} {more}"))
             }
         };
         VmConfig {
             cmdline,
             has_agent: self.is_open(index, access),
+            obeys_host: access == Access::Open,
             ..self.vms[index].config.clone()
         }
     }
@@ -193,68 +168,51 @@ impl Plan {
         if vm.is_service {
             self.add_service(index, &mut software);
             self.add_bridge(index, &mut software);
+            self.add_control(index, &mut software);
         } else {
-            let virtual_nics = vm.devices.iter().filter_map(|device| match &device.kind {
-                DeviceKind::Net(nic) => Some(nic.address),
-                _ => None,
-            });
-            let real_nics = self.hardware(index).filter(|device| device.interface.is_some());
-            for (number, address) in
-                virtual_nics.chain(real_nics.map(|_| Address::Dhcp)).enumerate()
-            {
-                software.configure(&format!("eth{number}"), address);
-            }
-            for device in &vm.devices {
-                if let DeviceKind::Daemon(daemon) = &device.kind {
-                    software.add_driver(daemon);
-                }
-            }
+            self.add_guest_interfaces(index, &mut software);
+            vm.devices.iter().for_each(|device| software.add_driver(device));
         }
         Some(software)
     }
 
     pub(crate) fn common_software(&self, index: usize, access: Access) -> Software {
-        let mut software = Software::bare(self.name(index));
-        software.packages.extend(self.system.vms[index].packages.iter().cloned());
-        software.files.extend(self.system.vms[index].files.clone());
-        software.init.shell = self.is_open(index, access);
-        software.init.agent = software.init.shell.then(|| "/dev/ttyAMA1".into());
+        let (vm, contents) = (&self.system.vms[index], &self.system.vms[index].contents);
+        let mut software = match contents.profile {
+            Profile::Standard => Software::bare(self.name(index)),
+            Profile::Minimal => Software::empty(self.name(index)),
+        };
+        software.profile = contents.profile;
+        software.board_kernel_config = self.board.kernel_config.clone();
+        software.packages.extend(contents.packages.iter().cloned());
+        software.files.extend(contents.files.clone());
+        software.kernel_config.extend(contents.kernel_config.iter().cloned());
+        software.kernel_config.extend(extended_kernel().filter(|_| !vm.regions.is_empty()));
+        (software.init.startup, software.init.services) =
+            (contents.startup.clone(), contents.services.clone());
+        software.init.watchdog_seconds = self.vms[index].config.watchdog_seconds;
+        software.init.shell = self.is_open(index, access) && contents.profile == Profile::Standard;
+        software.init.agent = self.is_open(index, access).then(|| "/dev/ttyAMA1".into());
         software
     }
 
     /// The disk, the network and the backends.
     pub(crate) fn add_service(&self, index: usize, software: &mut Software) {
         if let Some(disk) = self.hardware(index).find_map(|device| device.disk.as_deref()) {
-            if self.board.card.is_some() {
-                software.programs.insert(Program::Card);
-                software.init.setup.push(argv([Program::Card.path(), disk, DATA]));
-            } else {
-                software.init.setup.push(argv([
-                    "mount",
-                    "-t",
-                    "ext4",
-                    "-o",
-                    "noatime,lazytime",
-                    disk,
-                    DATA,
-                ]));
-            }
-            software.init.mounts.push(DATA.into());
+            software.init.setup.push(match self.board.card {
+                Some(_) => {
+                    software.programs.insert(Program::Card);
+                    Step::Run(argv([Program::Card.path(), disk, DATA]))
+                }
+                None => Step::Mount {
+                    source: disk.into(),
+                    target: DATA.into(),
+                    kind: Some("ext4".into()),
+                },
+            });
             software.streamline_disk(disk);
         }
-        software.init.setup.push(argv(["ip", "link", "add", BRIDGE, "type", "bridge"]));
-        if let Some(nic) = self.uplink(index) {
-            software.init.setup.push(argv(["ip", "link", "set", nic, "master", BRIDGE, "up"]));
-        }
-        match self.system.vms[index].address {
-            Address::Dhcp if self.uplink(index).is_none() => software.serve_addresses(index),
-            address => software.configure(BRIDGE, address),
-        }
-
+        self.add_networks(index, software);
         self.add_backends(index, software);
-    }
-
-    pub(crate) fn uplink(&self, service: usize) -> Option<&str> {
-        self.hardware(service).find_map(|device| device.interface.as_deref())
     }
 }

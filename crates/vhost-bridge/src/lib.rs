@@ -3,14 +3,20 @@
 //! The bridge only sets things up: kicks and calls go straight between a [`Port`] and the
 //! backend. The front is untrusted, and a backend may die or hang at any moment.
 
+mod attached;
 mod backend;
+mod control;
 mod kind;
 mod memory;
+mod meter;
 mod peer;
 mod port;
 mod process;
 mod reconcile;
+mod refusal;
+mod relay;
 mod retry;
+mod sandbox;
 mod settings;
 mod signals;
 mod sys;
@@ -18,3 +24,5 @@ mod sys;
 pub use port::{LocalFront, LocalPort, ModulePort, Port};
 pub use reconcile::serve;
 pub use settings::Settings;
+pub use signals::Signal;
+pub use sys::wait_readable;

@@ -4,8 +4,11 @@ use std::process::ExitCode;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, setrlimit};
 use service_manifest::{BRIDGE_MANIFEST, Device};
 use vhost_bridge::{ModulePort, Settings, serve};
+
+const OPEN_FILES: u64 = 1 << 16;
 
 fn main() -> ExitCode {
     let devices = match read_manifest().with_context(|| format!("cannot read {BRIDGE_MANIFEST}")) {
@@ -15,6 +18,8 @@ fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
+    // A file server holds a descriptor for each file that its guest has looked at.
+    _ = setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES);
     thread::scope(|scope| {
         for device in &devices {
             scope.spawn(move || {

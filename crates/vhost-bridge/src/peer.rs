@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use sel4_virt_sys::{BridgeEnd, CONTROL, Health, Offer, Session, Unreadable};
@@ -55,10 +56,10 @@ impl<'a> Peer<'a> {
         self.control.call.write(1).context("cannot signal the front")
     }
 
-    /// Sleeps until the session changes or one of `others` is readable.
-    pub fn wait(&self, mut others: Vec<RawFd>) -> Result<()> {
-        others.push(self.control.kick.as_raw_fd());
-        sys::wait_readable(&others, None).map(drop).context("cannot wait for the front")
+    /// Sleeps, and returns whether the session has changed and whether each of `others` is readable.
+    pub fn wait(&self, others: &[RawFd], timeout: Option<Duration>) -> Result<Vec<bool>> {
+        let sources = [self.control.kick.as_raw_fd()].into_iter().chain(others.iter().copied());
+        sys::poll(sources, timeout).context("cannot wait for the front")
     }
 
     /// Leaves out a repeat of the last line, as a serial console is slow.

@@ -21,6 +21,7 @@ pub struct Process {
     pid: Pid,
     exited: OwnedFd,
     exit_deadline: Duration,
+    kill_deadline: Duration,
 }
 
 impl Process {
@@ -32,7 +33,14 @@ impl Process {
         let exited = sys::open_pidfd(pid)
             .inspect_err(|_| drop(child.kill().and_then(|()| child.wait())))
             .with_context(|| format!("cannot watch {name}"))?;
-        Ok(Self { name, child, pid, exited, exit_deadline: settings.exit_deadline })
+        Ok(Self {
+            name,
+            child,
+            pid,
+            exited,
+            exit_deadline: settings.exit_deadline,
+            kill_deadline: settings.reply_deadline,
+        })
     }
 
     /// Runs a tool to its end.
@@ -81,7 +89,7 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
         // A daemon that sandboxes itself serves from a child, which is not ours to wait for.
-        let deadline = Instant::now() + self.exit_deadline;
+        let deadline = Instant::now() + self.kill_deadline;
         while killpg(self.pid, None).is_ok() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }

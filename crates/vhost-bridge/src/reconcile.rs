@@ -2,38 +2,44 @@
 //! restart of the bridge all take this one path.
 
 use std::convert::Infallible;
+use std::os::fd::AsRawFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sel4_virt_sys::{Health, MAX_QUEUES, Offer, Ring, Session, Window, feature};
-use service_manifest::Device;
+use sel4_virt_sys::{Health, MAX_QUEUES, Offer, Session, Window, feature, status};
+use service_manifest::{Device, DeviceRequest, DeviceStatus};
 use zerocopy::FromZeros;
 
-use crate::backend::{Backend, Queue, Site};
-use crate::kind::{self, Kind};
+use crate::attached::Attached;
+use crate::backend::Site;
+use crate::control::Control;
+use crate::kind::{self, Kind, Recovery};
 use crate::memory::Memory;
 use crate::peer::Peer;
 use crate::retry::Retry;
+use crate::sandbox::Sandbox;
 use crate::signals::Signal;
-use crate::{Port, Settings};
+use crate::{Port, Settings, refusal};
 
 const AWAIT_LIMIT: Duration = Duration::from_secs(8);
+/// How often the rings of an idle device, and of a busy one, are looked at.
+const TICKS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(400)];
 
 /// Serves one device on the calling thread, and returns only if the port stops working. Any other
 /// problem is logged to standard error, and reaches the front as [`Health::FAILED`].
 ///
-/// The device's backend is sent SIGTERM when the calling thread ends.
+/// The device's backend is killed when the calling thread ends.
 pub fn serve(device: &Device, port: impl Port, settings: &Settings) -> Result<Infallible> {
     let mut front = Peer::new(&device.label, &port)?;
     let began = Instant::now();
     while device.awaited.as_ref().is_some_and(|it| !it.exists()) && began.elapsed() < AWAIT_LIMIT {
         thread::sleep(Duration::from_millis(20));
     }
-    let error = match prepare(device, &port) {
-        Ok((memory, queues)) => {
-            let site = Site { device, settings, memory: &memory };
-            return Bridge::new(site, &queues, front).run();
+    let error = match prepare(device, &port, settings) {
+        Ok((memory, sandbox, queues, control)) => {
+            let site = Site { device, settings, memory: &memory, sandbox: &sandbox };
+            return Bridge::new(site, &queues, front, control).run();
         }
         Err(error) => error,
     };
@@ -41,22 +47,21 @@ pub fn serve(device: &Device, port: impl Port, settings: &Settings) -> Result<In
     loop {
         front.read();
         front.answer(Health::FAILED)?;
-        front.wait(Vec::new())?;
+        front.wait(&[], None)?;
     }
 }
 
-fn prepare(device: &Device, port: &impl Port) -> Result<(Memory, Vec<Signal>)> {
+fn prepare(
+    device: &Device,
+    port: &impl Port,
+    settings: &Settings,
+) -> Result<(Memory, Sandbox, Vec<Signal>, Control)> {
     ensure!(device.queue_sizes.len() <= MAX_QUEUES, "a link has at most {MAX_QUEUES} queues");
     let queues = (0..).zip(&device.queue_sizes).map(|(queue, _)| Signal::bind(port, queue));
     let window = Window { base: device.window_base, size: device.window_size };
-    Ok((Memory::map(port.window(), window)?, queues.collect::<Result<_>>()?))
-}
-
-/// A connected backend, and how much of the session it has been given.
-struct Attached {
-    backend: Box<dyn Backend>,
-    features: Option<u64>,
-    rings: [Option<Ring>; MAX_QUEUES],
+    let (sandbox, queues) = (Sandbox::new(device, settings)?, queues.collect::<Result<_>>()?);
+    let control = Control::listen(&DeviceRequest::socket(&settings.run_directory, &device.label))?;
+    Ok((Memory::map(port.window(), window, kind::is_relayed(device))?, sandbox, queues, control))
 }
 
 /// Why the backend does not match the session.
@@ -77,8 +82,10 @@ struct Bridge<'a> {
     site: Site<'a>,
     queues: &'a [Signal],
     front: Peer<'a>,
+    control: Control,
     kind: Box<dyn Kind + 'a>,
     attached: Option<Attached>,
+    completed: u64,
     /// The count of resets that everything below belongs to.
     resets: Option<u32>,
     config_serial: u32,
@@ -89,15 +96,17 @@ struct Bridge<'a> {
 }
 
 impl<'a> Bridge<'a> {
-    fn new(site: Site<'a>, queues: &'a [Signal], mut front: Peer<'a>) -> Self {
+    fn new(site: Site<'a>, queues: &'a [Signal], mut front: Peer<'a>, control: Control) -> Self {
         let sizes = &site.device.queue_sizes;
         front.offer.queue_max = std::array::from_fn(|queue| sizes.get(queue).map_or(0, |&max| max));
         Self {
             site,
             queues,
             front,
+            control,
             kind: kind::of(site.device),
             attached: None,
+            completed: 0,
             resets: None,
             config_serial: 0,
             retry: Retry::default(),
@@ -121,7 +130,7 @@ impl<'a> Bridge<'a> {
                     }
                     Err(Trouble::Session(error)) => self.give_up(error),
                     Err(Trouble::Backend(error)) => {
-                        self.recover(&error, began);
+                        self.recover(&error, began.elapsed());
                         if !self.failed {
                             continue;
                         }
@@ -129,9 +138,97 @@ impl<'a> Bridge<'a> {
                 }
             }
             self.front.answer(if self.failed { Health::FAILED } else { Health::SERVING })?;
-            self.front
-                .wait(self.attached.as_ref().map_or(Vec::new(), |it| it.backend.watched()))?;
+            if let Some(hang) = self.watch()? {
+                self.recover(&hang, Duration::ZERO);
+            }
+            if let Some((request, caller)) = self.control.next() {
+                caller.reply(self.obey(request));
+            }
         }
+    }
+
+    /// Sleeps until there is something to reconcile. Returns why, if the backend hangs.
+    fn watch(&mut self) -> Result<Option<anyhow::Error>> {
+        let mut others = self.attached.as_ref().map_or(Vec::new(), |it| it.backend.watched());
+        others.push(self.control.as_raw_fd());
+        let is_started = self.attached.as_ref().is_some_and(|it| it.features.is_some());
+        let mut is_busy = false;
+        loop {
+            let kicks = if is_started { Vec::new() } else { self.refuse_requests() };
+            let tick = is_started.then_some(TICKS[usize::from(is_busy)]);
+            if self
+                .front
+                .wait(&[&others[..], &kicks].concat(), tick)?
+                .iter()
+                .take(1 + others.len())
+                .any(|&is_ready| is_ready)
+            {
+                return Ok(None);
+            }
+            is_busy = self.note_progress();
+            let patience = self.retry.patience(self.site.settings.stall_deadline);
+            if let Some(Err(hang)) = self
+                .attached
+                .as_mut()
+                .map(|it| it.expect_progress(&*self.kind, self.site, patience))
+            {
+                return Ok(Some(hang));
+            }
+        }
+    }
+
+    /// Fails the requests of a disk that is out of service. Returns the kicks to wait for.
+    fn refuse_requests(&self) -> Vec<std::os::fd::RawFd> {
+        let is_dead = |session: &Session| {
+            session.status & status::DRIVER_OK != 0 && (self.failed || !session.is_running())
+        };
+        let Some(session) =
+            self.front.session.filter(is_dead).filter(|_| kind::is_disk(self.site.device))
+        else {
+            return Vec::new();
+        };
+        let (memory, sizes) = (self.site.memory, &self.site.device.queue_sizes);
+        let queues = session.rings.iter().zip(self.queues).zip(sizes);
+        queues
+            .filter(|((ring, _), max)| ring.is_live() && ring.check(**max, memory.window).is_ok())
+            .filter(|((ring, signal), _)| {
+                refusal::fail_requests(memory, ring, session.features, signal).is_ok()
+            })
+            .map(|((_, signal), _)| signal.kick.as_raw_fd())
+            .collect()
+    }
+
+    /// True if requests have completed, which clears the backend's record.
+    fn note_progress(&mut self) -> bool {
+        let count = self.attached.as_mut().map_or(0, |it| it.count_completions(self.site));
+        self.completed += count;
+        if count != 0 {
+            self.retry = Retry::default();
+        }
+        count != 0
+    }
+
+    /// Returns once the backend has left the guest's memory alone. True if it had been started.
+    fn detach(&mut self) -> bool {
+        self.note_progress();
+        let Some(attached) = self.attached.take() else { return false };
+        let was_started = attached.features.is_some();
+        drop(attached);
+        self.kind.wait_until_idle(self.site);
+        was_started
+    }
+
+    fn obey(&mut self, request: DeviceRequest) -> Result<DeviceStatus> {
+        self.note_progress();
+        if let DeviceRequest::Change(change) = request {
+            self.kind.check_change(&change)?;
+            if self.detach() {
+                self.inherit();
+            }
+            self.kind.change(&change, self.site)?;
+        }
+        let image = self.kind.image(self.site);
+        Ok(DeviceStatus { requests: self.completed, is_failed: self.failed, image })
     }
 
     /// Ends whatever belongs to an earlier session than this one.
@@ -139,7 +236,8 @@ impl<'a> Bridge<'a> {
         let before = self.resets.replace(session.resets);
         if before.is_none() && session.is_running() {
             // Only an earlier bridge can have let the driver get this far.
-            self.inherit(session.rings.into_iter().filter(Ring::is_live));
+            self.kind.wait_until_idle(self.site);
+            self.inherit();
         }
         let was_reset = before.is_some_and(|resets| resets != session.resets);
         if was_reset {
@@ -149,7 +247,7 @@ impl<'a> Bridge<'a> {
         let features = self.attached.as_ref().and_then(|attached| attached.features);
         if features.is_some_and(|it| was_reset || !session.is_running() || it != session.features) {
             // Only a backend's exit proves that it has left the guest's memory alone.
-            self.attached = None;
+            self.detach();
             if !session.is_running() && session.config_write.serial == self.config_serial {
                 // The vCPU need not wait for the next backend too.
                 self.front.answer(Health::SERVING)?;
@@ -166,7 +264,7 @@ impl<'a> Bridge<'a> {
                 let backend = self.kind.launch(self.site)?;
                 self.front.offer.features =
                     self.kind.features(backend.features()) & feature::CARRIED;
-                empty.insert(Attached { backend, features: None, rings: [None; MAX_QUEUES] })
+                empty.insert(Attached::new(backend))
             }
         };
         let mut config_is_stale = attached.backend.poll()? || is_new;
@@ -190,34 +288,10 @@ impl<'a> Bridge<'a> {
             return Ok(());
         }
 
-        let memory = self.site.memory;
         let sizes = check(&session, &self.front.offer, self.site).map_err(Trouble::Session)?;
-        if attached.features.is_none() {
-            self.kind.accept(session.features)?;
-            let features = session.features & attached.backend.features() & feature::CARRIED;
-            attached.backend.start(features, memory)?;
-            attached.features = Some(session.features);
-        }
-        let mut started = Vec::new();
-        for (index, signal) in self.queues.iter().enumerate() {
-            let (ring, given) = (session.rings[index], &mut attached.rings[index]);
-            if given.is_some_and(|given| given != ring) {
-                attached.backend.stop_ring(index)?;
-                *given = None;
-            }
-            if let (None, Some(size)) = (&given, sizes[index]) {
-                // A driver zeroes a new ring, so this is right for a first start too.
-                let base = memory.used_index(&ring)?;
-                *given = Some(ring);
-                attached.backend.start_ring(&Queue { index, ring, size, base, signal }, memory)?;
-                started.push(signal);
-            }
-        }
-        let owes_call = std::mem::take(&mut self.owes_call);
-        for signal in started {
-            // The driver's own kick may have gone to an earlier backend.
-            signal.kick.write(1).context("cannot kick the backend")?;
-            if owes_call {
+        let started = attached.follow((&session, sizes), self.queues, &*self.kind, self.site)?;
+        if std::mem::take(&mut self.owes_call) {
+            for signal in started {
                 signal.call.write(1).context("cannot call the driver")?;
             }
         }
@@ -225,12 +299,10 @@ impl<'a> Bridge<'a> {
     }
 
     /// Ends a backend that has failed, then either pauses before the next or gives up.
-    fn recover(&mut self, error: &anyhow::Error, began: Instant) {
-        let took = began.elapsed();
+    fn recover(&mut self, error: &anyhow::Error, took: Duration) {
         self.front.log(error);
-        if let Some(Attached { backend, rings, .. }) = self.attached.take() {
-            drop(backend);
-            self.inherit(rings.into_iter().flatten());
+        if self.detach() {
+            self.inherit();
         }
         match self.retry.failed(took, self.site.settings.reply_deadline) {
             _ if self.failed => {}
@@ -239,20 +311,17 @@ impl<'a> Bridge<'a> {
         }
     }
 
-    /// Takes over rings from a backend that has gone. If it completed requests out of order, the
-    /// rings do not show which are still outstanding.
-    fn inherit(&mut self, rings: impl Iterator<Item = Ring>) {
-        for ring in rings {
-            self.owes_call = true;
-            if !self.kind.completes_in_order() && !self.site.memory.is_idle(&ring) {
-                return self.give_up(anyhow!("its backend was lost with requests outstanding"));
-            }
+    /// Takes over a running device from a backend that has gone.
+    fn inherit(&mut self) {
+        self.owes_call = true;
+        if self.kind.recovery(self.site.device) == Recovery::Impossible {
+            self.give_up(anyhow!("its state was lost with its backend"));
         }
     }
 
     fn give_up(&mut self, reason: anyhow::Error) {
         self.front.log(&reason.context("out of service until the guest resets it"));
-        self.attached = None;
+        self.detach();
         self.failed = true;
     }
 }

@@ -20,6 +20,11 @@ impl Retry {
         self.serving_since.get_or_insert_with(Instant::now);
     }
 
+    /// A disk that is merely slow gets longer each time.
+    pub fn patience(&self, first: Duration) -> Duration {
+        first * (1 << self.failures.min(ATTEMPTS))
+    }
+
     /// Records an attempt that failed after `took`, and returns the pause before the next, if any.
     /// Slow failures get fewer attempts, as a vCPU may be waiting.
     pub fn failed(&mut self, took: Duration, budget: Duration) -> Option<Duration> {

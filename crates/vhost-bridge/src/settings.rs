@@ -10,6 +10,8 @@ pub struct Settings {
     pub program_directory: PathBuf,
     /// How long a backend may take to listen, or to answer.
     pub reply_deadline: Duration,
+    /// How long a backend may leave requests unanswered. It doubles with each failure in a row.
+    pub stall_deadline: Duration,
     /// How long a backend has between SIGTERM and SIGKILL.
     pub exit_deadline: Duration,
 }
@@ -18,10 +20,11 @@ impl Default for Settings {
     /// Long enough for a busy emulated board, and well short of the VMM's own deadline.
     fn default() -> Self {
         Self {
-            run_directory: "/run/trestle".into(),
+            run_directory: service_manifest::RUN_DIRECTORY.into(),
             program_directory: PathBuf::new(),
             reply_deadline: Duration::from_secs(30),
-            exit_deadline: Duration::from_secs(10),
+            stall_deadline: Duration::from_secs(3),
+            exit_deadline: Duration::from_secs(1),
         }
     }
 }

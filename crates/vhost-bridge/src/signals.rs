@@ -15,8 +15,16 @@ pub struct Signal {
 }
 
 impl Signal {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { kick: new_eventfd()?, call: new_eventfd()? })
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { kick: self.kick.try_clone()?, call: self.call.try_clone()? })
+    }
+
     pub fn bind(port: &impl Port, number: u32) -> Result<Self> {
-        let signal = Self { kick: new_eventfd()?, call: new_eventfd()? };
+        let signal = Self::new()?;
         port.bind_kick(number, &signal.kick)
             .and_then(|()| port.bind_call(number, &signal.call))
             .with_context(|| match number {

@@ -1,21 +1,33 @@
 //! The system calls that no dependency wraps safely.
-#![expect(unsafe_code, reason = "ioctls, a device mapping, pidfds and a hook before exec")]
+#![expect(
+    unsafe_code,
+    reason = "ioctls, a device mapping, pidfds, namespaces and hooks before exec"
+)]
 
 use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
+use std::ops::Deref;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{Pid, getppid};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::prctl::{set_no_new_privs, set_pdeathsig};
+use nix::sys::signal::{SigSet, Signal, kill, raise};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Gid, Pid, fork, getppid, setgid, setgroups, setuid};
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use sel4_virt_sys::Link;
 use sel4_virt_sys::module::{Binding, IOCTL_BIND_CALL, IOCTL_BIND_KICK, IOCTL_TYPE};
+use vm_control::Desk;
+use zerocopy::FromBytes;
 
 mod raw {
     use super::{Binding, IOCTL_BIND_CALL, IOCTL_BIND_KICK, IOCTL_TYPE};
@@ -36,13 +48,45 @@ pub fn bind_call(link: &File, binding: &Binding) -> nix::Result<()> {
     unsafe { raw::bind_call(link.as_raw_fd(), binding) }.map(drop)
 }
 
-/// Maps a link page for the rest of the process's life.
-pub fn map_link(file: &File) -> nix::Result<&'static Link> {
-    let len = const { NonZeroUsize::new(size_of::<Link>()).unwrap() };
-    let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-    // SAFETY: the kernel picks a free, page-aligned range, which is never unmapped. A link is all
-    // atomics, so any bits are valid and the peer may change them.
-    unsafe { Ok(mmap(None, len, access, MapFlags::MAP_SHARED, file, 0)?.cast().as_ref()) }
+/// A link page, or a desk, that is mapped until this is dropped.
+pub struct Mapped<T>(NonNull<T>);
+
+// SAFETY: it stands for a reference to atomics.
+unsafe impl<T: Sync> Send for Mapped<T> {}
+
+impl<T: FromBytes> Mapped<T> {
+    fn new(file: &File) -> nix::Result<Self> {
+        let (len, access) = (
+            const { NonZeroUsize::new(size_of::<T>()).unwrap() },
+            ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+        );
+        // SAFETY: the kernel picks a free, page-aligned range.
+        Ok(Self(unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, file, 0) }?.cast()))
+    }
+}
+
+impl<T> Deref for Mapped<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: it is mapped. Both types are all atomics, so the peer may store any bits.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> Drop for Mapped<T> {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the mapping any more.
+        _ = unsafe { munmap(self.0.cast(), size_of::<T>()) };
+    }
+}
+
+pub fn map_link(file: &File) -> nix::Result<Mapped<Link>> {
+    Mapped::new(file)
+}
+
+pub fn map_desk(file: &File) -> nix::Result<Mapped<Desk>> {
+    Mapped::new(file)
 }
 
 pub fn set_tap_header_size(tap: &File, size: libc::c_int) -> nix::Result<()> {
@@ -55,42 +99,86 @@ pub fn set_tap_offload(tap: &File, flags: u32) -> nix::Result<()> {
     unsafe { raw::set_offload(tap.as_raw_fd(), flags.cast_signed()) }.map(drop)
 }
 
-/// The ioctls that take a `struct ifreq` with no pointer in it.
-#[derive(Clone, Copy)]
-#[repr(u32)]
-pub enum InterfaceRequest {
-    CreateTap = 0x4004_54ca,
-    GetFlags = 0x8913,
-    SetFlags = 0x8914,
-    SetAddress = 0x8924,
-    GetIndex = 0x8933,
-    AddToBridge = 0x89a2,
-}
-
-/// Passes `value` in the request's union, and returns the union's first bytes afterwards.
-pub fn interface_ioctl(
-    fd: &impl AsRawFd,
-    request: InterfaceRequest,
-    name: &str,
-    value: &[u8],
-) -> nix::Result<[u8; 4]> {
+/// Makes `tun` a tap whose frames have a virtio header.
+pub fn create_tap(tun: &File, name: &str) -> nix::Result<()> {
     if name.len() >= libc::IFNAMSIZ {
         return Err(Errno::ENAMETOOLONG);
     }
+    let mode = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
     let mut ifreq = [0u8; size_of::<libc::ifreq>()];
     ifreq[..name.len()].copy_from_slice(name.as_bytes());
-    ifreq[libc::IFNAMSIZ..][..value.len()].copy_from_slice(value);
-    // SAFETY: each of these requests copies at most one `ifreq` in and out.
-    Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), request as _, ifreq.as_mut_ptr()) })?;
-    Ok(std::array::from_fn(|index| ifreq[libc::IFNAMSIZ + index]))
+    ifreq[libc::IFNAMSIZ..][..4].copy_from_slice(&mode.to_le_bytes());
+    // SAFETY: the request copies one `ifreq` in and out.
+    Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, ifreq.as_mut_ptr()) })
+        .map(drop)
 }
 
-/// Has the child sent SIGTERM when the thread that spawns it ends, however that happens.
+/// A user namespace that `first` owns, and whose users and groups are the `count` from there up.
+pub fn new_user_namespace(first: u32, count: u32) -> io::Result<File> {
+    // SAFETY: the child makes only system calls, and never returns.
+    let child = match unsafe { fork() }? {
+        ForkResult::Parent { child } => child,
+        ForkResult::Child => {
+            let made = setuid(first.into()).and_then(|()| unshare(CloneFlags::CLONE_NEWUSER));
+            _ = made
+                .and_then(|()| set_pdeathsig(Signal::SIGKILL))
+                .and_then(|()| raise(Signal::SIGSTOP));
+            // SAFETY: it ends the child without running the parent's exit handlers.
+            unsafe { libc::_exit(1) }
+        }
+    };
+    if !matches!(waitpid(child, Some(WaitPidFlag::WUNTRACED))?, WaitStatus::Stopped(..)) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    let map = |name| std::fs::write(format!("/proc/{child}/{name}"), format!("0 {first} {count}"));
+    let namespace =
+        map("uid_map").and(map("gid_map")).and(File::open(format!("/proc/{child}/ns/user")));
+    kill(child, Signal::SIGKILL).and_then(|()| waitpid(child, None))?;
+    namespace
+}
+
+/// With a `namespace` that `user` owns, the command becomes its root.
+pub fn run_as(command: &mut Command, user: u32, groups: Vec<Gid>, namespace: Option<File>) {
+    let hook = move || {
+        setgroups(&groups).and_then(|()| setgid(user.into())).and_then(|()| setuid(user.into()))?;
+        set_no_new_privs()?;
+        Ok(namespace.as_ref().map_or(Ok(()), |it| setns(it, CloneFlags::CLONE_NEWUSER))?)
+    };
+    // SAFETY: the hook makes only system calls, which are safe after a fork.
+    unsafe { command.pre_exec(hook) };
+}
+
+/// Shows `source` at `target` too, with its owners shifted into `namespace`.
+pub fn mount_as(source: &Path, target: &Path, namespace: &File, read_only: bool) -> io::Result<()> {
+    let tree =
+        open_tree(CWD, source, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+    let mut flags = libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+    if read_only {
+        flags |= libc::MOUNT_ATTR_RDONLY;
+    }
+    // A `struct mount_attr`.
+    let attributes = [flags, 0, 0, namespace.as_raw_fd().unsigned_abs().into()];
+    let (pointer, len) = (attributes.as_ptr(), size_of_val(&attributes));
+    // SAFETY: the kernel only reads the empty string and the attributes.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            pointer,
+            len,
+        )
+    })?;
+    Ok(move_mount(&tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}
+
+/// Has the child killed when the thread that spawns it ends, however that happens.
 pub fn end_with_this_thread(command: &mut Command) {
     let parent = Pid::this();
     let hook = move || {
         SigSet::empty().thread_set_mask()?;
-        set_pdeathsig(Signal::SIGTERM)?;
+        set_pdeathsig(Signal::SIGKILL)?;
         // The parent may have gone before the request was made.
         if getppid() == parent { Ok(()) } else { Err(io::Error::from(Errno::ESRCH)) }
     };
@@ -107,18 +195,23 @@ pub fn open_pidfd(pid: Pid) -> nix::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// Waits until any descriptor is readable or hung up. False if the time ran out first.
+/// False if the time ran out before any descriptor was readable or hung up.
+pub fn wait_readable(fds: &[RawFd], timeout: Option<Duration>) -> nix::Result<bool> {
+    Ok(poll(fds.iter().copied(), timeout)?.contains(&true))
+}
+
+/// Waits until any descriptor is readable or hung up, and returns which are.
 ///
 /// It takes raw descriptors because rust-vmm's types do not implement `AsFd`.
-pub fn wait_readable(fds: &[RawFd], timeout: Option<Duration>) -> nix::Result<bool> {
+pub fn poll(fds: impl Iterator<Item = RawFd>, timeout: Option<Duration>) -> nix::Result<Vec<bool>> {
     let mut fds: Vec<_> =
-        fds.iter().map(|&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
+        fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
     let timeout = timeout.map_or(-1, |time| time.as_millis().try_into().unwrap_or(i32::MAX));
     loop {
         // SAFETY: the pointer and the length describe `fds`.
         match Errno::result(unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, timeout) }) {
             Err(Errno::EINTR) => {}
-            result => return result.map(|ready| ready > 0),
+            result => return result.map(|_| fds.iter().map(|fd| fd.revents != 0).collect()),
         }
     }
 }

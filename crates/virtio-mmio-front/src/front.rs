@@ -84,11 +84,18 @@ impl<'a> Front<'a> {
         for offset in [reg::SHM_LEN_LOW, reg::SHM_LEN_HIGH, reg::SHM_BASE_LOW, reg::SHM_BASE_HIGH] {
             page.set(offset, !0);
         }
+        // After a VMM's restart, a backend may still be at work on the session of the last.
+        let earlier = link.bridge_end().read().unwrap_or_else(|_| Session::new_zeroed());
         let front = Self {
             device,
             page,
             link: link.front_end(),
-            session: Session::new_zeroed(),
+            session: Session {
+                generation: earlier.generation,
+                resets: earlier.resets,
+                status: earlier.status & status::DRIVER_OK,
+                ..Session::new_zeroed()
+            },
             offer: Offer::new_zeroed(),
             device_features_sel: 0,
             driver_features_sel: 0,
@@ -335,7 +342,8 @@ impl<'a> Front<'a> {
     }
 
     fn publish(&mut self) -> Outcome {
-        let running = self.session.is_running();
+        // Also after a fault, as the bridge then answers requests with errors.
+        let running = self.is_started();
         self.live_rings = (0..MAX_QUEUES)
             .filter(|&queue| running && self.session.rings[queue].is_live())
             .fold(0, |bits, queue| bits | 1 << queue);

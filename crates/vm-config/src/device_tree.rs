@@ -9,6 +9,7 @@ use crate::{BootLayout, DeviceMap, Line, Node, PAGE, Range, VmConfig, interrupt_
 
 const GIC: u32 = interrupt_parent(false);
 const CLOCK: u32 = 2;
+const KEY_POWER: u32 = 116;
 const FIRST_POOL: u32 = 0x10;
 
 type Result<T = ()> = core::result::Result<T, Error>;
@@ -24,7 +25,9 @@ pub fn device_tree(vm: &VmConfig, layout: &BootLayout, seed: Option<[u8; 32]>) -
         memory(fdt, vm)?;
         processors(fdt, vm)?;
         platform_devices(fdt, vm)?;
+        supervision(fdt, vm)?;
         virtio_devices(fdt, vm)?;
+        shared_regions(fdt, vm)?;
         if vm.is_service {
             service(fdt, vm)?;
         }
@@ -176,15 +179,47 @@ fn platform_devices(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
     Ok(())
 }
 
-fn virtio_devices(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
-    (FIRST_POOL..).zip(&vm.virtio).enumerate().try_for_each(|(index, (pool, virtio))| {
-        let wiring = (vm.map.virtio(index), Line::Virtio(index));
-        device(fdt, ("virtio", "virtio,mmio"), wiring, |fdt| {
-            // The backend is another VM on the same caches. Without this, rings go uncached.
-            fdt.property_null("dma-coherent")?;
-            virtio.pool.map_or(Ok(()), |_| fdt.property_u32("memory-region", pool))
+fn supervision(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    node(fdt, "keys", |fdt| {
+        fdt.property_string("compatible", "gpio-keys")?;
+        node(fdt, "key-power", |fdt| {
+            fdt.property_u32("linux,code", KEY_POWER)?;
+            fdt.property_array_u32("interrupts", &Line::PowerButton.cells())
+        })
+    })?;
+    let (Some(seconds), base) = (vm.watchdog_seconds, vm.map.watchdog()) else { return Ok(()) };
+    node(fdt, &format!("watchdog@{base:x}"), |fdt| {
+        fdt.property_string("compatible", "arm,sbsa-gwdt")?;
+        fdt.property_array_u64("reg", &[base, PAGE, base + PAGE, PAGE])?;
+        fdt.property_u32("timeout-sec", seconds)
+    })
+}
+
+/// UIO devices, whose first map is the memory and whose second is the doorbell.
+fn shared_regions(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    vm.regions.iter().enumerate().try_for_each(|(index, region)| {
+        let Range { base, size } = region.range;
+        node(fdt, &format!("region@{base:x}"), |fdt| {
+            fdt.property_string("compatible", "generic-uio")?;
+            fdt.property_string("linux,uio-name", &region.name)?;
+            fdt.property_array_u64("reg", &[base, size, vm.map.doorbell(index), PAGE])?;
+            fdt.property_array_u32("interrupts", &Line::Doorbell(index).cells())
         })
     })
+}
+
+fn virtio_devices(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
+    let devices = (FIRST_POOL..).zip(&vm.virtio).enumerate();
+    devices.filter(|(index, _)| vm.absent_virtio >> index & 1 == 0).try_for_each(
+        |(index, (pool, virtio))| {
+            let wiring = (vm.map.virtio(index), Line::Virtio(index));
+            device(fdt, ("virtio", "virtio,mmio"), wiring, |fdt| {
+                // The backend is another VM on the same caches. Without this, rings go uncached.
+                fdt.property_null("dma-coherent")?;
+                virtio.pool.map_or(Ok(()), |_| fdt.property_u32("memory-region", pool))
+            })
+        },
+    )
 }
 
 fn service(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {

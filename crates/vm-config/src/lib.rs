@@ -52,6 +52,47 @@ pub struct VmConfig {
     pub served: Vec<Served>,
     pub passthrough_nodes: Vec<Node>,
     pub passthrough_interrupts: Vec<Trigger>,
+    /// One bit for each of `virtio` that the VM does not get in this boot.
+    pub absent_virtio: u32,
+    pub regions: Vec<SharedRegion>,
+    /// The time-out that the guest's driver starts with, if the VM has a watchdog.
+    pub watchdog_seconds: Option<u32>,
+    /// The guest is known to enable its watchdog, so one that fails to has hung.
+    pub watches_boot: bool,
+    pub restart: Restart,
+    /// Whoever is on the serial line may shut it down.
+    pub obeys_host: bool,
+    pub management: Option<Management>,
+    pub waits_for_manager: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Restart {
+    Never,
+    #[default]
+    OnFailure,
+    /// Also when it powers itself off.
+    Always,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Management {
+    /// Which of this VM's peers manages it.
+    pub peer: usize,
+    /// The room for an image that the manager loads. With none, it cannot.
+    pub store_bytes: u64,
+    /// Such an image must be signed for this key.
+    pub key: Option<[u8; 32]>,
+}
+
+/// Memory with a doorbell, that the VM shares with components or other VMs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SharedRegion {
+    pub name: String,
+    pub range: Range,
+    /// Which of this VM's peers is its other user.
+    pub peer: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,6 +7,9 @@ pub const PAGE: u64 = 0x1000;
 pub const MAX_VCPUS: usize = 4;
 pub const MAX_VIRTIO: usize = 24;
 pub const MAX_PEERS: usize = 24;
+pub const MAX_REGIONS: usize = 16;
+/// What Linux on arm64 reads of a command line, less what the built-in one has already.
+pub const MAX_CMDLINE_BYTES: usize = 1800;
 pub const MAX_SERVED: usize = 256;
 pub const MAX_PASSTHROUGH_INTERRUPTS: usize = 32;
 /// SGIs, PPIs and SPIs together.
@@ -59,6 +62,15 @@ impl DeviceMap {
         self.base + 0x105_0000
     }
 
+    /// The control frame. The refresh frame is the next page.
+    pub fn watchdog(self) -> u64 {
+        self.base + 0x106_0000
+    }
+
+    pub fn doorbell(self, region: usize) -> u64 {
+        self.base + 0x107_0000 + region as u64 * PAGE
+    }
+
     pub fn virtio(self, index: usize) -> u64 {
         self.base + 0x200_0000 + index as u64 * PAGE
     }
@@ -81,7 +93,9 @@ pub enum Line {
     Console,
     Agent,
     Rtc,
+    PowerButton,
     Virtio(usize),
+    Doorbell(usize),
     /// Tells a service VM to look at its events.
     Upcall,
     Passthrough(usize, Trigger),
@@ -98,6 +112,8 @@ impl Line {
             Self::Agent => 35,
             Self::Virtio(index) => 48 + index as u8,
             Self::Upcall => 36,
+            Self::PowerButton => 37,
+            Self::Doorbell(index) => 80 + index as u8,
             Self::Passthrough(index, _) => 96 + index as u8,
         }
     }
@@ -108,7 +124,7 @@ impl Line {
 
     pub fn trigger(self) -> Trigger {
         match self {
-            Self::Upcall => Trigger::Edge,
+            Self::Upcall | Self::PowerButton | Self::Doorbell(_) => Trigger::Edge,
             Self::Passthrough(_, trigger) => trigger,
             _ => Trigger::Level,
         }
@@ -131,9 +147,10 @@ impl crate::VmConfig {
     /// Every line that something drives.
     pub fn lines(&self) -> impl Iterator<Item = Line> {
         let passthrough = self.passthrough_interrupts.iter().enumerate();
-        [Line::Timer, Line::Console, Line::Agent, Line::Rtc, Line::Upcall]
+        [Line::Timer, Line::Console, Line::Agent, Line::Rtc, Line::Upcall, Line::PowerButton]
             .into_iter()
             .chain((0..self.virtio.len()).map(Line::Virtio))
+            .chain((0..self.regions.len()).map(Line::Doorbell))
             .chain(passthrough.map(|(index, &trigger)| Line::Passthrough(index, trigger)))
     }
 }

@@ -17,8 +17,12 @@ pub mod address {
     pub const SETUP_SIZE: u64 = 0x2_0000;
     pub const PORT_SIZE: u64 = 0x2_0000;
     pub const EVENTS: u64 = 0x3300_0000;
+    pub const CONTROL_LINK: u64 = 0x3400_0000;
+    pub const DESK: u64 = 0x3420_0000;
+    pub const STORE: u64 = 0x8_0000_0000;
     pub const KERNEL: u64 = 0x10_0000_0000;
     pub const INITRD: u64 = 0x20_0000_0000;
+    /// In a managed guest's VMM, the windows follow it.
     pub const RAM: u64 = 0x30_0000_0000;
 
     /// A PD's own console port is number 0. The console PD has them all.
@@ -53,6 +57,7 @@ pub mod channel {
     /// The console PD's and the timer PD's own hardware.
     pub const INTERRUPT: usize = 59;
     pub const TICK: usize = 58;
+    pub const FAST_TICK: usize = 57;
 
     pub const fn peer(index: usize) -> usize {
         index
@@ -71,6 +76,8 @@ pub mod timer_call {
     pub const WALL_CLOCK: u64 = 1;
     /// Returns four words that no other call returns, or nothing.
     pub const SEED: u64 = 2;
+    /// Restart the caller at the argument if it faults. The reply is empty unless it has done so.
+    pub const SUPERVISE: u64 = 3;
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +92,20 @@ pub struct VmmSetup {
     pub kernel_len: usize,
     pub initrd_len: usize,
     pub patches: Vec<Patch>,
+    /// Stops the DMA of the VM's real devices.
+    pub stop_sequence: Vec<RegisterWrite>,
+    pub vcpu_priority: u8,
+    /// How much is mapped at [`address::RAM`].
+    pub memory_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RegisterWrite {
+    pub address: u64,
+    pub value: u32,
+    /// How long the device then needs.
+    pub microseconds: u64,
 }
 
 /// A firmware fact is a 32-bit length and, from its eighth byte, the value of a property.
@@ -111,6 +132,7 @@ pub struct ConsoleSetup {
 
 #[derive(Serialize, Deserialize)]
 pub struct TimerSetup {
+    pub vms: Vec<String>,
     pub alarm: Alarm,
     pub rtc: Option<Rtc>,
     pub entropy: Option<Entropy>,

@@ -2,16 +2,16 @@
 
 use vm_config::{BootError, BootLayout, VmConfig, device_tree};
 
-/// Runs in a vCPU before the guest does, with the CPU interface in x1, the entry point in x2, and
-/// in x3 to x6 the interrupts that the last occupant left active. Only code in the vCPU can end
-/// those, or drop the running priority.
-const STUB: [u32; 20] = [
+/// Runs in a vCPU before the guest does, with the CPU interface in x1 and the entry point in x2. It
+/// ends any interrupt that the last occupant left active. Only code in the vCPU can do that, or
+/// drop the running priority.
+const STUB: [u32; 17] = [
     0x5280_4007, // mov  w7, #0x200
     0xb900_0027, // str  w7, [x1]          GICC_CTLR.EOImode, so that GICC_DIR works
+    0x5280_1003, // mov  w3, #128          INTERRUPT_LINES
+    0x7100_0463, // subs w3, w3, #1
     0xb910_0023, // str  w3, [x1, #0x1000] GICC_DIR
-    0xb910_0024, // str  w4, [x1, #0x1000]
-    0xb910_0025, // str  w5, [x1, #0x1000]
-    0xb910_0026, // str  w6, [x1, #0x1000]
+    0x54ff_ffc1, // b.ne .-8
     0xb900_d03f, // str  wzr, [x1, #0xd0]  GICC_APR0
     0xb900_043f, // str  wzr, [x1, #4]     GICC_PMR
     0xb900_003f, // str  wzr, [x1]         GICC_CTLR
@@ -22,9 +22,6 @@ const STUB: [u32; 20] = [
     0xaa02_03e8, // mov  x8, x2
     0xaa1f_03e1, // mov  x1, xzr
     0xaa1f_03e2, // mov  x2, xzr
-    0xaa1f_03e3, // mov  x3, xzr
-    0xaa1f_03e4, // mov  x4, xzr
-    0xaa1f_03e5, // mov  x5, xzr
     0xd61f_0100, // br   x8
 ];
 

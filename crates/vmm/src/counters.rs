@@ -2,6 +2,9 @@
 
 use core::fmt;
 
+use vm_control::COUNTERS;
+
+/// In the order of [`COUNTERS`].
 #[derive(Clone, Copy)]
 pub enum Counter {
     MmioExits,
@@ -13,22 +16,14 @@ pub enum Counter {
     Kicks,
     Interrupts,
     Alarms,
+    Boots,
+    Crashes,
+    AwakeTicks,
+    VmmTicks,
 }
 
-const NAMES: [&str; 9] = [
-    "mmio-exits",
-    "wait-exits",
-    "timer-exits",
-    "completion-exits",
-    "hypercall-exits",
-    "other-exits",
-    "kicks",
-    "interrupts",
-    "alarms",
-];
-
 #[derive(Default)]
-pub struct Counters([u64; NAMES.len()]);
+pub struct Counters(pub [u64; COUNTERS.len()]);
 
 impl Counters {
     pub fn add(&mut self, counter: Counter, count: u64) {
@@ -38,6 +33,6 @@ impl Counters {
 
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        NAMES.iter().zip(self.0).try_for_each(|(name, count)| write!(f, " {name}={count}"))
+        COUNTERS.iter().zip(self.0).try_for_each(|(name, count)| write!(f, " {name}={count}"))
     }
 }

@@ -5,15 +5,19 @@ use core::fmt::{self, Write};
 
 use console_wire::{Port, Ring, Stream};
 use sel4_virt_sys::{Link, Window, status};
-use virtio_mmio_front::{Device, Front, Outcome, RegisterPage, register};
+use virtio_mmio_front::{Device, Fault, Front, Outcome, RegisterPage, register};
 use vm_config::{Line, PAGE, VmConfig};
+use vm_control::Desk;
 
 use crate::pl011::Pl011;
 use crate::pl031::Pl031;
+use crate::watchdog::Watchdog;
 use crate::{Clock, Signals, low32};
 
 /// How long a bridge may take to answer. It covers a service VM's boot and disk set-up.
 const ANSWER_SECONDS: u64 = 120;
+/// How long a built-in VM may take to enable its watchdog.
+const BOOT_SECONDS: u64 = 300;
 /// Console output is batched for at most a 500th of a second.
 const FLUSHES_PER_SECOND: u64 = 500;
 /// How many lines a guest can cause in each boot, so that it cannot flood the serial line.
@@ -29,6 +33,9 @@ pub struct VirtioPages<'a> {
 pub enum Target {
     Uart(usize),
     Rtc,
+    /// With the offset of one of its two frames.
+    Watchdog(usize),
+    Doorbell(usize),
     Virtio(usize),
 }
 
@@ -41,7 +48,7 @@ pub enum Written {
     Busy,
 }
 
-struct Slot<'a> {
+struct Transport<'a> {
     front: Front<'a>,
     registers: &'a RegisterPage,
     peer: usize,
@@ -53,7 +60,12 @@ pub struct Devices<'a> {
     port: &'a Port,
     uarts: [Pl011<'a>; 2],
     rtc: Pl031,
-    virtio: Vec<Slot<'a>>,
+    virtio: Vec<Transport<'a>>,
+    absent_virtio: u32,
+    /// A device that was working has failed for good.
+    has_lost_device: bool,
+    pub(crate) watchdog: Watchdog,
+    desk: Option<&'a Desk>,
     flush_by: Option<u64>,
     kick_by: Option<u64>,
     complaints: u32,
@@ -63,6 +75,7 @@ impl<'a> Devices<'a> {
     pub fn new(
         config: &'a VmConfig,
         port: &'a Port,
+        desk: Option<&'a Desk>,
         pages: impl IntoIterator<Item = VirtioPages<'a>>,
     ) -> Self {
         let virtio = config.virtio.iter().zip(pages).map(|(virtio, pages)| {
@@ -75,12 +88,16 @@ impl<'a> Devices<'a> {
                 polled: virtio.is_polled,
             };
             let front = Front::new(device, pages.registers, pages.link);
-            Slot { front, registers: pages.registers, peer: virtio.peer, answer_by: 0 }
+            Transport { front, registers: pages.registers, peer: virtio.peer, answer_by: 0 }
         });
         Self {
             config,
             port,
-            uarts: uarts(port),
+            desk,
+            absent_virtio: 0,
+            has_lost_device: false,
+            watchdog: Watchdog::default(),
+            uarts: uarts(port, desk),
             rtc: Pl031::default(),
             virtio: virtio.collect(),
             flush_by: None,
@@ -97,11 +114,19 @@ impl<'a> Devices<'a> {
     pub fn find(&self, address: u64) -> Option<(Target, usize)> {
         let (map, page) = (self.config.map, address & !(PAGE - 1));
         let index = usize::try_from(page.wrapping_sub(map.virtio(0)) / PAGE).ok()?;
+        let frame = usize::try_from(page.wrapping_sub(map.watchdog())).ok()?;
+        let region = usize::try_from(page.wrapping_sub(map.doorbell(0)) / PAGE).ok()?;
         let target = match page {
-            _ if index < self.virtio.len() => Target::Virtio(index),
+            _ if index < self.virtio.len() && self.absent_virtio >> index & 1 == 0 => {
+                Target::Virtio(index)
+            }
             _ if page == map.console() => Target::Uart(0),
             _ if page == map.agent() && self.config.has_agent => Target::Uart(1),
             _ if page == map.rtc() && self.config.has_rtc => Target::Rtc,
+            _ if frame as u64 <= PAGE && self.config.watchdog_seconds.is_some() => {
+                Target::Watchdog(frame)
+            }
+            _ if region < self.config.regions.len() => Target::Doorbell(region),
             _ => return None,
         };
         Some((target, (address % PAGE) as usize))
@@ -116,6 +141,8 @@ impl<'a> Devices<'a> {
         let word = offset & !3;
         let value = match target {
             Target::Virtio(index) => self.virtio[index].registers.get(word),
+            Target::Watchdog(frame) => self.watchdog.read(frame + word),
+            Target::Doorbell(_) => 0,
             Target::Rtc => self.rtc.read(word, uptime(host)),
             Target::Uart(index) => {
                 let uart = &mut self.uarts[index];
@@ -150,6 +177,10 @@ impl<'a> Devices<'a> {
                 self.follow(index, outcome, host);
                 return if outcome.hold { Written::Hold } else { Written::Done };
             }
+            Target::Watchdog(frame) => {
+                self.watchdog.write(frame + offset, low32(value(host)), host.now())
+            }
+            Target::Doorbell(region) => host.wake_peer(self.config.regions[region].peer),
             Target::Rtc => self.rtc.write(offset, low32(value(host)), uptime(host)),
             Target::Uart(index) => {
                 self.uarts[index].write(offset, low32(value(host)));
@@ -200,6 +231,7 @@ impl<'a> Devices<'a> {
 
     /// Resets every device that may be using the guest's memory.
     pub fn stop(&mut self, host: &mut (impl Clock + Signals)) {
+        self.watchdog = Watchdog::default();
         for index in 0..self.virtio.len() {
             if self.virtio[index].front.is_started() {
                 let outcome = self.virtio[index].front.reset();
@@ -212,11 +244,26 @@ impl<'a> Devices<'a> {
         self.virtio.iter().all(|slot| !slot.front.is_waiting())
     }
 
-    /// Makes the UARTs as new, and drops what was typed for the last occupant.
-    pub fn reset_uarts(&mut self, host: &mut impl Signals) {
-        self.uarts = uarts(self.port);
-        self.complaints = 0;
-        if self.uarts.iter().any(|uart| !uart.rings.input.is_empty()) {
+    pub(crate) fn take_loss(&mut self) -> bool {
+        core::mem::take(&mut self.has_lost_device)
+    }
+
+    /// Readies the devices for a boot.
+    pub fn reset(&mut self, occupant: &VmConfig, host: &mut (impl Clock + Signals)) {
+        self.uarts = uarts(self.port, self.desk);
+        (self.absent_virtio, self.complaints, self.has_lost_device) =
+            (occupant.absent_virtio, 0, false);
+        if occupant.watches_boot {
+            self.watchdog =
+                Watchdog::running(BOOT_SECONDS / 2 * host.ticks_per_second(), host.now());
+        }
+        self.drop_input(host);
+    }
+
+    /// What was typed for one occupant is not for the next.
+    pub fn drop_input(&mut self, host: &mut impl Signals) {
+        self.desk.inspect(|desk| desk.typed.discard());
+        if self.uarts.iter().any(|uart| uart.input().is_some()) {
             self.uarts.iter().for_each(|uart| uart.rings.input.discard());
             host.wake_console();
         }
@@ -231,6 +278,7 @@ impl<'a> Devices<'a> {
             .chain(self.flush_by)
             .chain(self.kick_by)
             .chain(rtc)
+            .chain(self.watchdog.due)
             .min()
             .unwrap_or(u64::MAX)
     }
@@ -261,6 +309,7 @@ impl<'a> Devices<'a> {
     pub fn log(&self, line: impl fmt::Display, host: &mut impl Signals) {
         // A full log loses the line, as the VM must not wait for the serial line.
         _ = writeln!(&self.port[Stream::Log].output, "{line}");
+        self.desk.map(|desk| writeln!(&desk.log, "{line}"));
         host.wake_console();
     }
 
@@ -300,6 +349,8 @@ impl<'a> Devices<'a> {
             host.wake_peer(slot.peer);
         }
         if let Some(fault) = outcome.fault {
+            self.has_lost_device |= slot.front.is_started()
+                && matches!(fault, Fault::Backend | Fault::Unanswered | Fault::Link(_));
             self.complain(format_args!("virtio device {index}: {fault}"), host);
         }
     }
@@ -311,8 +362,8 @@ fn acknowledged(offset: usize, value: u64) -> u64 {
     if is_implied { value | u64::from(status::ACKNOWLEDGE) } else { value }
 }
 
-fn uarts(port: &Port) -> [Pl011<'_>; 2] {
-    [Stream::Console, Stream::Agent].map(|stream| Pl011::new(&port[stream]))
+fn uarts<'a>(port: &'a Port, desk: Option<&'a Desk>) -> [Pl011<'a>; 2] {
+    [Pl011::new(&port[Stream::Console], desk), Pl011::new(&port[Stream::Agent], None)]
 }
 
 fn uptime(clock: &impl Clock) -> u64 {

@@ -45,6 +45,8 @@ impl<'a> Events<'a> {
         (self.raised, self.masked) = (0, 0);
         let EventPage { raised, taken, finished, .. } = self.page;
         [raised, taken, finished].iter().for_each(|word| word.store(0, Relaxed));
+        self.links.iter().for_each(|(link, _)| link.bridge_end().set_dozing(false));
+        self.doze_until = None;
         self.stop_polling();
     }
 

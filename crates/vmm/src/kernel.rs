@@ -114,4 +114,10 @@ pub trait Kernel: Clock + Signals {
     fn fresh_seed(&mut self) -> Option<[u8; 32]>;
     /// Copies to the guest's RAM and cleans the caches, as the guest starts with them off.
     fn load(&mut self, address: u64, bytes: &[u8]);
+    /// Zeroes a piece of the guest's RAM and windows, taken as one range. False past its end.
+    fn wipe(&mut self, offset: u64, len: u64) -> bool;
+    /// Makes the VM's real devices leave memory alone.
+    fn stop_dma(&mut self);
+    /// A demoted vCPU runs only when the others of its priority are idle.
+    fn set_demoted(&mut self, vcpu: usize, is_demoted: bool);
 }

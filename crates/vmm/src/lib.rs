@@ -17,11 +17,15 @@ mod kernel;
 mod pl011;
 mod pl031;
 mod psci;
+mod share;
+mod slot;
 mod vm;
+mod watchdog;
 
 pub use events::Events;
 pub use kernel::{Clock, Exit, Frame, Injection, Kernel, Signals, SystemRegister};
-pub use vm::{Notifications, Resume, Vm};
+pub use slot::Slot;
+pub use vm::{Notifications, Parts, Resume, Vm};
 
 #[expect(clippy::cast_possible_truncation, reason = "taking 32 bits is the point")]
 fn low32(value: u64) -> u32 {

@@ -1,6 +1,7 @@
 //! A PL011 UART (Arm DDI 0183) whose FIFOs are a console port's rings.
 
-use console_wire::Duplex;
+use console_wire::{Duplex, Ring};
+use vm_control::Desk;
 
 use crate::primecell_id;
 
@@ -23,6 +24,8 @@ const FIFO_BYTES: u32 = 32;
 
 pub struct Pl011<'a> {
     pub rings: &'a Duplex,
+    /// A second terminal, for the VM's manager.
+    desk: Option<&'a Desk>,
     settings: [u32; 6],
     interrupt_mask: u32,
     /// Bytes written since the FIFO last seemed full.
@@ -30,12 +33,18 @@ pub struct Pl011<'a> {
 }
 
 impl<'a> Pl011<'a> {
-    pub fn new(rings: &'a Duplex) -> Self {
-        Self { rings, settings: [0, 0, 0, 0, 0x300, 0x12], interrupt_mask: 0, written: 0 }
+    pub fn new(rings: &'a Duplex, desk: Option<&'a Desk>) -> Self {
+        Self { rings, desk, settings: [0, 0, 0, 0, 0x300, 0x12], interrupt_mask: 0, written: 0 }
     }
 
     pub fn interrupt(&self) -> bool {
         self.interrupt_mask != 0 && self.raw_interrupts() & self.interrupt_mask != 0
+    }
+
+    /// The input that has a byte, if any has.
+    pub fn input(&self) -> Option<&'a Ring> {
+        let typed = || self.desk.map(|desk| &desk.typed).filter(|ring| !ring.is_empty());
+        Some(&self.rings.input).filter(|ring| !ring.is_empty()).or_else(typed)
     }
 
     fn can_transmit(&self) -> bool {
@@ -43,15 +52,15 @@ impl<'a> Pl011<'a> {
     }
 
     fn raw_interrupts(&self) -> u32 {
-        let receive = if self.rings.input.is_empty() { 0 } else { RECEIVE_INTERRUPT };
+        let receive = if self.input().is_none() { 0 } else { RECEIVE_INTERRUPT };
         receive | if self.can_transmit() { TRANSMIT_INTERRUPT } else { 0 }
     }
 
     pub fn read(&mut self, offset: usize) -> u32 {
         match offset {
-            DATA => self.rings.input.pop().map_or(0, u32::from),
+            DATA => self.input().and_then(Ring::pop).map_or(0, u32::from),
             FLAGS => {
-                let receive = if self.rings.input.is_empty() { RECEIVE_EMPTY } else { 0 };
+                let receive = if self.input().is_none() { RECEIVE_EMPTY } else { 0 };
                 // Seeming full now and then, as a real FIFO is, moves Linux on to its interrupt
                 // handler, which does not read this register before every byte.
                 let seems_full = self.written >= FIFO_BYTES;
@@ -75,6 +84,7 @@ impl<'a> Pl011<'a> {
         match offset {
             DATA => {
                 self.rings.output.push(value.to_le_bytes()[0]);
+                self.desk.inspect(|desk| desk.console.push(value.to_le_bytes()[0]));
                 self.written = (self.written + 1).min(FIFO_BYTES);
             }
             INTERRUPT_MASK => self.interrupt_mask = value & 0x7ff,

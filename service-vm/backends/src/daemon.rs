@@ -232,6 +232,8 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     }
 
     fn update_memory(&self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
+        // By now every thread has started, and nothing from a guest has been read.
+        crate::seccomp::confine()?;
         // Started queues point into the old mapping. The worker starts them again.
         let mut state = self.state();
         state.stop_all()?;

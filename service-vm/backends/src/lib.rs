@@ -11,12 +11,14 @@ mod daemon;
 mod device;
 mod net;
 mod ring;
+mod seccomp;
 
 pub use block::{Block, Image};
 pub use daemon::{Options, serve};
 pub use device::{Device, Progress};
 pub use net::Net;
 pub use ring::{MAX_QUEUE_SIZE, Ring};
+pub use seccomp::SYSTEM_CALLS;
 
 /// Like `eprintln!`, but a closed log is no reason to stop serving.
 fn log(message: std::fmt::Arguments) {

@@ -3,16 +3,17 @@
 mod agent;
 mod children;
 mod root;
+mod steps;
+mod supervision;
 mod sys;
 
 use std::path::Path;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use agent::Agent;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use children::Children;
 use nix::errno::Errno;
 use nix::sys::reboot::{RebootMode, reboot};
@@ -34,6 +35,8 @@ fn main() -> Result<()> {
     let init: Init = serde_json::from_slice(&std::fs::read(INIT_MANIFEST)?)?;
     let init = &*Box::leak(Box::new(init));
     sethostname(&init.hostname)?;
+    init.watchdog_seconds.map(supervision::feed_watchdog).transpose()?;
+    supervision::watch_power_button();
     await_files(&init.devices);
 
     let children = &*Box::leak(Box::new(Children::default()));
@@ -58,14 +61,8 @@ fn main() -> Result<()> {
 
 fn start(init: &'static Init, children: &'static Children, agent: Option<Arc<Agent>>) {
     let result = set_up(init, children);
-    match &result {
-        Ok(()) => {
-            for daemon in &init.daemons {
-                keep_running(children, move || Ok(children::command(daemon)));
-            }
-            await_files(&init.awaited);
-        }
-        Err(error) => eprintln!("init: {error:#}"),
+    if let Err(error) = &result {
+        eprintln!("init: {error:#}");
     }
     if init.shell {
         keep_running(children, sys::console_shell);
@@ -82,19 +79,18 @@ fn await_files(paths: &[String]) {
     }
 }
 
-fn set_up(init: &Init, children: &Children) -> Result<()> {
-    init.mounts.iter().try_for_each(std::fs::create_dir_all)?;
-    let applets: Argv = ["busybox", "--install", "-s"].map(String::from).into();
-    [&applets].into_iter().chain(&init.setup).try_for_each(|step| {
-        let line = step.join(" ");
-        let status = children.run(children::command(step).stdin(Stdio::null()));
-        let status = status.with_context(|| format!("cannot run `{line}`"))?;
-        ensure!(status == 0, "`{line}` ended with status {status}");
-        Ok(())
-    })?;
-    init.settings
-        .iter()
-        .try_for_each(|(file, value)| std::fs::write(file, value).context(file.clone()))
+fn set_up(init: &'static Init, children: &'static Children) -> Result<()> {
+    let keep_all_running = |commands: &'static [Argv]| {
+        commands
+            .iter()
+            .for_each(|argv| keep_running(children, move || Ok(children::command(argv))));
+    };
+    init.setup.iter().try_for_each(|step| steps::take(step, children))?;
+    keep_all_running(&init.daemons);
+    await_files(&init.awaited);
+    init.startup.iter().try_for_each(|argv| steps::run(argv, children))?;
+    keep_all_running(&init.services);
+    Ok(())
 }
 
 fn keep_running(

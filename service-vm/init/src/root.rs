@@ -9,7 +9,13 @@ use service_manifest::{FILES_LAYER, PACKAGES_LAYER};
 
 const NONE: Option<&str> = None;
 
-fn mount_new(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
+pub fn mount_new(
+    source: &str,
+    target: &str,
+    kind: &str,
+    flags: MsFlags,
+    options: &str,
+) -> Result<()> {
     fs::create_dir_all(target)?;
     mount(Some(source), target, Some(kind), flags, Some(options)).with_context(|| target.to_owned())
 }
@@ -24,8 +30,11 @@ pub fn enter() -> Result<()> {
     let console = File::options().read(true).write(true).open("/dev/console")?;
     dup2_stdin(&console).and(dup2_stdout(&console)).and(dup2_stderr(&console))?;
 
-    crate::sys::attach_loop("/dev/loop0", PACKAGES_LAYER)?;
-    mount_new("/dev/loop0", "/packages", "squashfs", MsFlags::MS_RDONLY, "")?;
+    fs::create_dir("/packages")?;
+    if fs::exists(PACKAGES_LAYER)? {
+        crate::sys::attach_loop("/dev/loop0", PACKAGES_LAYER)?;
+        mount_new("/dev/loop0", "/packages", "squashfs", MsFlags::MS_RDONLY, "")?;
+    }
     mount_virtual("tmpfs", "/changes")?;
     ["/changes/upper", "/changes/work"].iter().try_for_each(fs::create_dir)?;
     let layers =
@@ -42,11 +51,11 @@ pub fn enter() -> Result<()> {
         ("tmpfs", "/dev/shm"),
         ("proc", "/proc"),
         ("sysfs", "/sys"),
-        ("tmpfs", "/run"),
         ("tmpfs", "/tmp"),
     ]
     .into_iter()
     .try_for_each(|(kind, target)| mount_virtual(kind, target))?;
+    mount_new("tmpfs", "/run", "tmpfs", MsFlags::empty(), "mode=755")?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         std::os::unix::fs::symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }

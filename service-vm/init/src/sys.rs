@@ -27,6 +27,13 @@ pub fn readable_bytes(pipe: BorrowedFd) -> usize {
     count.try_into().unwrap_or(0)
 }
 
+/// Gives the calling thread the highest real-time priority.
+pub fn run_ahead_of_all() {
+    let priority: libc::c_int = 99;
+    // SAFETY: the kernel reads one int, which is all of its `sched_param`.
+    unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_FIFO, &priority) };
+}
+
 /// Init blocks the signals that it waits for, and a child would inherit that.
 pub fn unblock_signals(command: &mut Command) {
     // SAFETY: the hook makes one system call, which is safe after a fork.

@@ -65,7 +65,7 @@ fn run(guest: &'static KvmGuest) -> Result<()> {
     let (lines, vcpus) = kvm.start(&guest.vm, &layout)?;
 
     let port = forever(Port::new_zeroed());
-    let devices = Devices::new(&guest.vm, port, pages);
+    let devices = Devices::new(&guest.vm, port, None, pages);
     let monitor = forever(Monitor::new(devices, lines, fronts, port, &guest.ports)?);
     monitor.log(event::BOOTING);
     let (stopped, stops) = std::sync::mpsc::channel();

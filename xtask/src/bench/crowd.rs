@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
-use service_manifest::Kind;
+use service_manifest::{Kind, Step};
 use system_plan::{Access, BUILT_IN_CMDLINE, Board, Plan, System, kvm};
 use trestle::build::Builder;
 use trestle::run::Launch;
@@ -33,7 +33,7 @@ pub fn plan(subject: Subject) -> Result<Plan> {
 
 /// A QEMU for each guest, and its daemons started as the bridge would start them.
 pub fn kvm_with_qemu(builder: &Builder, plan: &Plan, peripherals: &Peripherals) -> Result<Launch> {
-    let mut output = builder.output()?;
+    let (plan, mut output) = (&plan.for_kvm(), builder.output()?);
     let mut host = plan.kvm_host([]);
     host.packages.insert("qemu-system-arm".into());
     for device in plan.served_devices(0) {
@@ -46,7 +46,7 @@ pub fn kvm_with_qemu(builder: &Builder, plan: &Plan, peripherals: &Peripherals) 
                 .replace("{folder}", &folder)
         };
         host.init.daemons.push(daemon.command.iter().map(fill).collect());
-        host.init.setup.push(["mkdir", "-p", &run, &folder].map(String::from).into());
+        host.init.setup.push(Step::Run(["mkdir", "-p", &run, &folder].map(String::from).into()));
     }
     for (index, guest) in (1..).zip(GUESTS) {
         let [kernel, initrd] = builder.vm_images(plan, index, Access::Open, &mut output)?;

@@ -108,7 +108,7 @@ fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
          aplay -q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000 sound &&
          for i in 0 1; do dd if=noise bs=4 skip=$((i * 6000)) count=5999; done | md5sum",
     )?;
-    assert_eq!(machine.run("io", "head -c 47992 /run/played | md5sum")?, played);
+    assert_eq!(machine.run("io", "head -c 47992 /tmp/played | md5sum")?, played);
     machine.shut_down()
 }
 

@@ -6,22 +6,28 @@
 use microkit_rt::{Channel, Handler};
 use vm_config::pd::channel;
 
-microkit_rt::protection_domain!(tick());
+microkit_rt::protection_domain!(start());
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     microkit_rt::cpu::abort()
 }
 
-enum Never {}
+/// A tick that starts only when it is signalled.
+struct Spare;
 
-impl Handler for Never {
-    fn notified(&mut self, _: u64) {}
+impl Handler for Spare {
+    fn notified(&mut self, _: u64) {
+        tick()
+    }
 }
 
-fn tick() -> Never {
-    // Links the runtime that every PD has.
-    pds::start::<()>();
+fn start() -> Spare {
+    let (_, is_spare) = pds::start::<bool>();
+    if is_spare { Spare } else { tick() }
+}
+
+fn tick() -> ! {
     loop {
         microkit_rt::yield_budget();
         Channel(channel::TIMER).notify();

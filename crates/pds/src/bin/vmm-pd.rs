@@ -12,7 +12,9 @@ use pds::mapped;
 use vm_config::pd::{Patch, VmmSetup, channel, timer_call};
 use vm_config::{Line, MAX_PEERS};
 use vmm::devices::Devices;
-use vmm::{Clock, Exit, Injection, Kernel, Notifications, Resume, Signals, SystemRegister, Vm};
+use vmm::{
+    Clock, Exit, Injection, Kernel, Notifications, Parts, Resume, Signals, SystemRegister, Vm,
+};
 
 const TIMER: Channel = Channel(channel::TIMER);
 
@@ -28,6 +30,7 @@ struct Monitor(Vm<'static, Sel4>);
 impl Monitor {
     fn new() -> Self {
         let (labels, mut setup) = pds::start::<VmmSetup>();
+        let is_successor = TIMER.call(timer_call::SUPERVISE, microkit_rt::entry_point()).is_some();
         for Patch { node, property, address } in &setup.patches {
             let node = setup.vm.passthrough_nodes.iter_mut().find(|it| it.name == *node);
             if let Some((node, value)) = node.zip(mapped::firmware_fact(*address)) {
@@ -40,12 +43,20 @@ impl Monitor {
             labels,
             ram: mapped::ram(setup),
             last_signal: None,
-            ram_base: setup.vm.ram.base,
+            setup,
             ticks_per_second: cpu::counter_frequency(),
         };
         let pages = (0..setup.vm.virtio.len()).map(mapped::virtio);
-        let devices = Devices::new(&setup.vm, mapped::port(0), pages);
-        Self(Vm::start(kernel, &setup.vm, mapped::images(setup), devices, mapped::events(setup)))
+        let parts = Parts {
+            config: &setup.vm,
+            images: mapped::images(setup),
+            devices: Devices::new(&setup.vm, mapped::port(0), mapped::desk(setup), pages),
+            events: mapped::events(setup),
+            slot: mapped::slot(setup),
+        };
+        let mut vm = Vm::start(kernel, parts, is_successor);
+        vm.kernel.last_signal.take().into_iter().for_each(Channel::notify);
+        Self(vm)
     }
 }
 
@@ -85,7 +96,7 @@ impl Handler for Monitor {
 struct Sel4 {
     labels: Invocations,
     ram: Foreign,
-    ram_base: u64,
+    setup: &'static VmmSetup,
     last_signal: Option<Channel>,
     ticks_per_second: u64,
 }
@@ -180,6 +191,21 @@ impl Kernel for Sel4 {
     }
 
     fn load(&mut self, address: u64, bytes: &[u8]) {
-        self.ram.write_through(address - self.ram_base, bytes);
+        self.ram.write_through(address - self.setup.vm.ram.base, bytes);
+    }
+
+    fn wipe(&mut self, offset: u64, len: u64) -> bool {
+        self.ram.wipe(offset, len)
+    }
+
+    fn stop_dma(&mut self) {
+        for step in &self.setup.stop_sequence {
+            mapped::device(step.address).write(0, step.value);
+            self.spin_until(cpu::counter() + step.microseconds * self.ticks_per_second / 1_000_000);
+        }
+    }
+
+    fn set_demoted(&mut self, vcpu: usize, is_demoted: bool) {
+        self.vcpu(vcpu).set_priority(self.setup.vcpu_priority - u8::from(is_demoted));
     }
 }

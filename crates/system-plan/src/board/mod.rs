@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use toml::{Table, Value};
 pub(crate) use tree::device_nodes;
-use vm_config::pd::{Alarm, Entropy, FACT_BYTES, Rtc, Uart};
+use vm_config::pd::{Alarm, Entropy, FACT_BYTES, RegisterWrite, Rtc, Uart};
 use vm_config::{Range, Trigger};
 
 use crate::error::choices;
@@ -31,6 +31,8 @@ pub struct Board {
     pub firmware_facts: Option<u64>,
     /// A file in a service VM that tells this board from others. The default is the NIC's address.
     pub identity: Option<String>,
+    /// The file in `images/linux` that has the drivers for its devices.
+    pub kernel_config: Option<String>,
     pub card: Option<Card>,
     pub emulator: Option<Emulator>,
     pub console: Console,
@@ -99,6 +101,8 @@ pub struct Device {
     pub interrupts: Vec<Interrupt>,
     /// The end of the memory that the device can reach, if it does DMA.
     pub dma_limit: Option<u64>,
+    /// Ends that DMA, whatever the device is doing.
+    pub stop: Vec<RegisterWrite>,
     /// Linux's name for it, if it is a NIC.
     pub interface: Option<String>,
     /// Linux's name for it, if it is the data disk or the card.

@@ -5,7 +5,8 @@ use std::fmt;
 
 use vm_config::{Range, Trigger};
 
-const STACK_BYTES: u32 = 0x1_0000;
+/// The PD that restarts the VMMs.
+pub const PARENT: &str = "timer";
 
 #[derive(Debug, Default)]
 pub struct Description {
@@ -58,6 +59,8 @@ pub struct Map {
     pub region: usize,
     pub address: u64,
     pub permissions: Permissions,
+    /// The variable in the program that gets the address.
+    pub symbol: Option<String>,
 }
 
 #[derive(Debug)]
@@ -70,7 +73,12 @@ pub struct Irq {
 #[derive(Debug)]
 pub struct Pd {
     pub name: String,
-    pub program: &'static str,
+    pub program: String,
+    /// Set for a child of the [`PARENT`].
+    pub child_id: Option<usize>,
+    pub stack_bytes: u64,
+    /// Without it, seL4 leaves a guest's floating-point registers in place.
+    pub uses_floating_point: bool,
     pub priority: u8,
     pub core: u8,
     pub budget: u32,
@@ -106,7 +114,10 @@ impl fmt::Display for Description {
             file.as_ref().map_or(Ok(()), |file| write!(f, " prefill_path='{file}'"))?;
             writeln!(f, "/>")?;
         }
-        self.pds.iter().try_for_each(|pd| self.write_pd(f, pd))?;
+        self.pds
+            .iter()
+            .filter(|pd| pd.child_id.is_none())
+            .try_for_each(|pd| self.write_pd(f, pd))?;
         for Channel { ends: [(a, a_id), (b, b_id)], first_calls } in &self.channels {
             let first = format!("<end pd='{a}' id='{a_id}' pp='{first_calls}'/>");
             writeln!(f, "  <channel>{first}<end pd='{b}' id='{b_id}'/></channel>")?;
@@ -117,10 +128,20 @@ impl fmt::Display for Description {
 
 impl Description {
     fn write_pd(&self, f: &mut fmt::Formatter, pd: &Pd) -> fmt::Result {
-        let Pd { name, program, priority, core, budget, period, .. } = pd;
-        // The programs use no floating point, so seL4 leaves the guest's registers in place.
+        let Pd {
+            name,
+            program,
+            priority,
+            core,
+            budget,
+            period,
+            stack_bytes,
+            uses_floating_point,
+            ..
+        } = pd;
+        let id = pd.child_id.map(|id| format!(" id='{id}'")).unwrap_or_default();
         let rest = format!(
-            "cpu='{core}' stack_size='{STACK_BYTES:#x}' fpu='false' budget='{budget}' period='{period}'"
+            "cpu='{core}' stack_size='{stack_bytes:#x}' fpu='{uses_floating_point}' budget='{budget}' period='{period}'{id}"
         );
         writeln!(f, "  <protection_domain name='{name}' priority='{priority}' {rest}>")?;
         writeln!(f, "    <program_image path='{program}'/>")?;
@@ -136,11 +157,15 @@ impl Description {
             self.write_maps(f, "      ", maps)?;
             writeln!(f, "    </virtual_machine>")?;
         }
+        let mut children =
+            self.pds.iter().filter(|other| name == PARENT && other.child_id.is_some());
+        children.try_for_each(|child| self.write_pd(f, child))?;
         writeln!(f, "  </protection_domain>")
     }
 
     fn write_maps(&self, f: &mut fmt::Formatter, indent: &str, maps: &[Map]) -> fmt::Result {
-        maps.iter().try_for_each(|Map { region, address, permissions }| {
+        maps.iter().try_for_each(|Map { region, address, permissions, symbol }| {
+ let symbol = symbol.as_ref().map(|name| format!(" setvar_vaddr='{name}'")).unwrap_or_default();
             let Region { name, cached, .. } = &self.regions[*region];
             let perms = match permissions {
                 Permissions::Read => "r",
@@ -149,7 +174,7 @@ impl Description {
             };
             writeln!(
                 f,
-                "{indent}<map mr='{name}' vaddr='{address:#x}' perms='{perms}' cached='{cached}'/>"
+                "{indent}<map mr='{name}' vaddr='{address:#x}' perms='{perms}' cached='{cached}'{symbol}/>"
             )
         })
     }

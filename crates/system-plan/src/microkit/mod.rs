@@ -1,6 +1,8 @@
 //! The plan in Microkit's terms.
 
 mod description;
+mod native;
+mod priority;
 
 pub use description::*;
 use serde::Serialize;
@@ -11,12 +13,9 @@ use crate::placement::LARGE_PAGE;
 use crate::system::OwnGuest;
 use crate::{Access, Plan};
 
-// A PD can call only one of higher priority. All vCPUs share a priority and take turns.
-const TIMER_PRIORITY: u8 = 254;
-const CONSOLE_PRIORITY: u8 = 190;
-const SERVICE_VMM_PRIORITY: u8 = 201;
-const GUEST_VMM_PRIORITY: u8 = 200;
-const VCPU_PRIORITY: u8 = 100;
+const STACK_BYTES: u64 = 64 << 10;
+const FAST_TICK_MICROSECONDS: u32 = 1000;
+/// VMs of one priority take turns this long, however many vCPUs they have.
 const TIME_SLICE_MICROSECONDS: u32 = 10_000;
 
 /// No PD runs for long, so a short time slice would only have the kernel's timer fire for nothing.
@@ -53,7 +52,13 @@ impl Plan {
         let mut builder = Builder { plan: self, invocations, description: Description::default() };
         builder.add_console(access);
         builder.add_timer();
-        builder.add_tick();
+        builder.add_tick("tick", self.board.timer.backstop_microseconds, channel::TICK);
+        // Guests can reach that timer too.
+        if let Alarm::ArmPhysical = self.board.timer.alarm {
+            builder.add_tick("fast-tick", FAST_TICK_MICROSECONDS, channel::FAST_TICK);
+        }
+        self.system.components.iter().for_each(|component| builder.add_component(component));
+        builder.add_doorbells();
         images.iter().enumerate().for_each(|(vm, images)| builder.add_vmm(vm, images, access));
         builder.description
     }
@@ -77,7 +82,7 @@ impl Builder<'_> {
                 regions.push(region);
                 regions.len() - 1
             });
-        Map { region: index, address, permissions }
+        Map { region: index, address, permissions, symbol: None }
     }
 
     fn map_port(&mut self, port: usize, address: u64) -> Map {
@@ -103,13 +108,7 @@ impl Builder<'_> {
         self.map(region, address::physical(page), Permissions::Read)
     }
 
-    fn new_pd(
-        &mut self,
-        name: &str,
-        program: &'static str,
-        priority: u8,
-        setup: impl Serialize,
-    ) -> Pd {
+    fn new_pd(&mut self, name: &str, program: &str, priority: u8, setup: impl Serialize) -> Pd {
         let file = format!("{name}.setup");
         let setup = pd::Setup { invocations: self.invocations, program: setup };
         let bytes = postcard::to_allocvec(&setup).expect("setups are plain data");
@@ -118,7 +117,10 @@ impl Builder<'_> {
             self.map(Region::file(&file, address::SETUP_SIZE), address::SETUP, Permissions::Read);
         Pd {
             name: name.into(),
-            program,
+            program: program.into(),
+            child_id: None,
+            stack_bytes: STACK_BYTES,
+            uses_floating_point: false,
             priority,
             core: 0,
             budget: PD_BUDGET_MICROSECONDS,
@@ -146,7 +148,7 @@ impl Builder<'_> {
             starts_framed: access == Access::Open,
         };
         let ports = setup.ports.len();
-        let mut pd = self.new_pd("console", "console-pd", CONSOLE_PRIORITY, setup);
+        let mut pd = self.new_pd("console", "console-pd", priority::console(&plan.system), setup);
         let (Uart::Pl011 { address: uart } | Uart::BcmMini { address: uart }) = console.uart;
         pd.maps.push(self.map_registers(uart, Permissions::Write));
         pd.maps.extend((0..ports).map(|port| self.map_port(port, address::port(port))));
@@ -160,8 +162,13 @@ impl Builder<'_> {
 
     fn add_timer(&mut self) {
         let timer = &self.plan.board.timer;
-        let setup = pd::TimerSetup { alarm: timer.alarm, rtc: timer.rtc, entropy: timer.entropy };
-        let mut pd = self.new_pd("timer", "timer-pd", TIMER_PRIORITY, setup);
+        let setup = pd::TimerSetup {
+            vms: self.plan.system.vms.iter().map(|vm| vm.name.to_string()).collect(),
+            alarm: timer.alarm,
+            rtc: timer.rtc,
+            entropy: timer.entropy,
+        };
+        let mut pd = self.new_pd(PARENT, "timer-pd", priority::TIMER, setup);
         self.connect_console(&mut pd, self.plan.vms.len());
         if let Alarm::BcmSystemTimer { address } = timer.alarm {
             pd.maps.push(self.map_registers(address, Permissions::Write));
@@ -184,13 +191,77 @@ impl Builder<'_> {
         self.description.pds.push(pd);
     }
 
-    fn add_tick(&mut self) {
-        let mut pd = self.new_pd("tick", "tick-pd", TIMER_PRIORITY - 1, ());
-        let period = self.plan.board.timer.backstop_microseconds;
+    fn add_tick(&mut self, name: &str, period: u32, timers_channel: usize) {
+        let mut pd =
+            self.new_pd(name, "tick-pd", priority::TICK, timers_channel == channel::FAST_TICK);
         (pd.budget, pd.period) = (period / 2, period);
-        let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), channel::TICK)];
+        let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), timers_channel)];
         self.description.channels.push(Channel { ends, first_calls: false });
         self.description.pds.push(pd);
+    }
+
+    /// The registers that stop a VM's DMA.
+    fn map_stop_sequence(&mut self, vm: usize) -> Vec<Map> {
+        let stops = |device: &'_ crate::board::Device, pages: &Range| {
+            device.stop.iter().any(|step| pages.overlaps(Range { base: step.address, size: 4 }))
+        };
+        let pages = self
+            .plan
+            .hardware(vm)
+            .flat_map(|device| device.pages.iter().filter(move |pages| stops(device, pages)));
+        pages
+            .map(|&pages| {
+                self.map(Region::device(pages), address::physical(pages.base), Permissions::Write)
+            })
+            .collect()
+    }
+
+    /// What a managed guest's VMM needs to take orders, and to wipe the windows.
+    fn map_slot(&mut self, guest: usize) -> Vec<Map> {
+        let planned = &self.plan.vms[guest];
+        if planned.desk.is_none() {
+            return Vec::new();
+        }
+        let mut regions = vec![
+            (self.control_link(guest), address::CONTROL_LINK),
+            (self.desk(guest), address::DESK),
+        ];
+        let store = |range: Range| {
+            Region::memory(format!("store-{}", self.plan.name(guest)), range.size).at(range.base)
+        };
+        regions.extend(planned.store.map(|range| (store(range), address::STORE)));
+        let mut next = address::RAM + planned.ram.size;
+        for (device, pool) in planned.pools.iter().enumerate() {
+            regions.push((self.window(guest, device), next));
+            next += pool.size;
+        }
+        regions
+            .into_iter()
+            .map(|(region, address)| self.map(region, address, Permissions::Write))
+            .collect()
+    }
+
+    /// Each link that a service VM has, with its window.
+    fn served(&self, service: usize) -> Vec<(Region, Region)> {
+        let planned = &self.plan.vms[service];
+        let devices = planned
+            .served
+            .iter()
+            .map(|&(guest, device)| (self.link(guest, device), self.window(guest, device)));
+        devices
+            .chain(
+                planned.managed.iter().map(|&guest| (self.control_link(guest), self.desk(guest))),
+            )
+            .collect()
+    }
+
+    fn control_link(&self, guest: usize) -> Region {
+        Region::memory(format!("link-{}.control", self.plan.name(guest)), PAGE)
+    }
+
+    fn desk(&self, guest: usize) -> Region {
+        let desk = self.plan.vms[guest].desk.expect("the guest is managed");
+        Region::memory(format!("desk-{}", self.plan.name(guest)), desk.size).at(desk.base)
     }
 
     fn add_vmm(&mut self, index: usize, images: &VmImages, access: Access) {
@@ -203,6 +274,19 @@ impl Builder<'_> {
             vm: self.plan.vm_config(index, access),
             kernel_len: images.kernel.len,
             initrd_len: images.initrd.len,
+            stop_sequence: self
+                .plan
+                .hardware(index)
+                .flat_map(|device| device.stop.clone())
+                .collect(),
+            vcpu_priority: priority::vcpu(&vm.schedule),
+            memory_bytes: planned.ram.size
+                + planned
+                    .pools
+                    .iter()
+                    .filter(|_| planned.desk.is_some())
+                    .map(|pool| pool.size)
+                    .sum::<u64>(),
             patches: facts
                 .map(|(address, fact)| pd::Patch {
                     node: fact.node,
@@ -212,9 +296,8 @@ impl Builder<'_> {
                 .collect(),
         };
         let facts = setup.patches.first().map(|patch| self.map_facts(patch.address));
-        let priority = if vm.is_service { SERVICE_VMM_PRIORITY } else { GUEST_VMM_PRIORITY };
-        let mut pd = self.new_pd(&self.vmm_name(index), "vmm-pd", priority, setup);
-        pd.core = *vm.core.get_ref();
+        let mut pd = self.new_pd(&self.vmm_name(index), "vmm-pd", priority::vmm(vm), setup);
+        (pd.core, pd.child_id) = (*vm.core.get_ref(), Some(index));
         pd.maps.extend(facts);
         self.connect_console(&mut pd, index);
         let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), index)];
@@ -242,13 +325,11 @@ impl Builder<'_> {
                 Permissions::Write,
             ));
         }
-        for (number, &(guest, device)) in planned.served.iter().enumerate() {
-            pd.maps.push(self.map(
-                self.link(guest, device),
-                address::served_link(number),
-                Permissions::Write,
-            ));
+        for (number, (link, _)) in self.served(index).into_iter().enumerate() {
+            pd.maps.push(self.map(link, address::served_link(number), Permissions::Write));
         }
+        pd.maps.extend(self.map_stop_sequence(index));
+        pd.maps.extend(self.map_slot(index));
         pd.maps.extend(self.map_events(index, address::EVENTS));
         pd.irqs.extend(planned.interrupts.iter().enumerate().map(|(number, irq)| Irq {
             number: irq.number,
@@ -261,11 +342,18 @@ impl Builder<'_> {
             let ends = [(pd.name.clone(), channel::peer(number)), (self.vmm_name(guest), theirs)];
             self.description.channels.push(Channel { ends, first_calls: false });
         }
+        let each = |microseconds: u32| microseconds / u32::try_from(vm.vcpus).unwrap_or(1);
+        let turn = each(TIME_SLICE_MICROSECONDS);
+        let (budget, period) = vm
+            .schedule
+            .budget
+            .as_ref()
+            .map_or((turn, turn), |it| (each(*it.get_ref()), vm.schedule.period));
         pd.vm = Some(Vm {
             name: self.plan.name(index).into(),
-            priority: VCPU_PRIORITY,
-            budget: TIME_SLICE_MICROSECONDS,
-            period: TIME_SLICE_MICROSECONDS,
+            priority: priority::vcpu(&vm.schedule),
+            budget,
+            period,
             vcpus: vm.vcpus,
             maps: self.stage_two(index),
         });
@@ -275,7 +363,7 @@ impl Builder<'_> {
     /// All that the VM itself can address.
     fn stage_two(&mut self, index: usize) -> Vec<Map> {
         let plan = self.plan;
-        let (planned, config) = (&plan.vms[index], &plan.vms[index].config);
+        let config = &plan.vms[index].config;
         let gic =
             Range { base: plan.board.virtual_cpu_interface, size: DeviceMap::CPU_INTERFACE_SIZE };
         let mut maps = vec![
@@ -301,14 +389,18 @@ impl Builder<'_> {
         }
         maps.extend(self.map_events(index, config.map.events()));
         let mut shared = Vec::new();
-        for (number, &(guest, device)) in planned.served.iter().enumerate() {
-            let window = self.window(guest, device);
+        for (number, (link, window)) in self.served(index).into_iter().enumerate() {
+            shared.push(self.map(link, config.map.link(number), Permissions::Write));
+            shared.push(self.map(window, config.served[number].window.base, Permissions::Write));
+        }
+        for seen in &config.regions {
+            let index =
+                plan.system.regions.iter().position(|region| *region.name.get_ref() == seen.name);
             shared.push(self.map(
-                self.link(guest, device),
-                config.map.link(number),
+                self.shared_region(index.expect("it was planned")),
+                seen.range.base,
                 Permissions::Write,
             ));
-            shared.push(self.map(window, config.served[number].window.base, Permissions::Write));
         }
         for &pages in plan.hardware(index).flat_map(|device| &device.pages) {
             shared.push(self.map(Region::device(pages), pages.base, Permissions::Write));

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::path::Path;
 
-use service_manifest::{BlockBackend, ImageFormat, NetBackend};
+use service_manifest::{BlockBackend, ImageFormat, Limits, NetBackend};
 use toml::Spanned;
 
 use super::stock::{self, Daemon, Recipe};
@@ -20,6 +20,7 @@ pub struct Device {
     pub service: usize,
     /// False if the file turns it off.
     pub may_poll: bool,
+    pub limits: Limits,
     pub kind: DeviceKind,
 }
 
@@ -47,6 +48,9 @@ impl Deref for Block {
 #[derive(Clone, Debug)]
 pub struct Nic {
     pub mac: Option<Spanned<[u8; 6]>>,
+    pub allows_any_mac: bool,
+    /// None for its service VM's default one.
+    pub network: Option<usize>,
     pub address: Address,
     pub backend: NetBackend,
 }
@@ -104,12 +108,27 @@ impl Device {
         };
         let kind = match type_name.get_ref().as_str() {
             "block" => {
-                takes(&["backend", "image", "size", "read_only"])?;
+                takes(&[
+                    "backend",
+                    "image",
+                    "size",
+                    "read_only",
+                    "bytes_per_second",
+                    "requests_per_second",
+                ])?;
                 DeviceKind::Block(read_block(source, &table, folder)?)
             }
             "net" => {
-                takes(&["backend", "mac", "address"])?;
-                DeviceKind::Net(read_nic(source, &table)?)
+                takes(&[
+                    "backend",
+                    "mac",
+                    "any_mac",
+                    "network",
+                    "address",
+                    "bytes_per_second",
+                    "requests_per_second",
+                ])?;
+                DeviceKind::Net(read_nic(system, &table)?)
             }
             other => {
                 let Some(recipe) = Recipe::find(source, &table)? else {
@@ -126,31 +145,54 @@ impl Device {
                 DeviceKind::Daemon(Daemon::read(source, &table, recipe, cid, folder)?.into())
             }
         };
-        let can_poll = match &kind {
-            DeviceKind::Block(disk) => disk.backend == BlockBackend::TrestleBlock,
-            DeviceKind::Net(nic) => nic.backend == NetBackend::TrestleNet,
-            DeviceKind::Daemon(_) => false,
+        let limits = Limits {
+            bytes_per_second: table
+                .bytes_per_second
+                .as_ref()
+                .and_then(|size| size.get_ref().0.try_into().ok()),
+            requests_per_second: table.requests_per_second.clone().map(Spanned::into_inner),
         };
+        let can_poll = limits == Limits::default()
+            && match &kind {
+                DeviceKind::Block(disk) => disk.backend == BlockBackend::TrestleBlock,
+                DeviceKind::Net(nic) => nic.backend == NetBackend::TrestleNet,
+                DeviceKind::Daemon(_) => false,
+            };
         let may_poll = match &table.polling {
             Some(polling) if *polling.get_ref() && !can_poll => {
-                return Err(source.at(polling, "only Trestle's own backends can poll"));
+                return Err(source
+                    .at(polling, "only Trestle's own backends can poll, and only without limits"));
             }
             polling => polling.as_ref().map_or(can_poll, |polling| *polling.get_ref()),
         };
-        Ok(Self { service: find_service(system, &table)?, type_name, may_poll, kind })
+        let service = match &kind {
+            DeviceKind::Net(Nic { network: Some(index), .. }) => system.networks[*index].service,
+            _ => find_service(system, table.service.as_ref(), &type_name)?,
+        };
+        let is_unplaced = matches!(&kind, DeviceKind::Net(nic) if nic.network.is_none() && nic.backend != NetBackend::Passt);
+        if is_unplaced && system.networks.iter().any(|network| network.service == service) {
+            return Err(source
+                .at(&type_name, "its service VM has named networks, so this NIC needs `network`"));
+        }
+        Ok(Self { service, type_name, may_poll, limits, kind })
     }
 }
 
-fn find_service(system: &System, table: &file::Device) -> Result<usize, Error> {
+/// `user` is what needs one.
+pub(super) fn find_service(
+    system: &System,
+    wanted: Option<&Spanned<String>>,
+    user: &Spanned<String>,
+) -> Result<usize, Error> {
     let services = system.vms.iter().filter(|vm| vm.is_service);
     let names: Vec<&str> = services.map(|vm| vm.name.get_ref().as_str()).collect();
-    let Some(wanted) = &table.service else {
+    let Some(wanted) = wanted else {
         let problem = match names.len() {
             1 => return Ok(0),
-            0 => "a device needs a service VM; add a [service.NAME] table",
-            _ => "there are several service VMs, so this device needs `service`",
+            0 => "this needs a service VM; add a [service.NAME] table",
+            _ => "there are several service VMs, so this needs `service`",
         };
-        return Err(system.source.at(&table.r#type, problem));
+        return Err(system.source.at(user, problem));
     };
     names.iter().position(|name| name == wanted.get_ref()).ok_or_else(|| {
         let hint = choices(wanted.get_ref(), names.iter().copied());
@@ -171,7 +213,8 @@ fn backend<T: Copy>(
     })
 }
 
-fn read_nic(source: &Source, table: &file::Device) -> Result<Nic, Error> {
+fn read_nic(system: &System, table: &file::Device) -> Result<Nic, Error> {
+    let source = &system.source;
     let mac = table.mac.as_ref().map(|text| {
         let octet = |part: &str| u8::from_str_radix(part, 16).ok().filter(|_| part.len() == 2);
         let octets: Option<Vec<u8>> = text.get_ref().trim().split([':', '-']).map(octet).collect();
@@ -186,7 +229,23 @@ fn read_nic(source: &Source, table: &file::Device) -> Result<Nic, Error> {
         ("passt", NetBackend::Passt),
     ];
     let address = table.address.clone().map_or(Address::Dhcp, Spanned::into_inner);
-    Ok(Nic { mac: mac.transpose()?, address, backend: backend(source, table, &backends)? })
+    let backend = backend(source, table, &backends)?;
+    if let Some(network) =
+        table.network.as_ref().filter(|_| backend == NetBackend::Passt || table.service.is_some())
+    {
+        return Err(source.at(
+            network,
+            "a NIC on a `network` takes that one's service VM, and cannot use passt",
+        ));
+    }
+    let network = table.network.as_ref().map(|name| system.find_network(name)).transpose()?;
+    Ok(Nic {
+        mac: mac.transpose()?,
+        allows_any_mac: file::value(&table.any_mac),
+        network,
+        address,
+        backend,
+    })
 }
 
 fn read_block(

@@ -1,25 +1,30 @@
 //! The system file's keys, with the place of each value.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Address, SharedMemory};
+use vm_config::Restart;
+
+use super::contents::Command;
+use super::time::Time;
+use super::{Address, Profile, SharedMemory};
 use crate::Size;
 
 type Text = Spanned<String>;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct System {
-    #[serde(default)]
     pub boot: Boot,
-    #[serde(default)]
     pub service: BTreeMap<Text, Vm>,
-    #[serde(default)]
     pub vm: BTreeMap<Text, Vm>,
+    pub network: BTreeMap<Text, Network>,
+    pub pd: BTreeMap<Text, Component>,
+    pub region: BTreeMap<Text, Region>,
 }
 
 #[derive(Default, Deserialize)]
@@ -33,16 +38,86 @@ pub struct Boot {
 pub struct Vm {
     pub memory: Option<Spanned<Size>>,
     pub cores: Option<Spanned<Vec<u8>>>,
+    pub priority: Option<Spanned<u8>>,
+    pub budget: Option<Spanned<Time>>,
+    pub period: Option<Spanned<Time>>,
     pub passthrough: Vec<Text>,
+    pub regions: Vec<Text>,
+    pub watchdog: Option<Spanned<Time>>,
+    pub restart: Restart,
+    pub cmdline: Option<Text>,
+
     pub packages: Vec<Text>,
     pub files: BTreeMap<Text, Text>,
+    pub firmware: BTreeMap<Text, Text>,
+    pub kernel_config: Vec<Text>,
+    pub startup: Vec<Spanned<Command>>,
+    pub services: Vec<Spanned<Command>>,
     pub shell: bool,
+
     pub address: Option<Spanned<Address>>,
-    pub cmdline: Option<Text>,
+    pub profile: Option<Spanned<Profile>>,
+    pub manages: Vec<Text>,
+    pub ssh_keys: Vec<Text>,
+
     pub shared_memory: Option<Spanned<SharedMemory>>,
     pub kernel: Option<Text>,
     pub initrd: Option<Text>,
+    pub autostart: Option<Spanned<bool>>,
+    pub public_key: Option<Text>,
+    pub load_unsigned: Option<Spanned<bool>>,
+    pub image_room: Option<Spanned<Size>>,
     pub device: Vec<Spanned<Device>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [network.NAME]")]
+pub struct Network {
+    pub service: Option<Text>,
+    pub port: Option<Text>,
+    pub vlan: Option<Spanned<u16>>,
+    pub address: Option<Spanned<Address>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [pd.NAME]")]
+pub struct Component {
+    pub program: Text,
+    pub core: Option<Spanned<u8>>,
+    pub priority: Option<Spanned<u8>>,
+    pub budget: Option<Spanned<Time>>,
+    pub period: Option<Spanned<Time>>,
+    pub stack: Option<Spanned<Size>>,
+    #[serde(default)]
+    pub regions: Vec<Attachment>,
+    #[serde(default)]
+    pub devices: Vec<Attachment>,
+    #[serde(default)]
+    pub data: BTreeMap<Text, Text>,
+}
+
+/// How a component's program knows a region or a device.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `name`, `symbol` and `channel`")]
+pub struct Attachment {
+    pub name: Text,
+    /// The variable that gets its address.
+    pub symbol: Text,
+    /// Of its doorbell, or of its first interrupt.
+    pub channel: Spanned<u8>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [region.NAME]")]
+pub struct Region {
+    pub size: Spanned<Size>,
+}
+
+/// Tables in the order of the file.
+pub fn in_order<T>(tables: BTreeMap<Text, T>) -> Vec<(Text, T)> {
+    let mut tables: Vec<_> = tables.into_iter().collect();
+    tables.sort_by_key(|(name, _)| name.span().start);
+    tables
 }
 
 /// Declares a device's table, with the keys that only some types take.
@@ -73,6 +148,10 @@ device! {
     read_only: bool,
     mac: String,
     address: Address,
+    any_mac: bool,
+    network: String,
+    bytes_per_second: Size,
+    requests_per_second: NonZeroU64,
     source: String,
     folder: String,
     tag: String,
@@ -84,6 +163,7 @@ device! {
     socket_suffix: String,
     config_size: u32,
     window: Size,
+    device_files: Vec<String>,
     packages: Vec<Text>,
     files: BTreeMap<Text, Text>,
     kernel_config: Vec<Text>,
@@ -105,6 +185,23 @@ impl Vm {
         key("shared_memory", self.shared_memory.as_ref())
             .or(key("kernel", self.kernel.as_ref()))
             .or(key("initrd", self.initrd.as_ref()))
+            .or(key("autostart", self.autostart.as_ref()))
+            .or(key("public_key", self.public_key.as_ref()))
+            .or(key("load_unsigned", self.load_unsigned.as_ref()))
+            .or(key("image_room", self.image_room.as_ref()))
             .or(key("device", self.device.first()))
+    }
+
+    pub fn service_only_key(&self) -> Option<Key> {
+        key("profile", self.profile.as_ref())
+            .or(key("manages", self.manages.first()))
+            .or(key("ssh_keys", self.ssh_keys.first()))
+    }
+
+    pub fn built_in_only_key(&self) -> Option<Key> {
+        key("firmware", self.firmware.keys().next())
+            .or(key("kernel_config", self.kernel_config.first()))
+            .or(key("startup", self.startup.first()))
+            .or(key("services", self.services.first()))
     }
 }

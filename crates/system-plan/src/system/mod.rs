@@ -1,24 +1,34 @@
 //! A system file, read and checked as far as that is possible without a board.
 
 mod address;
+mod contents;
 mod device;
 mod file;
+mod lifecycle;
+mod native;
+mod network;
 mod own_guest;
 mod stock;
 mod storage;
+mod time;
 
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
 pub use address::Address;
+pub use contents::{Contents, Profile};
 pub use device::{Block, Device, DeviceKind, Nic};
+pub use lifecycle::Lifecycle;
+pub use native::{Component, Member, Region};
+pub use network::Network;
 pub use own_guest::OwnGuest;
 use serde::Deserialize;
 pub use stock::Daemon;
+pub(crate) use stock::extended_kernel;
 pub use storage::Disk;
+pub use time::Schedule;
 use toml::Spanned;
-use vm_config::{MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
+use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
 
 use crate::error::Source;
 use crate::placement::LARGE_PAGE;
@@ -26,8 +36,9 @@ use crate::{Error, Size};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 24;
-/// What Linux on arm64 reads of a command line.
-const MAX_CMDLINE_BYTES: usize = 1800;
+const MAX_NETWORKS: usize = 64;
+/// With the VMMs and Trestle's own, Microkit takes 63 protection domains.
+const MAX_COMPONENTS: usize = 32;
 const MIN_BUILT_IN_MEMORY: Size = Size(64 << 20);
 
 #[derive(Clone, Debug)]
@@ -36,6 +47,9 @@ pub struct System {
     pub has_boot_prompt: bool,
     /// The service VMs and then the guests, each in the file's order.
     pub vms: Vec<Vm>,
+    pub networks: Vec<Network>,
+    pub components: Vec<Component>,
+    pub regions: Vec<Region>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -54,11 +68,13 @@ pub struct Vm {
     pub core: Spanned<u8>,
     pub shared_memory: SharedMemory,
     pub passthrough: Vec<Spanned<String>>,
-    pub packages: Vec<String>,
-    pub files: BTreeMap<String, Vec<u8>>,
+    pub regions: Vec<Spanned<String>>,
+    pub schedule: Schedule,
+    pub lifecycle: Lifecycle,
+    pub contents: Contents,
     pub shell: bool,
-    /// A service VM's own, on its guests' network.
-    pub address: Address,
+    /// A service VM's own, on its default network, if the file sets it.
+    pub address: Option<Spanned<Address>>,
     pub cmdline: Option<String>,
     /// None for the built-in Linux.
     pub own: Option<OwnGuest>,
@@ -84,24 +100,56 @@ impl System {
         let source = Source { name: name.into(), text: text.into() };
         let file: file::System =
             toml::from_str(text).map_err(|error| source.error(error.span(), error.message()))?;
-        let services = file.service.into_iter().map(|(name, vm)| (false, name, vm));
-        let guests = file.vm.into_iter().map(|(name, vm)| (true, name, vm));
-        let mut tables: Vec<_> = services.chain(guests).collect();
-        tables.sort_by_key(|(is_guest, name, _)| (*is_guest, name.span().start));
-        if let Some((_, name, _)) = tables.get(MAX_PEERS) {
+        let (services, guests) = (file::in_order(file.service), file::in_order(file.vm));
+        if let Some((name, _)) = services.iter().chain(&guests).nth(MAX_PEERS) {
             return Err(source.at(name, format!("a system has at most {MAX_PEERS} VMs")));
+        } else if let Some(name) =
+            file.network.keys().nth(MAX_NETWORKS).or(file.pd.keys().nth(MAX_COMPONENTS))
+        {
+            return Err(source.at(
+                name,
+                format!(
+                    "a system has at most {MAX_NETWORKS} networks and {MAX_COMPONENTS} components"
+                ),
+            ));
         }
 
-        let mut system = Self { source, has_boot_prompt: file.boot.prompt, vms: Vec::new() };
-        for (is_guest, name, table) in tables {
-            let vm = system.read_vm(name, !is_guest, table, folder)?;
-            system.vms.push(vm);
+        let (vms, networks, components, regions) = Default::default();
+        let mut system =
+            Self { source, has_boot_prompt: file.boot.prompt, vms, networks, components, regions };
+        for (name, table) in services {
+            system.vms.push(system.read_vm(name, true, table, folder)?);
         }
-        if system.vms.is_empty() {
-            return Err(system.source.error(None, "it has no VM; add a [vm.NAME] table"));
+        for (name, table) in file::in_order(file.network) {
+            system.networks.push(system.read_network(name, table)?);
         }
-        device::check_unique(&system)?;
-        Ok(system)
+        for (name, table) in guests {
+            system.vms.push(system.read_vm(name, false, table, folder)?);
+        }
+        for (name, table) in file::in_order(file.pd) {
+            system.components.push(system.read_component(name, table, folder)?);
+        }
+        system.regions = system.read_regions(file::in_order(file.region))?;
+        system.check().map(|()| system)
+    }
+
+    /// What no single table shows.
+    fn check(&self) -> Result<(), Error> {
+        if self.vms.is_empty() {
+            return Err(self.source.error(None, "it has no VM; add a [vm.NAME] table"));
+        }
+        device::check_unique(self)?;
+        self.check_managers()?;
+        self.check_addresses()?;
+        let vms = self
+            .vms
+            .iter()
+            .map(|vm| (vm.name.get_ref().as_str(), *vm.core.get_ref(), &vm.schedule));
+        let components = self
+            .components
+            .iter()
+            .map(|it| (it.name.get_ref().as_str(), *it.core.get_ref(), &it.schedule));
+        time::check_budgets(&self.source, &vms.chain(components).collect::<Vec<_>>())
     }
 
     pub fn name(&self) -> &str {
@@ -119,6 +167,17 @@ impl System {
         self.check_name(&name)?;
         if is_service && let Some((key, span)) = table.guest_only_key() {
             return Err(source.error(Some(span), format!("`{key}` is for guests, not service VMs")));
+        }
+        if !is_service && let Some((key, span)) = table.service_only_key() {
+            return Err(source.error(Some(span), format!("`{key}` is for service VMs, not guests")));
+        }
+        if table.kernel.is_some()
+            && let Some((key, span)) = table.built_in_only_key()
+        {
+            return Err(source.error(
+                Some(span),
+                format!("`{key}` is for the built-in guest, not for a `kernel`"),
+            ));
         }
         if let Some(address) = table.address.as_ref().filter(|_| !is_service) {
             return Err(source.at(address, "a guest's `address` goes in its net device's table"));
@@ -140,11 +199,11 @@ impl System {
                 format!("a command line has at most {MAX_CMDLINE_BYTES} bytes and no NUL");
             return Err(source.at(cmdline, message));
         }
-        check_packages(source, &table.packages)?;
         if let Some(device) = table.device.get(MAX_VIRTIO) {
             return Err(source.at(device, format!("a guest has at most {MAX_VIRTIO} devices")));
         }
-        let files = own_guest::read_files(source, &table, folder)?;
+        let contents = Contents::read(source, &table, folder)?;
+        let lifecycle = Lifecycle::read(source, &table, is_service, folder)?;
         let (vcpus, core) = self.read_cores(&name, table.cores)?;
         let devices = table.device.into_iter().map(|device| Device::read(self, device, folder));
         Ok(Vm {
@@ -154,10 +213,17 @@ impl System {
             core,
             shared_memory: table.shared_memory.map_or(SharedMemory::Window, Spanned::into_inner),
             passthrough: table.passthrough,
-            packages: table.packages.into_iter().map(Spanned::into_inner).collect(),
-            files,
+            regions: table.regions,
+            schedule: Schedule::read(
+                source,
+                &table.priority,
+                [&table.budget, &table.period],
+                vcpus,
+            )?,
+            lifecycle,
+            contents,
             shell: table.shell,
-            address: table.address.map_or(Address::Dhcp, Spanned::into_inner),
+            address: table.address,
             cmdline: table.cmdline.map(Spanned::into_inner),
             own,
             devices: devices.collect::<Result<_, _>>()?,
@@ -166,20 +232,30 @@ impl System {
     }
 
     /// Names go into XML, device trees, host names and paths, so they are plain.
-    fn check_name(&self, name: &Spanned<String>) -> Result<(), Error> {
+    fn check_spelling(&self, name: &Spanned<String>) -> Result<(), Error> {
         let text = name.get_ref();
         let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-        let problem = if !text.starts_with(|c: char| c.is_ascii_alphabetic())
-            || !text.chars().all(is_plain)
-            || text.len() > MAX_NAME_BYTES
+        if text.starts_with(|c: char| c.is_ascii_alphabetic())
+            && text.chars().all(is_plain)
+            && text.len() <= MAX_NAME_BYTES
         {
-            format!("a name is a letter and then letters, digits, - or _, {MAX_NAME_BYTES} at most")
-        } else if ["console", "timer", "trestle"].contains(&text.as_str()) {
-            format!("the name `{text}` is taken by a part of Trestle")
-        } else if self.vms.iter().any(|vm| vm.name == *name) {
-            format!("a service VM and a guest are both named `{text}`")
-        } else {
             return Ok(());
+        }
+        Err(self.source.at(
+            name,
+            format!(
+                "a name is a letter and then letters, digits, - or _, {MAX_NAME_BYTES} at most"
+            ),
+        ))
+    }
+
+    fn check_name(&self, name: &Spanned<String>) -> Result<(), Error> {
+        let problem = if ["console", "timer", "trestle"].contains(&name.get_ref().as_str()) {
+            format!("the name `{name}` is taken by a part of Trestle")
+        } else if self.vms.iter().any(|vm| vm.name == *name) {
+            format!("two parts of the system are both named `{name}`")
+        } else {
+            return self.check_spelling(name);
         };
         Err(self.source.at(name, problem))
     }
@@ -209,17 +285,6 @@ fn check_packages(source: &Source, packages: &[Spanned<String>]) -> Result<(), E
     packages.iter().find(|name| !is_package_name(name.get_ref())).map_or(Ok(()), |package| {
         Err(source.at(package, format!("`{package}` is not a Debian package's name")))
     })
-}
-
-/// Lines of a kernel's configuration.
-fn kernel_options(source: &Source, lines: &[Spanned<String>]) -> Result<Vec<String>, Error> {
-    let read = |line: &Spanned<String>| match line.get_ref().trim().split_once('=') {
-        Some((name, value)) if name.starts_with("CONFIG_") && !line.get_ref().contains('\n') => {
-            Ok(format!("{}={}", name.trim(), value.trim()))
-        }
-        _ => Err(source.at(line, "write a kernel option such as \"CONFIG_VIRTIO_BALLOON=y\"")),
-    };
-    lines.iter().map(read).collect()
 }
 
 /// Debian Policy, 5.6.1.

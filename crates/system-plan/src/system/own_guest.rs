@@ -116,7 +116,7 @@ pub(super) fn read_files(
     files.collect()
 }
 
-fn read_file(
+pub(super) fn read_file(
     source: &Source,
     path: &Spanned<String>,
     folder: Option<&Path>,

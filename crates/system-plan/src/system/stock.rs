@@ -36,7 +36,8 @@ const KEYS: [(&str, &[&str]); 5] = [
     ("{tag}", &["tag"]),
     ("{cid}", &["cid"]),
 ];
-const CUSTOM_KEYS: [&str; 9] = [
+const CUSTOM_KEYS: [&str; 10] = [
+    "device_files",
     "virtio_id",
     "queues",
     "command",
@@ -63,6 +64,8 @@ pub struct Recipe {
     read_only_arguments: Argv,
     raw_images_only: bool,
     pub socket_suffix: String,
+    /// What the daemon may open under `/dev`. A `*` at the end stands for anything.
+    device_files: Vec<String>,
     /// Beyond what all types share.
     kernel_config: Vec<String>,
     /// For the service VM, by path.
@@ -98,6 +101,11 @@ pub struct Daemon {
     pub files: BTreeMap<String, Vec<u8>>,
     /// For the built-in kernels at both ends.
     pub kernel_config: Vec<String>,
+}
+
+/// The options of the one larger kernel that every VM gets which needs any of them.
+pub(crate) fn extended_kernel() -> impl Iterator<Item = String> {
+    DRIVERS.lines().filter(|line| line.starts_with("CONFIG_")).map(String::from)
 }
 
 pub(super) fn type_names() -> impl Iterator<Item = &'static str> {
@@ -151,6 +159,7 @@ impl Recipe {
                 .into_iter()
                 .collect(),
             command: command.get_ref().clone(),
+            device_files: file::value(&table.device_files),
             socket_suffix: file::value(&table.socket_suffix),
             packages: packages.into_iter().map(Spanned::into_inner).collect(),
             ..Self::default()
@@ -222,11 +231,11 @@ impl Daemon {
         let files = file::Vm { files: file::value(&table.files), ..file::Vm::default() };
         let mut files = own_guest::read_files(source, &files, folder)?;
         files.extend(recipe.files.iter().map(|(path, text)| (path.clone(), text.clone().into())));
-        let mut kernel_config = super::kernel_options(source, &file::value(&table.kernel_config))?;
+        let mut kernel_config =
+            super::contents::kernel_options(source, &file::value(&table.kernel_config), folder)?;
         kernel_config.append(&mut recipe.kernel_config);
         if recipe.virtio_id > BLOCK_ID {
-            kernel_config
-                .extend(DRIVERS.lines().filter(|it| it.starts_with("CONFIG_")).map(String::from));
+            kernel_config.extend(extended_kernel());
         }
         Ok(Self {
             recipe,
@@ -242,12 +251,20 @@ impl Daemon {
 
     /// With only those placeholders left that the bridge fills.
     pub fn command(&self) -> Argv {
+        self.fill(&self.recipe.command)
+    }
+
+    pub fn device_files(&self) -> Vec<String> {
+        self.fill(&self.recipe.device_files)
+    }
+
+    fn fill(&self, words: &[String]) -> Vec<String> {
         let cid = self.cid.to_string();
         let values = [("{source}", &self.source), ("{tag}", &self.tag), ("{cid}", &cid)];
         let fill = |word: &String| {
             values.iter().fold(word.clone(), |word, (name, value)| word.replace(name, value))
         };
-        self.recipe.command.iter().map(fill).collect()
+        words.iter().map(fill).collect()
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use service_manifest::{FILES_LAYER, INIT_MANIFEST, PACKAGES_LAYER};
+use service_manifest::{FILES_LAYER, INIT_MANIFEST, PACKAGES_LAYER, Step};
 use system_plan::{Program, Software};
 
 use super::debian::Layer;
@@ -20,16 +20,18 @@ const EXECUTABLE: u32 = 0o100_755;
 impl Builder {
     pub fn initramfs(&self, software: &Software, output: &mut Output) -> Result<Vec<u8>> {
         let linux = self.linux_for(software)?;
-        let layer = Layer::get(&self.cache, &software.packages)?;
-        output.versions.extend(layer.versions);
         let mut archive = Archive::default();
         archive.add("/init", &fs::read(self.programs.folder().join("trestle-init"))?)?;
-        archive.add(PACKAGES_LAYER, &fs::read(layer.image)?)?;
+        if !software.packages.is_empty() {
+            let layer = Layer::get(&self.cache, &software.packages)?;
+            output.versions.extend(layer.versions);
+            archive.add(PACKAGES_LAYER, &fs::read(layer.image)?)?;
+        }
         let mut add =
             |path: &str, contents: &[u8]| archive.add(&format!("{FILES_LAYER}{path}"), contents);
         let mut init = software.init.clone();
         if software.kernel_config.contains(can_driver::OPTION) {
-            init.setup.push(vec!["insmod".into(), format!("{MODULES}/{}", can_driver::MODULE)]);
+            init.setup.push(Step::LoadModule(format!("{MODULES}/{}", can_driver::MODULE)));
         }
         add(INIT_MANIFEST, &serde_json::to_vec(&init)?)?;
         for &program in &software.programs {

@@ -1,12 +1,12 @@
 //! Building the built-in VMs' kernel, unpatched, and the `sel4-virt` module for it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use system_plan::Board;
+use system_plan::{Board, Software};
 
 use super::{can_driver, debian, sources};
 use crate::host::cache::{Cache, key, remove_folder};
@@ -32,8 +32,16 @@ struct Recipe<'a> {
     /// Every other option is off.
     config: &'a str,
     workshop: &'a str,
-    /// Also makes the `sel4-virt` module and the boards' device trees.
-    is_built_in: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// With the `sel4-virt` module and the boards' device trees beside it.
+    Standard,
+    /// With `sel4-virt` inside it.
+    Minimal,
+    Plain,
 }
 
 impl Linux {
@@ -51,15 +59,38 @@ impl Linux {
         let name = key("linux", inputs.chain(device_trees().chain(lines.clone()).map(Vec::from)));
         // The stock devices' options change most objects, so sharing a workshop would save nothing.
         let workshop = if lines.is_empty() { "linux-build" } else { "linux-build-with-lines" };
-        let recipe = Recipe { config: &config, workshop, is_built_in: true };
+        let recipe = Recipe { config: &config, workshop, kind: Kind::Standard };
         Self::from_recipe(cache, &name, &recipe)
+    }
+
+    /// A service VM's small kernel, with one board's drivers and no `module` or `device_trees`.
+    pub fn minimal(cache: &Cache, software: &Software) -> Result<Self> {
+        let board = software.board_kernel_config.as_ref().map(|name| format!("{CONFIGS}{name}"));
+        let files = [format!("{CONFIGS}base.config")]
+            .into_iter()
+            .chain(board)
+            .chain(["images/minimal.config".into()]);
+        let fragments: Vec<&[u8]> =
+            files.flat_map(|name| sources::under(&name).next()).map(|(_, text)| text).collect();
+        let mut config = String::from_utf8(fragments.concat())?;
+        config.extend(software.kernel_config.iter().map(|line| format!("{line}\n")));
+        let name = key(
+            "linux",
+            sources::hash_inputs(sources::under(MODULE))
+                .map(Vec::from)
+                .chain([PACKAGE, &config].map(Vec::from)),
+        );
+        Self::from_recipe(
+            cache,
+            &name,
+            &Recipe { config: &config, workshop: "linux-build-minimal", kind: Kind::Minimal },
+        )
     }
 
     /// A guest's kernel that has only the options in `config`, and no `module` or `device_trees`.
     /// Kernels with the same `name` share their objects.
     pub fn with_config(cache: &Cache, name: &str, config: &str) -> Result<Self> {
-        let recipe =
-            Recipe { config, workshop: &format!("linux-build-{name}"), is_built_in: false };
+        let recipe = Recipe { config, workshop: &format!("linux-build-{name}"), kind: Kind::Plain };
         Self::from_recipe(cache, &key("linux", [PACKAGE, config]), &recipe)
     }
 
@@ -120,12 +151,37 @@ fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<()> {
     make().arg("allnoconfig").env("KCONFIG_ALLCONFIG", &wanted_file).run_in(&mut step)?;
     let config = fs::read_to_string(objects.join(".config"))?;
     let is_set = |option: &str| config.lines().any(|line| line == option);
-    for option in recipe.config.lines().filter(|line| line.starts_with("CONFIG_")) {
-        ensure!(is_set(option) || option == can_driver::OPTION, "Linux did not accept {option}");
+    let options = recipe
+        .config
+        .lines()
+        .filter(|&line| line.starts_with("CONFIG_") && line != can_driver::OPTION);
+    // Of two lines for one option, the later counts.
+    for (name, value) in options.filter_map(|line| line.split_once('=')).collect::<BTreeMap<_, _>>()
+    {
+        let actual = config.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+        ensure!(
+            actual.unwrap_or("n") == value,
+            "Linux did not accept {name}={value}; see what it depends on"
+        );
     }
     let has_modules = is_set("CONFIG_MODULES=y");
-    let trees: Vec<String> = device_trees().filter(|_| recipe.is_built_in).collect();
-    make().arg("Image").args(has_modules.then_some("modules")).args(&trees).run_in(&mut step)?;
+    let trees: Vec<String> = device_trees().filter(|_| recipe.kind == Kind::Standard).collect();
+    let mut inside = None;
+    if recipe.kind == Kind::Minimal {
+        for (path, contents) in sources::under(MODULE) {
+            let contents = String::from_utf8_lossy(contents).replace("obj-m", "obj-y");
+            fs::create_dir_all(workshop.join(MODULE))?;
+            fs::write(workshop.join(path), contents)?;
+        }
+        // The path leads there from the source tree and from the objects alike.
+        inside = Some(format!("drivers-y=../../{}/{MODULE}", recipe.workshop));
+    }
+    make()
+        .arg("Image")
+        .args(inside)
+        .args(has_modules.then_some("modules"))
+        .args(&trees)
+        .run_in(&mut step)?;
 
     fs::copy(objects.join("arch/arm64/boot/Image"), entry.join("Image"))?;
     fs::create_dir(entry.join("modules"))?;
@@ -140,7 +196,7 @@ fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<()> {
         fs::create_dir_all(copy.parent().unwrap_or(entry))?;
         fs::copy(objects.join("arch/arm64/boot/dts").join(tree), copy)?;
     }
-    if recipe.is_built_in {
+    if recipe.kind == Kind::Standard {
         sources::write(sources::under(MODULE), &workshop)?;
         let module = workshop.join(MODULE);
         make().arg(format!("M={}", module.display())).arg("modules").run_in(&mut step)?;

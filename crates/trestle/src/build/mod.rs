@@ -19,6 +19,7 @@ use anyhow::Result;
 use linux::Linux;
 use programs::Programs;
 use system_plan::Software;
+use system_plan::system::Profile;
 use tempfile::TempDir;
 
 use crate::host::cache::Cache;
@@ -56,7 +57,10 @@ impl Builder {
 
     /// The kernel that `software` runs on.
     pub fn linux_for(&self, software: &Software) -> Result<Linux> {
-        Linux::with_lines(&self.cache, &software.kernel_config)
+        match software.profile {
+            Profile::Standard => Linux::with_lines(&self.cache, &software.kernel_config),
+            Profile::Minimal => Linux::minimal(&self.cache, software),
+        }
     }
 
     pub fn output(&self) -> Result<Output> {

@@ -11,9 +11,10 @@ use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, LINUX_TARGET, PD_TARGET};
 use crate::status::Step;
 
-const LINUX_PACKAGES: [&str; 5] =
-    ["irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
-const LINUX_PROGRAMS: [&str; 7] = [
+const LINUX_PACKAGES: [&str; 6] =
+    ["trestlectl", "irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
+const LINUX_PROGRAMS: [&str; 8] = [
+    "trestlectl",
     "trestle-card",
     "irq-latency",
     "trestle-init",

@@ -5,6 +5,7 @@ mod debian_guest;
 mod housekeeping;
 mod run_qemu;
 mod self_test;
+mod signing;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -58,6 +59,10 @@ pub enum Command {
         #[command(flatten)]
         state: StateArgument,
     },
+    /// Make a key to sign guests' images with, and FILE.pub
+    MakeKey { file: PathBuf },
+    /// Sign a kernel, an initrd and a command line, for `trestlectl start`
+    Sign(signing::Arguments),
     /// Say what this machine lacks, and how to get it
     Doctor,
     /// Empty the cache of builds; no disk is touched
@@ -133,6 +138,8 @@ impl Command {
     pub fn run(self) -> Result<u8> {
         match self {
             Self::Init { file } => housekeeping::init(&file)?,
+            Self::MakeKey { file } => signing::make_key(&file)?,
+            Self::Sign(arguments) => arguments.run()?,
             Self::Doctor => return Ok((!housekeeping::doctor()?).into()),
             Self::Clean { sdk } => housekeeping::clean(sdk)?,
             Self::RunQemu(arguments) => return arguments.run(),

@@ -157,13 +157,17 @@ fn target(plan: &Plan, name: &str, board_mac: &str) -> Result<Target> {
                 Mac::Derived { .. } => derived_mac(&served.label, board_mac),
             };
             // passt keeps its guest behind the service VM's own address.
-            let is_bridged = net.backend != NetBackend::Passt && has_real_nic(device.service);
+            let is_bridged = net.backend != NetBackend::Passt
+                && has_real_nic(device.service)
+                && nic.network.is_none_or(|it| plan.system.networks[it].is_untagged_uplink());
             is_bridged.then_some((nic.address, mac))
         })
     };
     let nic = if has_real_nic(index) {
         let octets = board_mac.split(':').map(|octet| u8::from_str_radix(octet, 16).ok());
-        octets.collect::<Option<Vec<_>>>().and_then(|mac| Some((vm.address, mac.try_into().ok()?)))
+        octets
+            .collect::<Option<Vec<_>>>()
+            .and_then(|mac| Some((plan.uplink_address(index), mac.try_into().ok()?)))
     } else {
         virtual_nic()
     };

@@ -108,7 +108,7 @@ impl Launch {
     }
 
     fn on_kvm(builder: &Builder, plan: &Plan, peripherals: &Peripherals) -> Result<Self> {
-        plan.check_for_kvm()?;
+        let plan = &plan.check_for_kvm().map(|()| plan.for_kvm())?;
         let mut output = builder.output()?;
         let guests =
             (1..plan.vms.len()).map(|vm| builder.vm_images(plan, vm, Access::Open, &mut output));

@@ -4,16 +4,14 @@ use std::fs;
 use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
-use service_manifest::{BridgeOptions, ConfigWrites};
+use service_manifest::{BridgeOptions, ConfigWrites, Kind};
 use vhost::VhostBackend;
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
 use vhost::vhost_user::{
@@ -72,18 +70,13 @@ impl Daemon {
         site: Site,
     ) -> Result<Box<dyn Backend>> {
         let Launch { mut command, input, socket: path, config_len } = launch;
-        let (settings, folder, user) = (site.settings, site.folder(), site.device.user);
+        let settings = site.settings;
         ensure!(
             config_len as usize <= CONFIG_BYTES,
             "config space is at most {CONFIG_BYTES} bytes"
         );
-        fs::create_dir_all(&folder)
-            .and_then(|()| fs::set_permissions(&folder, fs::Permissions::from_mode(0o700)))
-            .and_then(|()| chown(&folder, user, user))
-            .with_context(|| format!("cannot create {}", folder.display()))?;
-        if let Some(user) = user {
-            command.uid(user).gid(user);
-        }
+        let keeps_owners = matches!(&site.device.kind, Kind::Custom(it) if it.folder.is_some());
+        site.sandbox.confine(&mut command, site.device, keeps_owners)?;
         // If a stale socket cannot be removed, the daemon says so when it binds.
         let _ = fs::remove_file(&path);
         let process = Process::spawn(command, input, settings)?;
@@ -214,7 +207,7 @@ impl Backend for Daemon {
         let features = features | self.features & PROTOCOL_FEATURES;
         self.tell("start", |frontend| {
             frontend.set_features(features).context("SET_FEATURES")?;
-            frontend.set_mem_table(&[memory.region]).map(drop).context("SET_MEM_TABLE")
+            frontend.set_mem_table(&memory.regions).map(drop).context("SET_MEM_TABLE")
         })
     }
 

@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::thread::{self, JoinHandle};
@@ -71,7 +71,14 @@ impl Screen {
     /// A framebuffer device, or else a file that stands for one.
     fn open(path: &Path) -> Result<Self> {
         let may_create = !path.starts_with("/dev");
-        let file = File::options().write(true).create(may_create).truncate(false).open(path)?;
+        // The file may lie in the daemon's folder, where it could leave a link to any other.
+        let flags = if may_create { libc::O_NOFOLLOW | libc::O_NONBLOCK } else { 0 };
+        let file = File::options()
+            .write(true)
+            .create(may_create)
+            .truncate(false)
+            .custom_flags(flags)
+            .open(path)?;
         let metadata = file.metadata()?;
         if !metadata.file_type().is_char_device() {
             let stride = u64::from(FILE_WIDTH) * PIXEL_BYTES;

@@ -20,6 +20,7 @@ pub use vhost_net::VhostNet;
 
 use crate::Settings;
 use crate::memory::Memory;
+use crate::sandbox::Sandbox;
 use crate::signals::Signal;
 
 pub type Config = [u8; CONFIG_BYTES];
@@ -52,12 +53,13 @@ pub struct Site<'a> {
     pub device: &'a Device,
     pub settings: &'a Settings,
     pub memory: &'a Memory,
+    pub sandbox: &'a Sandbox,
 }
 
 impl Site<'_> {
     /// A folder that is the backend's own.
     pub fn folder(&self) -> PathBuf {
-        self.settings.run_directory.join(&self.device.label)
+        self.sandbox.folder.clone()
     }
 
     pub fn socket(&self) -> PathBuf {

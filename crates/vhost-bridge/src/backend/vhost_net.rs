@@ -46,7 +46,7 @@ impl Backend for VhostNet {
 
     fn start(&mut self, features: u64, memory: &Memory) -> Result<()> {
         self.device.set_features(features).context("vhost-net refused SET_FEATURES")?;
-        self.device.set_mem_table(&[memory.region]).context("vhost-net refused SET_MEM_TABLE")?;
+        self.device.set_mem_table(&memory.regions).context("vhost-net refused SET_MEM_TABLE")?;
         Ok(())
     }
 

@@ -1,32 +1,40 @@
 //! Disks.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use service_manifest::{Block, BlockBackend, ImageFormat};
+use service_manifest::{Block, BlockBackend, Device, DiskChange, ImageFormat};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_CONFIG_WCE, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
 };
 
-use super::{Kind, image};
+use super::{Kind, Recovery, attachment, image};
 use crate::backend::{Backend, Config, Daemon, Launch, Site};
+use crate::relay::Traffic;
 
 /// The config space up to the write-zeroes fields. Older daemons refuse to give more.
 const CONFIG_LEN: u32 = 60;
+const HEADER_AND_STATUS: u32 = 17;
 const SIZE_MAX_OFFSET: usize = 8;
 const SEG_MAX_OFFSET: usize = 12;
 
 impl Kind for Block {
     fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
-        let path = image::prepare(&self.image, site)?;
+        let path = image::prepare(&attachment::current(&self.image, site), site)?;
+        let path = site.sandbox.expose(&path, self.image.read_only)?;
         let command = match self.backend {
             BlockBackend::TrestleBlock => trestle_block(self, &path, site)?,
             BlockBackend::QemuStorageDaemon => qemu_storage_daemon(self, &path, site)?,
         };
-        let launch =
-            Launch { command, input: Stdio::null(), socket: site.socket(), config_len: CONFIG_LEN };
+        let launch = Launch {
+            command,
+            input: lease(site)?.into(),
+            socket: site.socket(),
+            config_len: CONFIG_LEN,
+        };
         Daemon::launch(launch, site)
     }
 
@@ -60,9 +68,43 @@ impl Kind for Block {
         false
     }
 
-    fn completes_in_order(&self) -> bool {
-        self.backend == BlockBackend::TrestleBlock
+    fn recovery(&self, _device: &Device) -> Recovery {
+        match self.backend {
+            BlockBackend::TrestleBlock => Recovery::InOrder,
+            BlockBackend::QemuStorageDaemon => Recovery::Relayed,
+        }
     }
+
+    fn owes_answers(&self, _queue: usize) -> bool {
+        true
+    }
+
+    fn traffic(&self, _queue: usize, _features: u64) -> Traffic {
+        Traffic::Requests { overhead: HEADER_AND_STATUS }
+    }
+
+    fn wait_until_idle(&self, site: Site) {
+        _ = lease(site);
+    }
+
+    fn image(&self, site: Site) -> Option<PathBuf> {
+        Some(attachment::current(&self.image, site).path)
+    }
+
+    fn check_change(&self, change: &DiskChange) -> Result<()> {
+        attachment::check(&self.image, change)
+    }
+
+    fn change(&self, change: &DiskChange, site: Site) -> Result<()> {
+        attachment::apply(&self.image, change, site)
+    }
+}
+
+/// A lock that a backend holds as its standard input, for as long as any of its I/O is unfinished.
+fn lease(site: Site) -> Result<File> {
+    let lease = File::create(site.folder().with_added_extension("lease"))?;
+    lease.lock()?;
+    Ok(lease)
 }
 
 fn trestle_block(block: &Block, image: &Path, site: Site) -> Result<Command> {

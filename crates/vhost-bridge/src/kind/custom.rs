@@ -13,10 +13,13 @@ impl Kind for Custom {
         let mut paths = vec![("{socket}", site.socket()), ("{run}", site.folder())];
         if let Some(folder) = &self.folder {
             share::prepare(folder).with_context(|| format!("folder {}", folder.display()))?;
-            paths.push(("{folder}", folder.clone()));
+            paths.push(("{folder}", site.sandbox.expose(folder, false)?));
         }
         if let Some(image) = &self.image {
-            paths.push(("{image}", image::prepare(image, site)?));
+            paths.push((
+                "{image}",
+                site.sandbox.expose(&image::prepare(image, site)?, image.read_only)?,
+            ));
         }
         let fill = |word: &String| {
             paths.iter().fold(word.clone(), |word, (name, path)| {

@@ -107,7 +107,7 @@ fn qemu_img(action: &str, path: &Path, size: u64, site: Site) -> Result<()> {
 
 /// The size that the guest sees. An image that names other files is refused, since it could
 /// name another guest's disk.
-fn disk_size(format: ImageFormat, path: &Path) -> Result<u64> {
+pub fn disk_size(format: ImageFormat, path: &Path) -> Result<u64> {
     let metadata = fs::metadata(path)?;
     ensure!(metadata.is_file(), "it is not a regular file");
     if format == ImageFormat::Raw {

@@ -1,5 +1,6 @@
 //! What differs between types of device.
 
+mod attachment;
 mod block;
 mod custom;
 mod image;
@@ -7,10 +8,14 @@ mod net;
 mod share;
 mod tap;
 
-use anyhow::Result;
-use service_manifest::{Device, Kind as Manifest};
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use service_manifest::{Device, DiskChange, Kind as Manifest, Limits};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_RNG, VIRTIO_ID_SCSI};
 
 use crate::backend::{Backend, Config, Site};
+use crate::relay::Traffic;
 
 /// The defaults suit a backend that needs no help, and of which nothing is known.
 pub trait Kind {
@@ -33,10 +38,58 @@ pub trait Kind {
         Ok(())
     }
 
-    /// If so, the used index says exactly which requests are outstanding.
-    fn completes_in_order(&self) -> bool {
+    fn recovery(&self, device: &Device) -> Recovery {
+        match device.virtio_id {
+            VIRTIO_ID_RNG => Recovery::InOrder,
+            VIRTIO_ID_BLOCK | VIRTIO_ID_SCSI => Recovery::Relayed,
+            _ => Recovery::Impossible,
+        }
+    }
+
+    /// Whether a backend that leaves this queue's buffers unused has hung.
+    fn owes_answers(&self, _queue: usize) -> bool {
         false
     }
+
+    fn traffic(&self, _queue: usize, _features: u64) -> Traffic {
+        Traffic::Requests { overhead: 0 }
+    }
+
+    /// Returns once no I/O of a backend that has exited is left in the kernel.
+    fn wait_until_idle(&self, _site: Site) {}
+
+    /// The file that it serves now.
+    fn image(&self, _site: Site) -> Option<PathBuf> {
+        None
+    }
+
+    fn check_change(&self, _change: &DiskChange) -> Result<()> {
+        bail!("it is not a block device")
+    }
+
+    /// Makes a change that has been checked, while there is no backend.
+    fn change(&self, change: &DiskChange, _site: Site) -> Result<()> {
+        self.check_change(change)
+    }
+}
+
+/// How a new backend can take over a running device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Recovery {
+    /// The backend completes in order, so the used index says which requests are outstanding.
+    InOrder,
+    /// A relay makes that so.
+    Relayed,
+    /// The backend holds state that the rings do not, such as open files or connections.
+    Impossible,
+}
+
+pub fn is_relayed(device: &Device) -> bool {
+    of(device).recovery(device) == Recovery::Relayed || device.limits != Limits::default()
+}
+
+pub fn is_disk(device: &Device) -> bool {
+    device.virtio_id == VIRTIO_ID_BLOCK
 }
 
 pub fn of(device: &Device) -> Box<dyn Kind + '_> {

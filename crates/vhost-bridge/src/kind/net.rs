@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use sel4_virt_sys::feature;
-use service_manifest::{Mac, Net, NetBackend};
+use service_manifest::{Device, Mac, Net, NetBackend};
 use sha2::{Digest, Sha256};
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
@@ -13,8 +13,9 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF,
 };
 
-use super::{Kind, tap};
+use super::{Kind, Recovery, tap};
 use crate::backend::{Backend, Config, Daemon, Launch, Site, VhostNet};
+use crate::relay::Traffic;
 use crate::sys;
 
 /// What the tap does, given the header.
@@ -33,6 +34,7 @@ const ALLOWED: u64 = OFFLOADS
     | feature::EVENT_IDX
     | feature::VERSION_1;
 
+const TRANSMIT_QUEUE: usize = 1;
 const MULTICAST: u8 = 1;
 const LOCALLY_ADMINISTERED: u8 = 2;
 
@@ -51,10 +53,11 @@ impl<'a> Nic<'a> {
 
 impl Kind for Nic<'_> {
     fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
-        let Net { tap: name, bridge, mac, backend } = self.net;
+        let Net { tap: name, mac, backend, .. } = self.net;
         self.mac = address(mac, &site.device.label)?;
         if self.tap.is_none() && *backend != NetBackend::Passt {
-            self.tap = Some(tap::create(name, bridge).with_context(|| format!("tap {name}"))?);
+            self.tap =
+                Some(tap::create(self.net, self.mac).with_context(|| format!("tap {name}"))?);
         }
         let (tap, socket) = (self.tap.as_ref().map(File::try_clone).transpose()?, site.socket());
         match (backend, tap) {
@@ -102,8 +105,22 @@ impl Kind for Nic<'_> {
         sys::set_tap_offload(tap, tap_offloads(features)).context("cannot set the tap's offloads")
     }
 
-    fn completes_in_order(&self) -> bool {
-        true
+    fn recovery(&self, _device: &Device) -> Recovery {
+        Recovery::InOrder
+    }
+
+    fn owes_answers(&self, queue: usize) -> bool {
+        queue == TRANSMIT_QUEUE
+    }
+
+    fn traffic(&self, queue: usize, features: u64) -> Traffic {
+        let header = tap::HEADER_SIZE.into();
+        match queue {
+            TRANSMIT_QUEUE => Traffic::Requests { overhead: header },
+            _ => {
+                Traffic::Received { header, is_merged: features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0 }
+            }
+        }
     }
 }
 

@@ -6,35 +6,43 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use sel4_virt_sys::Link;
 use sel4_virt_sys::module::{Binding, DEVICE_DIRECTORY};
+use vm_control::Desk;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::Port;
-use crate::sys;
+use crate::sys::{self, Mapped};
 
 /// A link to another VM's VMM, through the `sel4-virt` kernel module.
 pub struct ModulePort {
-    link: &'static Link,
+    link: Mapped<Link>,
     link_file: File,
     window: File,
 }
 
+fn open(label: &str, role: &str) -> Result<File> {
+    let path = Path::new(DEVICE_DIRECTORY).join(label).join(role);
+    let file = File::options().read(true).write(true).open(&path);
+    file.with_context(|| format!("cannot open {}", path.display()))
+}
+
 impl ModulePort {
-    /// Takes the link for the rest of the process's life.
+    /// Nobody else can open the link until this is dropped.
     pub fn open(label: &str) -> Result<Self> {
-        let open = |role| {
-            let path = Path::new(DEVICE_DIRECTORY).join(label).join(role);
-            let file = File::options().read(true).write(true).open(&path);
-            file.with_context(|| format!("cannot open {}", path.display()))
-        };
-        let (link_file, window) = (open("link")?, open("window")?);
+        let (link_file, window) = (open(label, "link")?, open(label, "window")?);
         let link = sys::map_link(&link_file).context("cannot map the link page")?;
         Ok(Self { link, link_file, window })
+    }
+
+    /// The window of a link to a managed guest's VMM, for the rest of the process's life.
+    pub fn desk(label: &str) -> Result<&'static Desk> {
+        let desk: &Mapped<Desk> = Box::leak(Box::new(sys::map_desk(&open(label, "window")?)?));
+        Ok(desk)
     }
 }
 
 impl Port for ModulePort {
     fn link(&self) -> &Link {
-        self.link
+        &self.link
     }
 
     fn window(&self) -> &File {

@@ -24,7 +24,13 @@ fn started_nic() -> (Rig, Fake) {
     unshare(CloneFlags::CLONE_NEWNET).unwrap();
     ip("link add br0 type bridge");
     let (tap, bridge) = ("tap0".into(), "br0".into());
-    let net = Net { tap, bridge, mac: Mac::Fixed(MAC), backend: NetBackend::TrestleNet };
+    let net = Net {
+        tap,
+        bridge,
+        mac: Mac::Fixed(MAC),
+        allows_any_mac: false,
+        backend: NetBackend::TrestleNet,
+    };
     let (mut rig, fake) =
         fake::device_with(Kind::Net(net), |state| state.features = !(1 << VIRTIO_NET_F_MAC));
     rig.start();
@@ -36,7 +42,15 @@ fn started_nic() -> (Rig, Fake) {
 fn the_tap_is_up_on_its_bridge() {
     let _nic = started_nic();
     let tap = ip("-details link show tap0");
-    for part in [",UP", "master br0", "ether fe:ff:ff:ff:ff:ff", "pi off", "vnet_hdr on"] {
+    for part in [
+        ",UP",
+        "master br0",
+        "ether fe:ff:ff:ff:ff:ff",
+        "pi off",
+        "vnet_hdr on",
+        "learning off",
+        "locked on",
+    ] {
         assert!(tap.contains(part), "{tap}");
     }
 }

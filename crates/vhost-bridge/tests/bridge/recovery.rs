@@ -102,13 +102,32 @@ fn an_in_order_backend_resumes_at_the_used_index() {
     assert_eq!(fake.body::<[u32; 2]>(SET_VRING_BASE), [0, 5]);
 }
 
-#[test]
-fn any_other_backend_lost_with_requests_outstanding_fails_the_device() {
-    let (mut rig, fake) = fake::device();
+fn file_server() -> (Rig, Fake) {
+    let mut rig = Rig::new();
+    let fake = Fake::listen(&rig);
+    rig.virtio_id = Some(26);
+    rig.serve(stand_in(8), PATIENCE);
     rig.start();
-    rig.set_indices(9, 5);
+    (rig, fake)
+}
+
+#[test]
+fn a_backend_that_holds_state_is_not_replaced_even_when_idle() {
+    let (mut rig, fake) = file_server();
     fake.hang_up();
     rig.expect_failure();
+}
+
+#[test]
+fn a_backend_that_leaves_requests_unanswered_is_replaced() {
+    let (directory, mut rig) = (scratch(), Rig::new());
+    let fake = Fake::listen(&rig);
+    rig.stall_deadline = Duration::ZERO;
+    rig.serve(in_order_disk(&directory), PATIENCE);
+    rig.start();
+    rig.set_indices(9, 5);
+    rig.expect_interrupt(reg::USED_BUFFER);
+    assert_eq!(fake.body::<[u32; 2]>(SET_VRING_BASE), [0, 5]);
 }
 
 #[test]
@@ -123,10 +142,8 @@ fn a_new_bridge_resumes_a_running_session() {
 }
 
 #[test]
-fn a_new_bridge_does_not_guess_at_outstanding_requests() {
-    let (mut rig, _fake) = fake::device();
-    rig.start();
-    rig.set_indices(9, 5);
+fn a_new_bridge_does_not_guess_at_a_backends_state() {
+    let (mut rig, _fake) = file_server();
     rig.serve(stand_in(8), PATIENCE);
     rig.expect_failure();
 }

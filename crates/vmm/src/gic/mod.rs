@@ -13,6 +13,11 @@ pub const SLOTS: usize = 4;
 const PRIVATE: u128 = (1 << FIRST_SPI) - 1;
 const SGIS: u128 = 0xffff;
 
+/// seL4 cannot empty a list register, so each has an interrupt that no priority mask admits.
+pub fn blanks() -> impl Iterator<Item = (usize, Injection)> {
+    (0..SLOTS).zip((1016..).map(|id| Injection { id, priority: 31, group1: false }))
+}
+
 /// One bit for each line. Each vCPU has its own copy of the private ones.
 #[derive(Clone, Copy, Default)]
 struct Lines([u128; MAX_VCPUS]);
@@ -173,17 +178,16 @@ impl Gic {
     ///
     /// This is for a level interrupt whose line has fallen. If the guest has not taken it, it must
     /// not. If it has, then its EOI finds no list register, drops the priority and causes no exit.
-    /// seL4 cannot empty a list register, so each gets an interrupt that no priority mask admits.
     pub fn withdraw(
         &mut self,
         vcpu: usize,
         lines: u128,
         mut inject: impl FnMut(usize, Injection) -> bool,
     ) {
-        for (slot, id) in (0..SLOTS).zip(1016..) {
+        for (slot, blank) in blanks() {
             if let Some(line) = self.slots[vcpu][slot]
                 && lines >> line & 1 != 0
-                && inject(slot, Injection { id, priority: 31, group1: false })
+                && inject(slot, blank)
                 && self.free(vcpu, slot).is_some()
             {
                 // A shared edge that may not have been taken must reach some other vCPU.

@@ -17,7 +17,7 @@ const YIELDS_PER_SECOND: u64 = 20_000;
 
 impl<'a, K: Kernel> Vm<'a, K> {
     pub fn handle_exit(&mut self, vcpu: usize, exit: Exit) -> Resume {
-        let mut resume = Resume::Handled;
+        let (began, mut resume) = (self.begin(), Resume::Handled);
         let cause = match exit {
             Exit::Abort { pc, address, syndrome } => {
                 if self.access(vcpu, pc, address, syndrome).is_none() {
@@ -52,7 +52,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         if let Some(events) = &mut self.events {
             events.flush(&mut self.kernel);
         }
-        self.settle();
+        self.settle(began);
         resume
     }
 
@@ -96,7 +96,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
     fn raise(&mut self, vcpu: usize, exception: Exception) {
         if !exit::raise(&mut self.kernel, vcpu, exception) {
             self.devices.log("its exception vector faults", &mut self.kernel);
-            self.power_off();
+            self.crash();
         }
     }
 

@@ -1,17 +1,20 @@
 //! One VM: its vCPUs, its interrupt controller and its devices, driven by events.
 
 mod exits;
+mod orders;
 mod power;
+mod vcpus;
 
 use console_wire::event;
-use vm_config::{Line, MAX_VCPUS, Trigger, VmConfig};
+use vm_config::{Line, MAX_VCPUS, Restart, Trigger, VmConfig};
 
 use crate::boot::Images;
 use crate::counters::{Counter, Counters};
 use crate::devices::{Devices, Target};
-use crate::gic::Gic;
-use crate::{Events, Kernel, set_bits};
-use power::Power;
+use crate::gic::{self, Gic};
+use crate::share::Share;
+use crate::{Events, Kernel, Slot, set_bits};
+use power::{After, GRACE_SECONDS, Power};
 
 /// Waking early for a timer keeps other VMs waiting for a 5,000th of a second at most.
 const LONGEST_SPINS_PER_SECOND: u64 = 5000;
@@ -47,18 +50,41 @@ enum Vcpu {
     Held(Target),
 }
 
+/// What a VM is made of.
+pub struct Parts<'a> {
+    pub config: &'a VmConfig,
+    pub images: Images<'a>,
+    pub devices: Devices<'a>,
+    /// For a service VM.
+    pub events: Option<Events<'a>>,
+    /// For a managed guest.
+    pub slot: Option<Slot<'a>>,
+}
+
 pub struct Vm<'a, K> {
     pub kernel: K,
     config: &'a VmConfig,
+    /// The same, less what its manager has left out.
+    occupant: VmConfig,
     images: Images<'a>,
+    /// The occupant's images are the slot's.
+    is_loaded: bool,
     devices: Devices<'a>,
-    /// Present in a service VM.
     events: Option<Events<'a>>,
+    slot: Option<Slot<'a>>,
     gic: Gic,
     vcpus: [Vcpu; MAX_VCPUS],
     /// Where a vCPU that sleeps in a hypercall goes on. Setting that when it wakes saves a call.
     resume_at: Option<u64>,
     power: Power,
+    is_paused: bool,
+    /// The deadline of a shutdown that was asked for, and what follows it.
+    shutdown: Option<(u64, After)>,
+    booted_at: u64,
+    quick_restarts: u32,
+    share: Share,
+    /// When the last event ended, if it left a vCPU running.
+    awake_since: Option<u64>,
     /// The deadline that the timer PD has from us.
     alarm: u64,
     /// How late alarms have been arriving, and so how early to ask for one.
@@ -67,19 +93,24 @@ pub struct Vm<'a, K> {
 }
 
 impl<'a, K: Kernel> Vm<'a, K> {
-    pub fn start(
-        kernel: K,
-        config: &'a VmConfig,
-        images: Images<'a>,
-        devices: Devices<'a>,
-        events: Option<Events<'a>>,
-    ) -> Self {
+    /// With `is_successor`, an earlier VMM has died and left the VM in any state.
+    pub fn start(kernel: K, parts: Parts<'a>, is_successor: bool) -> Self {
+        let Parts { config, images, devices, events, slot } = parts;
         let mut vm = Self {
             kernel,
             config,
             images,
             devices,
             events,
+            slot,
+            occupant: config.clone(),
+            is_loaded: false,
+            is_paused: false,
+            shutdown: None,
+            booted_at: 0,
+            quick_restarts: 0,
+            share: Share::default(),
+            awake_since: None,
             gic: Gic::new(config.vcpus, config.lines()),
             vcpus: [Vcpu::Off; MAX_VCPUS],
             resume_at: None,
@@ -91,14 +122,43 @@ impl<'a, K: Kernel> Vm<'a, K> {
         if let Some(seconds) = vm.kernel.wall_clock() {
             vm.devices.set_wall_clock(seconds, &vm.kernel);
         }
-        vm.boot();
+        if is_successor {
+            vm.take_over();
+        } else {
+            vm.go_on(After::Fresh);
+        }
+        vm.settle(vm.kernel.now());
         vm
+    }
+
+    fn take_over(&mut self) {
+        self.devices.log("its VMM has been restarted", &mut self.kernel);
+        self.devices.log(event::CRASHED, &mut self.kernel);
+        self.counters.add(Counter::Crashes, 1);
+        for vcpu in 0..self.config.vcpus {
+            self.kernel.suspend(vcpu);
+            self.kernel.set_demoted(vcpu, false);
+            gic::blanks().for_each(|(slot, blank)| _ = self.kernel.inject(vcpu, slot, blank));
+        }
+        self.stop(if self.config.restart == Restart::Never { After::Off } else { After::Fresh });
+    }
+
+    /// Starts every event, and returns the time.
+    fn begin(&mut self) -> u64 {
+        let now = self.kernel.now();
+        self.counters.add(Counter::AwakeTicks, self.awake_since.map_or(0, |since| now - since));
+        now
     }
 
     pub fn handle_notifications(&mut self, notifications: Notifications) {
         let Notifications { alarm, console, peers, passthrough } = notifications;
+        let began = self.begin();
         if peers != 0 {
             self.devices.poll(peers, &mut self.kernel);
+            self.serve_manager(peers);
+            let rung =
+                self.config.regions.iter().enumerate().filter(|(_, it)| peers >> it.peer & 1 != 0);
+            rung.for_each(|(index, _)| self.gic.pulse(Line::Doorbell(index)));
         }
         match &mut self.events {
             Some(events)
@@ -117,19 +177,30 @@ impl<'a, K: Kernel> Vm<'a, K> {
             None => set_bits(passthrough).for_each(|index| self.pass_interrupt(index)),
         }
         if alarm {
-            self.note_alarm();
+            self.note_alarm(began);
             self.devices.tick(&mut self.kernel);
+            self.check_watchdog(began);
         }
         if console {
             self.serve_console();
         }
-        self.finish_stopping();
+        self.advance_power();
         self.gic.set_levels(self.devices.levels());
-        self.settle();
+        self.settle(began);
     }
 
-    fn note_alarm(&mut self) {
-        let late = self.kernel.now().saturating_sub(core::mem::replace(&mut self.alarm, u64::MAX));
+    fn check_watchdog(&mut self, now: u64) {
+        // A guest that we are holding back cannot see to it.
+        if self.is_paused || self.vcpus.iter().any(|vcpu| matches!(vcpu, Vcpu::Held(_))) {
+            self.devices.watchdog.refresh(now);
+        } else if self.devices.watchdog.has_expired(now) {
+            self.devices.log("its watchdog ran out", &mut self.kernel);
+            self.crash();
+        }
+    }
+
+    fn note_alarm(&mut self, now: u64) {
+        let late = now.saturating_sub(core::mem::replace(&mut self.alarm, u64::MAX));
         // A service VM's timers are not worth spinning for.
         if self.events.is_none() {
             let late = late.min(self.kernel.ticks_per_second() / LONGEST_SPINS_PER_SECOND);
@@ -150,24 +221,29 @@ impl<'a, K: Kernel> Vm<'a, K> {
 
     fn serve_console(&mut self) {
         if self.power == Power::Off {
-            self.devices.reset_uarts(&mut self.kernel);
+            self.devices.drop_input(&mut self.kernel);
         }
-        if core::iter::from_fn(|| self.devices.next_request())
-            .take(console_wire::Ring::CAPACITY as usize)
-            .filter(|&request| request == event::REQUEST_COUNTERS)
-            .count()
-            != 0
-        {
+        let mut wants_counters = false;
+        for _ in 0..console_wire::Ring::CAPACITY {
+            match self.devices.next_request() {
+                Some(event::REQUEST_SHUTDOWN) if self.config.obeys_host => {
+                    self.shut_down(6 * GRACE_SECONDS, After::Off)
+                }
+                Some(request) => wants_counters |= request == event::REQUEST_COUNTERS,
+                None => break,
+            }
+        }
+        if wants_counters {
             let line = format_args!("{}{}", event::COUNTERS, self.counters);
             self.devices.log(line, &mut self.kernel);
         }
     }
 
     /// Ends every event: delivers interrupts, wakes the vCPUs that are due, and arms the alarm.
-    fn settle(&mut self) {
-        let mut deadline = self.devices.deadline(&self.kernel);
+    fn settle(&mut self, began: u64) {
+        let mut deadline = self.devices.deadline(&self.kernel).min(self.power_deadline());
         for vcpu in 0..self.config.vcpus {
-            if self.vcpus[vcpu] == Vcpu::Off {
+            if self.vcpus[vcpu] == Vcpu::Off || self.is_paused {
                 continue;
             }
             let injected = self.gic.deliver(vcpu, |slot, irq| self.kernel.inject(vcpu, slot, irq));
@@ -200,6 +276,13 @@ impl<'a, K: Kernel> Vm<'a, K> {
             Some(events) => events.stop_dozing(&mut self.kernel),
             None => {}
         }
+        let now = self.kernel.now();
+        self.awake_since = (!is_idle).then_some(now);
+        self.counters.add(Counter::VmmTicks, now - began);
+        if let Some(is_demoted) = self.share.charge(began, now, self.kernel.ticks_per_second()) {
+            (0..self.config.vcpus).for_each(|vcpu| self.kernel.set_demoted(vcpu, is_demoted));
+        }
+        deadline = deadline.min(self.share.demoted_until.unwrap_or(u64::MAX));
         // An alarm that is too early costs one wake-up; moving it would cost a call each time.
         if deadline < self.alarm {
             self.alarm = deadline;

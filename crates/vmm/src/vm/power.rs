@@ -1,16 +1,29 @@
-//! Starting and stopping a VM and its vCPUs.
+//! Booting a VM, stopping it, and what follows a stop.
 
 use console_wire::event;
+use vm_config::{Line, Restart};
 
-use super::{Vcpu, Vm};
-use crate::exit::PSTATE_ENTRY;
-use crate::psci::{self, Call};
-use crate::{Frame, Kernel, SystemRegister, boot};
+use super::Vm;
+use crate::counters::Counter;
+use crate::{Kernel, boot};
 
-/// The MMU and caches off, with the bits that are reserved as one.
-const SCTLR_AT_RESET: u64 = 0x30d0_0800;
-const MPIDR_RES1: u64 = 1 << 31;
-const NO_INTERRUPT: u64 = 1023;
+/// How long a guest that has lost a device gets to shut down by itself.
+pub(super) const GRACE_SECONDS: u32 = 10;
+/// A VM that fails sooner than this after its boot waits longer each time, up to 32 s.
+const PROVEN_SECONDS: u64 = 3;
+const LONGEST_BACK_OFF: u32 = 8;
+/// Memory is wiped this much at a time, with a thousandth of a second for others in between.
+const WIPE_BYTES: u64 = 2 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum After {
+    Off,
+    Reboot,
+    /// A reboot that the restart policy asks for.
+    Restart,
+    /// What the board's own start would bring.
+    Fresh,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Power {
@@ -21,133 +34,142 @@ pub(super) enum Power {
         unscrubbed: u8,
     },
     /// Waiting for the backends to let go of the guest's memory.
-    Stopping {
-        reboot: bool,
+    Stopping(After),
+    Wiping {
+        offset: u64,
+        next: u64,
+        after: After,
+    },
+    Resting {
+        until: u64,
     },
 }
 
 impl<K: Kernel> Vm<'_, K> {
     pub(super) fn boot(&mut self) {
-        self.devices.reset_uarts(&mut self.kernel);
+        self.devices.reset(&self.occupant, &mut self.kernel);
         self.gic.reset();
         self.events.iter_mut().for_each(crate::Events::reset);
         let seed = self.kernel.fresh_seed();
+        let images =
+            self.slot.as_ref().filter(|_| self.is_loaded).map_or(self.images, |slot| slot.images());
         let load = |address, bytes: &[u8]| self.kernel.load(address, bytes);
-        let layout = match boot::load(self.config, self.images, seed, load) {
+        let layout = match boot::load(&self.occupant, images, seed, load) {
             Ok(layout) => layout,
             Err(error) => {
                 self.devices.log(error, &mut self.kernel);
-                return self.power_off();
+                return self.stop(After::Off);
             }
         };
         self.devices.log(event::BOOTING, &mut self.kernel);
-        self.power = Power::On { stub: layout.stub, unscrubbed: !0 };
+        self.counters.add(Counter::Boots, 1);
+        (self.power, self.booted_at) =
+            (Power::On { stub: layout.stub, unscrubbed: !0 }, self.kernel.now());
         (0..self.config.passthrough_interrupts.len())
             .for_each(|index| self.kernel.unmask_passthrough(index));
         (0..self.config.vcpus).for_each(|vcpu| self.kernel.unmask_timer(vcpu));
         self.start_vcpu(0, layout.kernel, layout.device_tree);
     }
 
+    /// The guest has switched itself off.
     pub(super) fn power_off(&mut self) {
-        self.stop(false);
+        self.stop(if self.config.restart == Restart::Always { After::Restart } else { After::Off });
     }
 
-    fn reboot(&mut self, reason: &str) {
-        self.devices.log(reason, &mut self.kernel);
-        self.stop(true);
+    pub(super) fn crash(&mut self) {
+        self.devices.log(event::CRASHED, &mut self.kernel);
+        self.counters.add(Counter::Crashes, 1);
+        self.stop(if self.config.restart == Restart::Never { After::Off } else { After::Restart });
     }
 
-    fn stop(&mut self, reboot: bool) {
+    /// Presses the power button, and stops the VM by force if it is still on after `grace` seconds.
+    pub(super) fn shut_down(&mut self, grace: u32, after: After) {
+        match &mut self.power {
+            Power::On { .. } => {
+                let deadline =
+                    self.kernel.now() + u64::from(grace) * self.kernel.ticks_per_second();
+                (self.shutdown, self.is_paused) = (Some((deadline, after)), false);
+                self.gic.pulse(Line::PowerButton);
+            }
+            Power::Stopping(planned) | Power::Wiping { after: planned, .. } => *planned = after,
+            Power::Resting { .. } => self.power = Power::Stopping(after),
+            Power::Off => {}
+        }
+    }
+
+    /// A shutdown that was asked for decides what follows, however the VM ends.
+    pub(super) fn stop(&mut self, after: After) {
+        let asked = self.shutdown.take().map(|(_, after)| after);
+        if asked.is_some_and(|after| after != After::Off) {
+            self.devices.log(event::REBOOTING, &mut self.kernel);
+        }
         (0..self.config.vcpus).for_each(|vcpu| self.stop_vcpu(vcpu));
+        self.kernel.stop_dma();
         self.devices.stop(&mut self.kernel);
-        self.power = Power::Stopping { reboot };
-        self.finish_stopping();
+        (self.power, self.is_paused) = (Power::Stopping(asked.unwrap_or(after)), false);
+        self.advance_power();
     }
 
-    pub(super) fn finish_stopping(&mut self) {
+    /// When [`Self::advance_power`] next has something to do.
+    pub(super) fn power_deadline(&self) -> u64 {
         match self.power {
-            Power::Stopping { .. } if !self.devices.have_stopped() => {}
-            Power::Stopping { reboot: true } => self.boot(),
-            Power::Stopping { reboot: false } => {
+            Power::On { .. } => self.shutdown.map_or(u64::MAX, |(deadline, _)| deadline),
+            Power::Wiping { next: deadline, .. } | Power::Resting { until: deadline } => deadline,
+            Power::Off | Power::Stopping(_) => u64::MAX,
+        }
+    }
+
+    pub(super) fn advance_power(&mut self) {
+        if self.devices.take_loss()
+            && self.shutdown.is_none()
+            && self.config.restart != Restart::Never
+            && matches!(self.power, Power::On { .. })
+        {
+            self.devices.log(event::LOST_DEVICE, &mut self.kernel);
+            self.counters.add(Counter::Crashes, 1);
+            self.shut_down(GRACE_SECONDS, After::Restart);
+        }
+        let deadline = self.power_deadline();
+        match self.power {
+            Power::Stopping(_) if !self.devices.have_stopped() => {}
+            Power::Stopping(after @ (After::Off | After::Fresh)) if self.slot.is_some() => {
+                self.wipe(0, after)
+            }
+            Power::Stopping(after) => self.go_on(after),
+            _ if deadline == u64::MAX || deadline > self.kernel.now() => {}
+            Power::Wiping { offset, after, .. } => self.wipe(offset, after),
+            Power::Resting { .. } => self.boot(),
+            Power::On { .. } | Power::Off => {
+                self.devices.log(event::FORCED, &mut self.kernel);
+                self.stop(After::Off);
+            }
+        }
+    }
+
+    fn wipe(&mut self, offset: u64, after: After) {
+        if !self.kernel.wipe(offset, WIPE_BYTES) {
+            return self.go_on(after);
+        }
+        let next = self.kernel.now() + self.kernel.ticks_per_second() / 1000;
+        self.power = Power::Wiping { offset: offset + WIPE_BYTES, next, after };
+    }
+
+    pub(super) fn go_on(&mut self, after: After) {
+        match after {
+            After::Fresh if !self.config.waits_for_manager => self.boot(),
+            After::Off | After::Fresh => {
                 self.power = Power::Off;
                 self.devices.log(event::POWERED_OFF, &mut self.kernel);
             }
-            Power::Off | Power::On { .. } => {}
-        }
-    }
-
-    fn start_vcpu(&mut self, vcpu: usize, entry: u64, argument: u64) {
-        let mut frame = Frame::ZERO;
-        frame.0[Frame::PC] = entry;
-        frame.0[Frame::PSTATE] = PSTATE_ENTRY;
-        frame.0[Frame::x(0)] = argument;
-        if let Power::On { stub, unscrubbed } = &mut self.power
-            && *unscrubbed & 1 << vcpu != 0
-        {
-            *unscrubbed &= !(1 << vcpu);
-            frame.0[Frame::PC] = *stub;
-            frame.0[Frame::x(1)] = self.config.map.cpu_interface();
-            frame.0[Frame::x(2)] = entry;
-            for (slot, line) in self.gic.listed(vcpu).into_iter().enumerate() {
-                frame.0[Frame::x(3 + slot)] = line.map_or(NO_INTERRUPT, u64::from);
+            After::Reboot => self.boot(),
+            After::Restart => {
+                let (now, second) = (self.kernel.now(), self.kernel.ticks_per_second());
+                let is_quick = now - self.booted_at < PROVEN_SECONDS * second;
+                self.quick_restarts =
+                    if is_quick { (self.quick_restarts + 1).min(LONGEST_BACK_OFF) } else { 0 };
+                let pause = if is_quick { (second / 8) << self.quick_restarts } else { 0 };
+                self.power = Power::Resting { until: now + pause };
             }
         }
-        for (register, value) in [
-            (SystemRegister::Sctlr, SCTLR_AT_RESET),
-            (SystemRegister::Mpidr, MPIDR_RES1 | vcpu as u64),
-            (SystemRegister::Vbar, 0),
-            (SystemRegister::TimerControl, 0),
-        ] {
-            self.kernel.write_system_register(vcpu, register, value);
-        }
-        self.vcpus[vcpu] = Vcpu::Running;
-        self.kernel.write_registers(vcpu, &frame.0, true);
-    }
-
-    fn stop_vcpu(&mut self, vcpu: usize) {
-        self.kernel.suspend(vcpu);
-        self.resume_at = None;
-        self.gic.withdraw(vcpu, !0, |slot, irq| self.kernel.inject(vcpu, slot, irq));
-        self.vcpus[vcpu] = Vcpu::Off;
-    }
-
-    pub(super) fn secure_call(&mut self, vcpu: usize) {
-        let mut registers = [0; Frame::x(3) + 1];
-        self.kernel.read_registers(vcpu, &mut registers);
-        let exists = |&index: &usize| index < self.config.vcpus;
-        let find = |mpidr: u64| usize::try_from(mpidr).ok().filter(exists);
-        let result = match Call::decode([0, 1, 2, 3].map(|x| registers[Frame::x(x)])) {
-            Call::Answer(result) => result,
-            Call::AffinityInfo { target } => match find(target).map(|index| self.vcpus[index]) {
-                None => psci::INVALID_PARAMETERS,
-                Some(Vcpu::Off) => psci::AFFINITY_OFF,
-                Some(_) => psci::AFFINITY_ON,
-            },
-            Call::CpuOn { target, entry, context } => match find(target) {
-                None => psci::INVALID_PARAMETERS,
-                Some(index) if self.vcpus[index] != Vcpu::Off => psci::ALREADY_ON,
-                Some(_) if entry.wrapping_sub(self.config.ram.base) >= self.config.ram.size => {
-                    psci::INVALID_ADDRESS
-                }
-                Some(index) => {
-                    self.start_vcpu(index, entry, context);
-                    psci::SUCCESS
-                }
-            },
-            Call::CpuOff => {
-                self.stop_vcpu(vcpu);
-                if self.vcpus == [Vcpu::Off; _] {
-                    self.power_off();
-                }
-                return;
-            }
-            Call::SystemOff => return self.power_off(),
-            Call::SystemReset => return self.reboot(event::REBOOTING),
-            Call::WarmReset => return self.reboot(event::CRASHED),
-        };
-        // A trapped SMC reports its own address, not the next.
-        registers[Frame::PC] = registers[Frame::PC].wrapping_add(4);
-        registers[Frame::x(0)] = result.cast_unsigned();
-        self.kernel.write_registers(vcpu, &registers[..=Frame::x(0)], true);
     }
 }

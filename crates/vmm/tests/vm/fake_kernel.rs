@@ -21,6 +21,7 @@ pub struct Vcpu {
     pub system: BTreeMap<SystemRegister, u64>,
     pub is_running: bool,
     pub timer_is_masked: bool,
+    pub is_demoted: bool,
     pub slots: [Option<Listed>; SLOTS],
 }
 
@@ -53,6 +54,9 @@ pub struct FakeKernel {
     pub alarm: Option<u64>,
     /// The address of everything that was loaded.
     pub loads: Vec<u64>,
+    pub wiped_bytes: u64,
+    /// How many things had been loaded each time that DMA was stopped.
+    pub dma_stops: Vec<usize>,
     pub woken_peers: Vec<usize>,
     pub unmasked_passthrough: Vec<usize>,
 }
@@ -64,6 +68,7 @@ impl FakeKernel {
             system: BTreeMap::new(),
             is_running: false,
             timer_is_masked: false,
+            is_demoted: false,
             slots: [None; SLOTS],
         };
         Self {
@@ -71,6 +76,8 @@ impl FakeKernel {
             now: 0,
             alarm: None,
             loads: Vec::new(),
+            wiped_bytes: 0,
+            dma_stops: Vec::new(),
             woken_peers: Vec::new(),
             unmasked_passthrough: Vec::new(),
         }
@@ -156,5 +163,19 @@ impl Kernel for FakeKernel {
 
     fn load(&mut self, address: u64, _bytes: &[u8]) {
         self.loads.push(address);
+    }
+
+    fn wipe(&mut self, offset: u64, len: u64) -> bool {
+        let len = len.min(crate::guest::RAM.size.saturating_sub(offset));
+        self.wiped_bytes += len;
+        len != 0
+    }
+
+    fn stop_dma(&mut self) {
+        self.dma_stops.push(self.loads.len());
+    }
+
+    fn set_demoted(&mut self, vcpu: usize, is_demoted: bool) {
+        self.vcpus[vcpu].is_demoted = is_demoted;
     }
 }

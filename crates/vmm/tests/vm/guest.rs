@@ -6,7 +6,7 @@ use virtio_mmio_front::{RegisterPage, register};
 use vm_config::{Line, Range, Served, Trigger, Virtio, VmConfig};
 use vmm::boot::Images;
 use vmm::devices::{Devices, VirtioPages};
-use vmm::{Events, Exit, Frame, Notifications, Resume, Vm};
+use vmm::{Events, Exit, Frame, Notifications, Parts, Resume, Vm};
 use zerocopy::FromZeros;
 
 use crate::fake_kernel::{FakeKernel, Vcpu};
@@ -96,13 +96,14 @@ impl Guest {
         let pages = VirtioPages { registers: leak(RegisterPage::new_zeroed()), link };
         let (served, events) = (leak(Link::new_zeroed()), leak(EventPage::new_zeroed()));
         let service = is_service.then(|| Events::new(events, vec![(served, &config.served[0])]));
-        let vm = Vm::start(
-            FakeKernel::new(),
+        let parts = Parts {
             config,
             images,
-            Devices::new(config, port, [pages]),
-            service,
-        );
+            devices: Devices::new(config, port, None, [pages]),
+            events: service,
+            slot: None,
+        };
+        let vm = Vm::start(FakeKernel::new(), parts, false);
         Self { vm, config, port, link, served, events }
     }
 

@@ -101,16 +101,6 @@ fn a_device_works_after_each_of_twenty_reboots_and_leaves_no_interrupt_behind() 
 }
 
 #[test]
-fn an_interrupt_that_was_active_at_a_reboot_is_handed_to_the_stub() {
-    let mut guest = Guest::new(1);
-    guest.enable(0, 40);
-    guest.set_bit(0, gicd::SET_PENDING, 40);
-    guest.cpu(0).acknowledge();
-    guest.call(0, [psci::SYSTEM_RESET]);
-    assert_eq!([3, 4, 5, 6].map(|register| guest.cpu(0).x(register)), [40, 1023, 1023, 1023]);
-}
-
-#[test]
 fn ending_an_interrupt_of_the_last_boot_does_not_disturb_this_one() {
     let mut guest = Guest::new(2);
     guest.enable(1, VIRTIO);

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
+use io_uring::register::Restriction;
 use io_uring::types::{Fixed, FsyncFlags};
 use io_uring::{IoUring, opcode, squeue};
 use libc::iovec;
@@ -17,6 +18,14 @@ use super::request::Direction;
 use crate::buffers::{Buffers, MAX_SEGMENTS};
 
 const FILE: Fixed = Fixed(0);
+const OPERATIONS: [u8; 6] = [
+    opcode::Read::CODE,
+    opcode::Readv::CODE,
+    opcode::Write::CODE,
+    opcode::Writev::CODE,
+    opcode::Fsync::CODE,
+    opcode::Fallocate::CODE,
+];
 const SUBMISSIONS: u32 = 256;
 
 /// Names the request that an operation belongs to.
@@ -45,9 +54,16 @@ impl Uring {
         let ring = IoUring::builder()
             .setup_coop_taskrun()
             .setup_submit_all()
+            .setup_r_disabled()
             .setup_cqsize(depth.max(SUBMISSIONS))
             .build(SUBMISSIONS)?;
-        ring.submitter().register_files(&[file.as_raw_fd()])?;
+        // A lock on standard input is thereby held until a killed process's I/O has ended.
+        ring.submitter().register_files(&[file.as_raw_fd(), io::stdin().as_raw_fd()])?;
+        // seccomp does not see what goes through the ring.
+        let allowed = OPERATIONS.map(Restriction::sqe_op).into_iter();
+        let fixed = [Restriction::sqe_flags_required(squeue::Flags::FIXED_FILE.bits())];
+        ring.submitter().register_restrictions(&mut allowed.chain(fixed).collect::<Vec<_>>())?;
+        ring.submitter().register_enable_rings()?;
         let segments = Vec::with_capacity(4 * MAX_SEGMENTS);
         Ok(Self { ring, segments, mappings: Vec::new(), unfinished: 0 })
     }

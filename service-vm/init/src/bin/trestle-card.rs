@@ -33,6 +33,7 @@ fn main() -> Result<()> {
     }
     grow_partition(card).context("cannot grow the data partition")?;
     let blocks = File::open(&partition)?.seek(SeekFrom::End(0))? / BLOCK;
+    std::fs::create_dir_all(target)?;
     mount(
         Some(partition.as_str()),
         target.as_str(),

@@ -24,6 +24,7 @@ use crate::build::Output;
 const QEMU_LOG: &str = "qemu.log";
 /// In the line that a VMM logs when a driver puts its rings outside the device's window.
 const WINDOW_COMPLAINT: &str = "does not use its window";
+const LOST_VMM: &str = "has lost its VMM";
 const WINDOW_UNUSED: Phase = Phase::Broken("cannot use its window; set shared_memory = \"all\"");
 
 pub(super) enum Event {
@@ -71,6 +72,8 @@ enum Phase {
 struct Port {
     member: Member,
     phase: Phase,
+    /// How it failed while it was up, if it has since the last command began.
+    failure: Option<&'static str>,
     reader: agent::Reader,
     replies: VecDeque<Reply>,
     counters: Option<String>,
@@ -127,6 +130,7 @@ impl Machine {
         let ports = members.into_iter().map(|member| Port {
             member,
             phase: Phase::Starting,
+            failure: None,
             reader: agent::Reader::default(),
             replies: VecDeque::new(),
             counters: None,
@@ -288,6 +292,15 @@ impl Machine {
             }
             match self.ports[index].phase {
                 Phase::Up => return Ok(()),
+                // A manager's start-up commands may yet start it.
+                Phase::Off
+                    if self
+                        .ports
+                        .iter()
+                        .any(|port| port.member.is_service && port.phase == Phase::Starting) =>
+                {
+                    self.step()?
+                }
                 Phase::Off => bail!("{vm} is powered off"),
                 _ if has_agent => self.step()?,
                 _ => {
@@ -327,6 +340,7 @@ impl Machine {
         self.wait_until_up(vm)?;
         let index = self.index(vm)?;
         self.ports[index].replies.clear();
+        self.ports[index].failure = None;
         if let Some(shell) = &mut self.ports[index].shell {
             ensure!(!has_input, "{vm} has no agent, so a command there can have no input");
             let keys = shell.run(script);
@@ -350,6 +364,9 @@ impl Machine {
                     Reply::Exited(status) => return Ok(status),
                     Reply::Ready | Reply::StartFailed | Reply::GoingDown => {}
                 }
+            }
+            if let Some(how) = self.ports[index].failure {
+                bail!("{vm} {how}");
             }
             match self.ports[index].phase {
                 Phase::Up => {}
@@ -415,6 +432,13 @@ impl Port {
         !matches!(self.phase, Phase::Off | Phase::Broken(_))
     }
 
+    /// A VM that has been up is given one chance to come back.
+    fn fail(&mut self, how: &'static str) -> Phase {
+        self.failure = Some(how);
+        let was_up = matches!(self.phase, Phase::Up | Phase::GoingDown);
+        if was_up { Phase::Starting } else { Phase::Broken(how) }
+    }
+
     fn hear_agent(&mut self, byte: u8) {
         match self.reader.feed(byte) {
             Some(Reply::Ready) => self.phase = Phase::Up,
@@ -452,9 +476,12 @@ impl Port {
             event::REBOOTING => Phase::Starting,
             event::BOOTING if self.phase == Phase::Off => Phase::Starting,
             event::POWERED_OFF => Phase::Off,
-            event::CRASHED if self.member.has_agent => Phase::Broken("crashed"),
+            event::CRASHED if self.member.has_agent && self.failure != Some(LOST_VMM) => {
+                self.fail("crashed")
+            }
+            event::LOST_DEVICE => self.fail("has lost a device"),
             _ if self.shell.is_some() && line.contains(WINDOW_COMPLAINT) => WINDOW_UNUSED,
-            _ if line.starts_with(event::PANICKED) => Phase::Broken("has lost its VMM"),
+            _ if line.starts_with(event::PANICKED) => self.fail(LOST_VMM),
             _ => self.phase,
         };
     }

@@ -20,12 +20,14 @@ impl Machine {
         let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
         let limit = if is_late { LATE_SHUTDOWN_LIMIT } else { SHUTDOWN_LIMIT };
         self.deadline = Some(Instant::now() + limit);
+        self.press_power_buttons(false);
         let mut outcome = self.power_off_through_shells(limit * 2 / 3);
         for services in [false, true] {
             self.deadline = Some(Instant::now() + limit);
             if is_signal(&outcome) {
                 return outcome;
             }
+            self.press_power_buttons(services);
             let result = self.power_off(services);
             outcome = if is_signal(&result) { result } else { outcome.and(result) };
         }
@@ -33,6 +35,18 @@ impl Machine {
             return outcome;
         }
         outcome.map_err(|error| anyhow!("the shutdown was not clean: {error}"))
+    }
+
+    /// This also keeps a restart policy from starting the VMs again.
+    fn press_power_buttons(&self, services: bool) {
+        let vms = self
+            .ports
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.member.is_vm && it.member.is_service == services);
+        vms.for_each(|(index, _)| {
+            self.send(index, Stream::Log, vec![console_wire::event::REQUEST_SHUTDOWN])
+        });
     }
 
     /// Types `poweroff` in each guest without an agent whose shell is reached within `patience`.

@@ -20,6 +20,8 @@ use zerocopy::FromZeros;
 pub const MIB: u64 = 1 << 20;
 pub const WINDOW: Window = Window { base: 0x4000_0000, size: 2 * MIB };
 pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
+/// The ID of a device whose backend can be replaced at any time.
+const STATELESS: u32 = 4;
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -46,6 +48,8 @@ pub struct Rig {
     pub window: File,
     pub fault: Option<Fault>,
     pub port: LocalFront,
+    pub virtio_id: Option<u32>,
+    pub stall_deadline: Duration,
     /// Short, as the path of a socket must be.
     pub directory: TempDir,
     front: Front<'static>,
@@ -63,7 +67,18 @@ impl Rig {
             virtio_mmio_front::Device { id: 2, window: WINDOW, bounced: false, polled: false };
         let front = Front::new(device, page, link);
         let directory = tempfile::tempdir().unwrap();
-        Self { link, page, window, fault: None, port, directory, front, unserved: Some(unserved) }
+        Self {
+            link,
+            page,
+            window,
+            fault: None,
+            virtio_id: None,
+            stall_deadline: PATIENCE,
+            port,
+            directory,
+            front,
+            unserved: Some(unserved),
+        }
     }
 
     pub fn serving(kind: Kind) -> Self {
@@ -86,6 +101,13 @@ impl Rig {
             window_size: WINDOW.size,
             queue_sizes: vec![64, 64],
             is_polled: false,
+            virtio_id: self.virtio_id.unwrap_or(if matches!(kind, Kind::Block(_)) {
+                2
+            } else {
+                STATELESS
+            }),
+            device_files: Vec::new(),
+            limits: Default::default(),
             user: None,
             awaited: None,
             kind,
@@ -94,6 +116,7 @@ impl Rig {
             run_directory: self.directory.path().join("run"),
             program_directory: PROGRAMS.into(),
             reply_deadline,
+            stall_deadline: self.stall_deadline,
             exit_deadline: Duration::from_secs(1),
         };
         thread::spawn(move || serve(&device, port, &settings).unwrap());

@@ -1,0 +1,164 @@
+//! The interfaces of built-in VMs, and the bridges of service VMs.
+
+use service_manifest::Step;
+
+use crate::software::argv;
+use crate::system::{Address, DeviceKind, Profile, extended_kernel};
+use crate::{Error, Plan, Software};
+
+pub(crate) const DHCP_SCRIPT: &str = "/etc/trestle/dhcp-event";
+
+/// With no `network`, the one that a service VM has by default.
+pub(crate) fn bridge_name(network: Option<usize>) -> String {
+    format!("br{}", network.map_or(0, |index| index + 1))
+}
+
+pub(crate) fn lease_file(interface: &str) -> String {
+    format!("/run/lease-{interface}")
+}
+
+impl Software {
+    /// Brings an interface up with this address.
+    pub fn configure(&mut self, interface: &str, address: Address) {
+        self.init.setup.push(Step::BringUp(interface.into()));
+        match address {
+            Address::None => {}
+            Address::Static(host, prefix) => {
+                self.init.setup.push(Step::AddAddress { interface: interface.into(), host, prefix })
+            }
+            Address::Dhcp => {
+                let retries = ["-T", "1", "-t", "5", "-A", "5"];
+                let client = argv(["udhcpc", "-f", "-i", interface, "-s", DHCP_SCRIPT]);
+                self.init.daemons.push([client, argv(retries)].concat());
+                self.init.awaited.push(lease_file(interface));
+            }
+        }
+    }
+
+    /// `subnet` is the third number of the addresses that the VM hands out, if it has to.
+    fn add_network(&mut self, bridge: &str, port: Option<String>, address: Address, subnet: usize) {
+        self.init.setup.push(Step::AddBridge(bridge.into()));
+        let has_port = port.is_some();
+        self.init.setup.extend(port.map(|port| Step::Join { port, bridge: bridge.into() }));
+        match address {
+            Address::Dhcp if !has_port => self.serve_addresses(bridge, subnet.to_le_bytes()[0]),
+            // Linux would still answer there: on IPv6, and for its other interfaces' addresses.
+            Address::None => {
+                self.set(&format!("/proc/sys/net/ipv4/conf/{bridge}/rp_filter"), "1");
+                if self.profile == Profile::Standard {
+                    self.set(&format!("/proc/sys/net/ipv6/conf/{bridge}/disable_ipv6"), "1");
+                }
+            }
+            address => self.configure(bridge, address),
+        }
+    }
+
+    /// Without an uplink nobody else would, so the service VM hands out addresses.
+    fn serve_addresses(&mut self, bridge: &str, subnet: u8) {
+        let (net, config) =
+            (format!("192.168.{subnet}"), format!("/etc/trestle/udhcpd-{bridge}.conf"));
+        let range = format!("start {net}.10\nend {net}.250\noption subnet 255.255.255.0\n");
+        self.write(
+            &config,
+            format!("interface {bridge}\nlease_file /run/leases-{bridge}\n{range}"),
+        );
+        self.configure(bridge, Address::Static([192, 168, subnet, 1].into(), 24));
+        // Nothing else is on this network, so there is no need to wait for ARP replies.
+        self.init.daemons.push(argv(["udhcpd", "-f", "-a", "1", &config]));
+    }
+}
+
+impl Plan {
+    pub(crate) fn check_networks(&self) -> Result<(), Error> {
+        for network in &self.system.networks {
+            let Some(port) = &network.port else { continue };
+            let is_owned = self.vms[network.service].hardware.contains(port.get_ref());
+            // A port that the emulator lacks leaves the network isolated.
+            let is_nic = |device: &crate::board::Device| {
+                device.interface.is_some() || device.pages.is_empty()
+            };
+            if !is_owned || !is_nic(&self.board.devices[port.get_ref()]) {
+                let message = format!(
+                    "`{port}` is not a NIC in the `passthrough` of {}",
+                    self.name(network.service)
+                );
+                return Err(self.system.source.at(port, message));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn uplink(&self, service: usize) -> Option<&str> {
+        self.hardware(service).find_map(|device| device.interface.as_deref())
+    }
+
+    /// A VM's own address on the network that its real NIC is on.
+    pub fn uplink_address(&self, index: usize) -> Address {
+        let (vm, mut named) = (
+            &self.system.vms[index],
+            self.system.networks.iter().filter(|it| it.service == index).peekable(),
+        );
+        let has_dhcp = named.peek().is_none() && vm.contents.profile == Profile::Standard;
+        let address =
+            named.find(|it| it.is_untagged_uplink()).map(|it| &it.address).or(vm.address.as_ref());
+        address.map_or(if has_dhcp { Address::Dhcp } else { Address::None }, |address| {
+            *address.get_ref()
+        })
+    }
+
+    pub(crate) fn add_guest_interfaces(&self, guest: usize, software: &mut Software) {
+        let virtual_nics =
+            self.system.vms[guest].devices.iter().filter_map(|device| match &device.kind {
+                DeviceKind::Net(nic) => Some(nic.address),
+                _ => None,
+            });
+        let real_nics = self.hardware(guest).filter(|device| device.interface.is_some());
+        for (number, address) in virtual_nics.chain(real_nics.map(|_| Address::Dhcp)).enumerate() {
+            software.configure(&format!("eth{number}"), address);
+        }
+    }
+
+    /// A service VM has its default network only if it has no named one.
+    pub(crate) fn add_networks(&self, service: usize, software: &mut Software) {
+        let mut named = self
+            .system
+            .networks
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.service == service)
+            .peekable();
+        if named.peek().is_none() {
+            let (uplink, address) =
+                (self.uplink(service).map(String::from), self.uplink_address(service));
+            software.add_network(&bridge_name(None), uplink, address, 100 + service);
+        }
+        for (index, network) in named {
+            let port = network
+                .port
+                .as_ref()
+                .and_then(|port| self.board.devices[port.get_ref()].interface.clone());
+            let port = port.map(|port| match network.vlan {
+                None => port,
+                Some(id) => {
+                    let name = format!("{port}.{id}");
+                    software.kernel_config.extend(extended_kernel());
+                    software.init.setup.push(Step::AddVlan { name: name.clone(), port, id });
+                    name
+                }
+            });
+            software.add_network(
+                &bridge_name(Some(index)),
+                port,
+                *network.address.get_ref(),
+                150 + index,
+            );
+        }
+    }
+
+    /// The file that appears when a service VM has its address from the uplink.
+    pub(crate) fn uplink_lease(&self, service: usize) -> Option<String> {
+        let mut software = Software::default();
+        self.add_networks(service, &mut software);
+        software.init.awaited.pop()
+    }
+}

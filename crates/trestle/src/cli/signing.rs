@@ -1,0 +1,92 @@
+//! Keys, and signatures for the images that `trestlectl` loads.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
+use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
+use ed25519_dalek::{Signer, SigningKey};
+use service_manifest::DEFAULT_CMDLINE;
+use vm_config::{BootLayout, Range};
+use vm_control::signature::{Hashes, MAGIC};
+
+use crate::run::data_disk::with_suffix;
+use crate::run::state::random;
+use crate::status::say;
+
+pub fn make_key(private: &Path) -> Result<()> {
+    let (key, public) = (SigningKey::from_bytes(&random()?), with_suffix(private, ".pub"));
+    ensure!(public.symlink_metadata().is_err(), "{} exists already", public.display());
+    // Without the public half, which OpenSSL would not read.
+    let secret =
+        KeypairBytes { secret_key: key.to_bytes(), public_key: None }.to_pkcs8_pem(LineEnding::LF);
+    let texts = [
+        secret.map(|pem| pem.to_string()).ok(),
+        key.verifying_key().to_public_key_pem(LineEnding::LF).ok(),
+    ];
+    for ((path, mode), text) in [(private, 0o600), (&public, 0o644)].into_iter().zip(texts) {
+        let file = File::options().write(true).create_new(true).mode(mode).open(path);
+        let mut file = file.with_context(|| format!("cannot create {}", path.display()))?;
+        file.write_all(text.context("cannot encode the key")?.as_bytes())?;
+        file.sync_all()?;
+    }
+    say(format_args!(
+        "wrote {}, to keep secret, and {}, for `public_key`",
+        private.display(),
+        public.display()
+    ));
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// From `make-key`, or any Ed25519 private key in PEM
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    /// An uncompressed arm64 Image
+    #[arg(long, value_name = "FILE")]
+    kernel: PathBuf,
+    #[arg(long, value_name = "FILE")]
+    initrd: Option<PathBuf>,
+    #[arg(long, value_name = "TEXT", default_value = DEFAULT_CMDLINE)]
+    cmdline: String,
+    /// [default: KERNEL.sig]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<()> {
+        let read = |path: &PathBuf| {
+            fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let key = SigningKey::from_pkcs8_pem(
+            String::from_utf8_lossy(&read(&self.key)?).trim_start_matches('\u{feff}').trim(),
+        );
+        let key = key
+            .map_err(|_| anyhow!("{} is not an Ed25519 private key in PEM", self.key.display()))?;
+        let parts = [
+            read(&self.kernel)?,
+            self.initrd.as_ref().map_or(Ok(Vec::new()), read)?,
+            self.cmdline.into(),
+        ];
+        BootLayout::new(Range { base: 0, size: u64::MAX }, &parts[0], 0, 0).with_context(|| {
+            format!("{}, if it is compressed, has to be unpacked", self.kernel.display())
+        })?;
+        let mut hashes = Hashes::default();
+        parts.iter().enumerate().for_each(|(part, bytes)| hashes.update(part, bytes));
+
+        let output = self.output.unwrap_or_else(|| with_suffix(&self.kernel, ".sig"));
+        let is_replaceable =
+            fs::read(&output).map_or(true, |old| old.is_empty() || old.starts_with(MAGIC));
+        ensure!(is_replaceable, "{} exists, and is not a signature", output.display());
+        let signature = [MAGIC.as_slice(), &key.sign(&hashes.message()).to_bytes()].concat();
+        fs::write(&output, signature)
+            .with_context(|| format!("cannot write {}", output.display()))?;
+        say(format_args!("wrote {}", output.display()));
+        Ok(())
+    }
+}

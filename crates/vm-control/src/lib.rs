@@ -1,0 +1,11 @@
+//! How a service VM manages a guest. A link of its own carries an [`Order`] to the guest's VMM and
+//! a [`Report`] back, and that link's window is a [`Desk`]. The VMM trusts nothing in either.
+#![no_std]
+#![forbid(unsafe_code)]
+
+mod desk;
+mod order;
+pub mod signature;
+
+pub use desk::{Desk, Journal};
+pub use order::{COUNTERS, Order, Refusal, Report, State, Verb};

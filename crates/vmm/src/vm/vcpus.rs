@@ -1,0 +1,90 @@
+//! Starting and stopping vCPUs.
+
+use console_wire::event;
+
+use super::power::{After, Power};
+use super::{Vcpu, Vm};
+use crate::exit::PSTATE_ENTRY;
+use crate::psci::{self, Call};
+use crate::{Frame, Kernel, SystemRegister};
+
+/// The MMU and caches off, with the bits that are reserved as one.
+const SCTLR_AT_RESET: u64 = 0x30d0_0800;
+const MPIDR_RES1: u64 = 1 << 31;
+
+impl<K: Kernel> Vm<'_, K> {
+    pub(super) fn start_vcpu(&mut self, vcpu: usize, entry: u64, argument: u64) {
+        let mut frame = Frame::ZERO;
+        frame.0[Frame::PC] = entry;
+        frame.0[Frame::PSTATE] = PSTATE_ENTRY;
+        frame.0[Frame::x(0)] = argument;
+        if let Power::On { stub, unscrubbed } = &mut self.power
+            && *unscrubbed & 1 << vcpu != 0
+        {
+            *unscrubbed &= !(1 << vcpu);
+            frame.0[Frame::PC] = *stub;
+            frame.0[Frame::x(1)] = self.config.map.cpu_interface();
+            frame.0[Frame::x(2)] = entry;
+        }
+        for (register, value) in [
+            (SystemRegister::Sctlr, SCTLR_AT_RESET),
+            (SystemRegister::Mpidr, MPIDR_RES1 | vcpu as u64),
+            (SystemRegister::Vbar, 0),
+            (SystemRegister::TimerControl, 0),
+        ] {
+            self.kernel.write_system_register(vcpu, register, value);
+        }
+        self.vcpus[vcpu] = Vcpu::Running;
+        self.kernel.write_registers(vcpu, &frame.0, true);
+    }
+
+    pub(super) fn stop_vcpu(&mut self, vcpu: usize) {
+        self.kernel.suspend(vcpu);
+        self.resume_at = None;
+        self.gic.withdraw(vcpu, !0, |slot, irq| self.kernel.inject(vcpu, slot, irq));
+        self.vcpus[vcpu] = Vcpu::Off;
+    }
+
+    pub(super) fn secure_call(&mut self, vcpu: usize) {
+        let mut registers = [0; Frame::x(3) + 1];
+        self.kernel.read_registers(vcpu, &mut registers);
+        let exists = |&index: &usize| index < self.occupant.vcpus;
+        let find = |mpidr: u64| usize::try_from(mpidr).ok().filter(exists);
+        let result = match Call::decode([0, 1, 2, 3].map(|x| registers[Frame::x(x)])) {
+            Call::Answer(result) => result,
+            Call::AffinityInfo { target } => match find(target).map(|index| self.vcpus[index]) {
+                None => psci::INVALID_PARAMETERS,
+                Some(Vcpu::Off) => psci::AFFINITY_OFF,
+                Some(_) => psci::AFFINITY_ON,
+            },
+            Call::CpuOn { target, entry, context } => match find(target) {
+                None => psci::INVALID_PARAMETERS,
+                Some(index) if self.vcpus[index] != Vcpu::Off => psci::ALREADY_ON,
+                Some(_) if entry.wrapping_sub(self.config.ram.base) >= self.config.ram.size => {
+                    psci::INVALID_ADDRESS
+                }
+                Some(index) => {
+                    self.start_vcpu(index, entry, context);
+                    psci::SUCCESS
+                }
+            },
+            Call::CpuOff => {
+                self.stop_vcpu(vcpu);
+                if self.vcpus == [Vcpu::Off; _] {
+                    self.power_off();
+                }
+                return;
+            }
+            Call::SystemOff => return self.power_off(),
+            Call::SystemReset => {
+                self.devices.log(event::REBOOTING, &mut self.kernel);
+                return self.stop(After::Reboot);
+            }
+            Call::WarmReset => return self.crash(),
+        };
+        // A trapped SMC reports its own address, not the next.
+        registers[Frame::PC] = registers[Frame::PC].wrapping_add(4);
+        registers[Frame::x(0)] = result.cast_unsigned();
+        self.kernel.write_registers(vcpu, &registers[..=Frame::x(0)], true);
+    }
+}
