@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-pub const SYSTEM_CALLS: [i64; 17] = [
+const SYSTEM_CALLS: [i64; 18] = [
     // The conversation with the front end
     libc::SYS_recvmsg,
     libc::SYS_sendmsg,
@@ -14,6 +14,8 @@ pub const SYSTEM_CALLS: [i64; 17] = [
     libc::SYS_mmap,
     libc::SYS_munmap,
     libc::SYS_mprotect,
+    // A hash set in the vhost library
+    libc::SYS_getrandom,
     // Events
     libc::SYS_epoll_ctl,
     #[cfg(target_arch = "x86_64")]

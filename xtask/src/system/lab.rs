@@ -19,7 +19,10 @@ use trestle::run::{Launch, Machine, Platform, Screen};
 use super::Test;
 
 /// Ends a test that hangs. It is far beyond what any should take.
-const PATIENCE: Duration = Duration::from_secs(600);
+pub const PATIENCE: Duration = Duration::from_secs(match option_env!("TMP_PATIENCE") {
+    Some(_) => 120,
+    None => 600,
+});
 
 pub struct Lab {
     pub builder: Arc<Builder>,
@@ -82,12 +85,41 @@ impl Lab {
     }
 
     pub fn boot_on(&self, platform: &Platform, plan: &Plan) -> Result<Machine> {
-        let state = State::lock(&self.path("state"))?;
+        self.start(self.launch(platform, plan)?)
+    }
+
+    /// On a processor whose clock counts its instructions, at two nanoseconds each.
+    pub fn boot_counted(&self, plan: &Plan) -> Result<Machine> {
+        let mut launch = self.launch(&self.platform, plan)?;
+        launch.qemu.args(["-icount", "shift=1"]);
+        self.start(launch)
+    }
+
+    pub fn launch(&self, platform: &Platform, plan: &Plan) -> Result<Launch> {
+        Launch::in_state(&self.builder, platform, plan, &State::lock(&self.path("state"))?, false)
+    }
+
+    pub fn start(&self, launch: Launch) -> Result<Machine> {
         let console = File::options().create(true).append(true).open(self.path("console"))?;
-        let launch = Launch::in_state(&self.builder, platform, plan, &state, false)?;
         let mut machine = launch.start(Screen::new(console))?;
-        machine.deadline = Some(Instant::now() + PATIENCE);
+        Self::be_patient(&mut machine);
         Ok(machine)
+    }
+
+    pub fn be_patient(machine: &mut Machine) {
+        machine.deadline = Some(Instant::now() + PATIENCE);
+    }
+
+    /// How often the consoles and logs have shown `text`.
+    pub fn count(&self, text: &str) -> usize {
+        self.console().matches(text).count()
+    }
+
+    pub fn step_until(&self, machine: &mut Machine, text: &str, count: usize) -> Result<()> {
+        while self.count(text) < count {
+            machine.step().with_context(|| format!("waiting for `{text}`"))?;
+        }
+        Ok(())
     }
 
     pub fn sdk(&self) -> Result<&Sdk> {
@@ -110,7 +142,7 @@ impl Lab {
         let begun = Instant::now();
         while !condition() {
             ensure!(begun.elapsed() < PATIENCE, "timed out");
-            std::thread::sleep(Duration::from_millis(100));
+            std::thread::sleep(Duration::from_millis(20));
         }
         Ok(())
     }

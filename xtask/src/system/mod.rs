@@ -1,17 +1,23 @@
 //! System tests. Each boots a real system on QEMU.
 
 mod command_line;
+mod containment;
 mod devices;
 mod guests;
 mod isolation;
 mod lab;
+mod load;
+mod management;
 mod many;
 mod network;
+mod power_loss;
 mod processor;
 mod protocol;
+mod recovery;
 mod rpi4;
 mod rpi4_tree;
 mod storage;
+mod time;
 
 use anyhow::Result;
 pub use lab::Lab;
@@ -84,6 +90,11 @@ pub fn tests() -> Vec<Test> {
         many::tests,
         processor::tests,
         isolation::tests,
+        recovery::tests,
+        power_loss::tests,
+        containment::tests,
+        management::tests,
+        time::tests,
         command_line::tests,
     ];
     areas.into_iter().flat_map(|tests| tests()).collect()

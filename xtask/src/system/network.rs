@@ -9,7 +9,7 @@ use trestle::run::Machine;
 use super::{Lab, SHARING, Test, case};
 
 /// How QEMU's user-mode network shows this machine's loopback address.
-const LOOPBACK: &str = "10.0.2.2";
+pub const LOOPBACK: &str = "10.0.2.2";
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![

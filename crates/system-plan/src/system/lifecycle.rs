@@ -57,8 +57,10 @@ impl Lifecycle {
                 return Err(source.at(flag, "with `public_key`, only signed images load"));
             }
             (None, None, Some(room)) => {
-                return Err(source
-                    .at(room, "loading images needs `public_key`, or else `load_unsigned = true`"));
+                return Err(source.at(
+                    room,
+                    "loading images needs `public_key`, or else `load_unsigned = true`",
+                ));
             }
             (key, flag, _) => key.as_ref().map(Spanned::span).or(flag.map(Spanned::span)),
         };
