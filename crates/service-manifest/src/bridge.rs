@@ -3,6 +3,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use sha2::{Digest, Sha256};
+
 use crate::Custom;
 
 pub const BRIDGE_MANIFEST: &str = "/etc/trestle/bridge.json";
@@ -105,6 +107,18 @@ pub enum Mac {
     Derived {
         board_identity: Option<PathBuf>,
     },
+}
+
+impl Mac {
+    /// Locally administered, and unicast.
+    pub fn derive(label: &str, board_identity: &[u8]) -> [u8; 6] {
+        let hash = Sha256::new()
+            .chain_update(label)
+            .chain_update([0])
+            .chain_update(board_identity)
+            .finalize();
+        std::array::from_fn(|index| if index == 0 { hash[0] & !1 | 2 } else { hash[index] })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -165,7 +165,7 @@ fn build_image_writes_an_image_its_versions_and_a_disk(lab: &Lab) -> Result<()> 
     assert_ended(&build("out")?, 0, "");
     let versions = fs::read_to_string(lab.path("out.versions"))?;
     assert!(
-        ["busybox 1:", "linux-source-6.12 6.12.", "microkit-sdk 2.3.0"]
+        ["busybox\t1:", "linux-source-6.12\t6.12.", "/release\t2.3.0"]
             .iter()
             .all(|line| versions.contains(line))
     );

@@ -12,6 +12,7 @@ mod many;
 mod network;
 mod power_loss;
 mod processor;
+mod product;
 mod protocol;
 mod recovery;
 mod rpi4;
@@ -90,6 +91,7 @@ pub fn tests() -> Vec<Test> {
         many::tests,
         processor::tests,
         isolation::tests,
+        product::tests,
         recovery::tests,
         power_loss::tests,
         containment::tests,

@@ -121,7 +121,8 @@ fn sabotage(machine: &mut Machine, vm: &str, function: &str, instruction: u32) -
         .lines()
         .filter_map(|line| u64::from_str_radix(line.trim().split(['-', ' ']).next()?, 16).ok());
     let [physical, text, function] = numbers.collect::<Vec<_>>()[..].try_into().context(found)?;
-    Ok(format!("devmem {} 32 {instruction}", physical + (function - text)))
+    // The image, and the range in iomem, start at the 2 MiB boundary before the text.
+    Ok(format!("devmem {} 32 {instruction}", physical + (function - (text & !0x1f_ffff))))
 }
 
 /// Runs a command after which the VM has to boot again.

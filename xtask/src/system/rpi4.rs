@@ -111,7 +111,7 @@ fn every_model_builds_single_core_and_smp(lab: &Lab) -> Result<()> {
     let everything =
         DEFAULT_SYSTEM.replace("\"storage\"", "'storage', 'usb', 'gpio', 'i2c', 'spi', 'uart'");
     let smp = everything.replace("[vm.guest]", "[vm.guest]\ncores = [1]");
-    for (system, kernel) in [(everything, "(release)"), (smp, "(smp-release)")] {
+    for (system, kernel) in [(everything, "/release\t"), (smp, "/smp-release\t")] {
         fs::write(lab.path("system.toml"), system)?;
         for model in ["1", "2gb", "4GB", "8G"] {
             lab.tool("build-image")?.args(["rpi4", "--model", model, "--output", "card"]).read()?;

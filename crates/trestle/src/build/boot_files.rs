@@ -38,26 +38,30 @@ impl Builder {
             plan.board.card.as_ref().with_context(|| format!("{} has no card", plan.board.name))?;
         tools::install(&self.cache, &[CARD_TOOLS])?;
         let wanted: Vec<&String> = card.files.iter().chain([&card.u_boot]).collect();
-        let packaged = self.cache.entry(
-            &key("boot-files", card.packages.iter().chain(wanted.clone())),
+        let (packaged, inputs) = self.cache.pinned_entry(
+            &key("firmware", card.packages.iter().chain(wanted.clone())),
             |entry| {
                 let packages: Vec<&str> = card.packages.iter().map(String::as_str).collect();
                 let mut step =
                     Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
                 let root = entry.join("root");
-                let mut versions =
-                    debian::extract(debian::BOARD_ARCHITECTURE, &packages, &root, &mut step)?;
-                versions.retain(|line| packages.iter().any(|package| line.starts_with(package)));
-                fs::write(entry.join("versions"), versions.join("\n"))?;
+                let mut inputs = debian::extract(
+                    &self.cache,
+                    debian::BOARD_ARCHITECTURE,
+                    &packages,
+                    &root,
+                    &mut step,
+                )?;
+                inputs.retain(|input| packages.contains(&input.name.as_str()));
                 wanted.iter().try_for_each(|path| {
                     fs::copy(root.join(path), entry.join(file_name(path))).map(drop)
                 })?;
-                remove_folder(&root)
+                remove_folder(&root).map(|()| inputs)
             },
         )?;
-        output
-            .versions
-            .extend(fs::read_to_string(packaged.join("versions"))?.lines().map(String::from));
+        output.inputs.extend(inputs);
+
+        self.cache.pins.check(&output.inputs)?;
 
         let folder = output.path("boot");
         fs::create_dir(&folder)?;

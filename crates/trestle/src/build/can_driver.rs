@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::debian;
+use super::inputs::Input;
 use crate::host::cache::{Cache, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::Step;
@@ -17,7 +18,7 @@ pub const MODULE: &str = "virtio_can.ko";
 
 /// Makes `folder` ready to be built as an external module.
 pub fn prepare(cache: &Cache, folder: &Path) -> Result<()> {
-    let source = source(cache)?;
+    let (source, _) = source(cache)?;
     fs::create_dir_all(folder.join("linux"))?;
     fs::copy(source.join("virtio_can.h"), folder.join("linux/virtio_can.h"))?;
     // The one field that has moved since the built-in kernel.
@@ -26,18 +27,20 @@ pub fn prepare(cache: &Cache, folder: &Path) -> Result<()> {
     Ok(fs::write(folder.join("Kbuild"), "obj-m := virtio_can.o\nccflags-y := -I$(src)\n")?)
 }
 
-fn source(cache: &Cache) -> Result<PathBuf> {
-    cache.entry("virtio-can-source", |entry| {
+pub fn source(cache: &Cache) -> Result<(PathBuf, Vec<Input>)> {
+    cache.pinned_entry("virtio-can", |entry| {
         let mut step = Step::begin("getting Linux's virtio CAN driver from Debian's backports");
         let root = entry.join("root");
         let package = format!("linux-source{}", debian::FROM_BACKPORTS);
-        debian::extract(debian::BOARD_ARCHITECTURE, &[&package], &root, &mut step)?;
+        let mut inputs =
+            debian::extract(cache, debian::BOARD_ARCHITECTURE, &[&package], &root, &mut step)?;
         let mut files = fs::read_dir(root.join("usr/src"))?.flatten();
         let archive = files.find(|file| file.file_name().to_string_lossy().ends_with(".tar.xz"));
         let mut tar = command("tar");
         tar.current_dir(entry).args(["--extract", "--no-same-owner", "--transform=s,.*/,,"]);
         tar.arg("--file").arg(archive.context("the package has no source")?.path());
         tar.args(["--wildcards", "*/virtio_can.[ch]"]).run_in(&mut step)?;
-        remove_folder(&root)
+        inputs.retain(|input| input.name.starts_with("linux-source"));
+        remove_folder(&root).map(|()| inputs)
     })
 }

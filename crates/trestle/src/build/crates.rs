@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use system_plan::Crate;
 
 use super::debian;
+use super::inputs::{self, Input};
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, Tool};
@@ -65,4 +66,34 @@ pub fn programs(cache: &Cache, wanted: &Crate) -> Result<PathBuf> {
         cargo.run_in(&mut step).with_context(|| format!("cannot build {name} {version}"))
     })?;
     Ok(entry.join("bin"))
+}
+
+/// The crate, and the libraries that its own lock file has it link.
+pub fn inputs(cache: &Cache, Crate { name, version, features, .. }: &Crate) -> Result<Vec<Input>> {
+    let features = features.join(",");
+    let entry = cache.entry(&key("crate-inputs", [name, version, &features]), |entry| {
+        // Asking about it also downloads it.
+        let facts = command("cargo")
+            .current_dir(entry)
+            .args(["info", "--color=never", &format!("{name}@{version}")])
+            .read()?;
+        let licences =
+            facts.lines().find_map(|line| line.strip_prefix("license: ")).unwrap_or_default();
+        let registries = std::fs::read_dir(tools::cargo_home()?.join("registry/src"))?.flatten();
+        let mut manifests =
+            registries.map(|it| it.path().join(format!("{name}-{version}/Cargo.toml")));
+        let mut tree = command("cargo");
+        tree.current_dir(entry).args([
+            "tree",
+            "--target",
+            TARGET,
+            "--no-default-features",
+            &format!("--features={features}"),
+        ]);
+        tree.arg("--manifest-path")
+            .arg(manifests.find(|it| it.exists()).context("Cargo has not kept its source")?);
+        let own = Input::new([name, version, licences, &format!("crates.io: {name} {version}")]);
+        inputs::record(entry, &[Input::libraries(&mut tree)?, vec![own]].concat())
+    })?;
+    inputs::recorded(&entry)
 }

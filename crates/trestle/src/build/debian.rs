@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::excerpt::Excerpt;
+use super::inputs::Input;
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::Step;
@@ -30,14 +31,27 @@ const LEFT_OUT: [&str; 8] = [
 /// What `base-files` would have made.
 const MERGED: [&str; 3] = ["bin", "lib", "sbin"];
 
-/// Unpacks `packages` and their dependencies into `root`. Returns a `name version` line for each.
+/// Unpacks `packages` and their dependencies into `root`.
 pub fn extract(
+    cache: &Cache,
     architecture: &str,
     packages: &[&str],
     root: &Path,
     step: &mut Step,
-) -> Result<Vec<String>> {
-    let mut mmdebstrap = command("mmdebstrap");
+) -> Result<Vec<Input>> {
+    let (mut mmdebstrap, pins) = (command("mmdebstrap"), tempfile::NamedTempFile::new()?);
+    // This machine's own packages are in no image.
+    fs::write(
+        &pins,
+        if architecture == BOARD_ARCHITECTURE {
+            cache.pins.apt_preferences()
+        } else {
+            String::new()
+        },
+    )?;
+    mmdebstrap.env("TRESTLE_PINS", pins.path());
+    mmdebstrap
+        .arg(r#"--setup-hook=install -Dm644 "$TRESTLE_PINS" "$1/etc/apt/preferences.d/lock""#);
     mmdebstrap.args(["--variant=extract", "--mode=chrootless", "--architectures", architecture]);
     mmdebstrap.args(["--components=main,non-free-firmware", "--format=directory"]);
     mmdebstrap.args(["--skip=check/chrootless", "--skip=cleanup/apt/cache"]);
@@ -51,13 +65,27 @@ pub fn extract(
         .run_in(step)
         .with_context(|| format!("cannot get {} from Debian", packages.join(", ")))?;
 
-    let archives = fs::read_dir(root.join("var/cache/apt/archives"))?.flatten();
-    let versions = archives.filter_map(|archive| {
-        let file_name = archive.file_name().into_string().ok()?;
-        let (name_and_version, _) = file_name.strip_suffix(".deb")?.rsplit_once('_')?;
-        Some(name_and_version.replace('_', " ").replace("%3a", ":"))
-    });
-    Ok(versions.collect())
+    let archives =
+        fs::read_dir(root.join("var/cache/apt/archives"))?.flatten().map(|file| file.path());
+    archives
+        .filter(|file| file.extension().is_some_and(|end| end == "deb"))
+        .map(|file| describe(&file, root))
+        .collect()
+}
+
+fn describe(archive: &Path, root: &Path) -> Result<Input> {
+    let format = "--showformat=${Package}\t${Version}\tDebian: ${source:Package} ${source:Version}";
+    let fields = command("dpkg-deb").args(["--show", format]).arg(archive).read()?;
+    let [name, version, source] = fields.split('\t').collect::<Vec<_>>()[..].try_into()?;
+    let notice = fs::read(root.join(format!("usr/share/doc/{name}/copyright"))).unwrap_or_default();
+    let notice = String::from_utf8_lossy(&notice);
+    let named: BTreeSet<&str> =
+        notice.lines().filter_map(|line| line.strip_prefix("License: ")).map(str::trim).collect();
+    let licences = match Vec::from_iter(named).join("; ").replace('\t', " ") {
+        licences if licences.is_empty() => "see the package's copyright file".into(),
+        licences => licences,
+    };
+    Ok(Input::new([name, version, &licences, source]))
 }
 
 fn merge_usr(root: &Path) -> Result<()> {
@@ -74,7 +102,7 @@ pub fn sysroot(cache: &Cache, packages: &[String]) -> Result<PathBuf> {
     let entry = cache.entry(&key("sysroot", [&[SUITE][..], &packages].concat()), |entry| {
         let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
         let root = entry.join("root");
-        extract(BOARD_ARCHITECTURE, &packages, &root, &mut step)?;
+        extract(cache, BOARD_ARCHITECTURE, &packages, &root, &mut step)?;
         LEFT_OUT.iter().try_for_each(|folder| remove_folder(&root.join(folder)))?;
         merge_usr(&root)
     })?;
@@ -84,36 +112,31 @@ pub fn sysroot(cache: &Cache, packages: &[String]) -> Result<PathBuf> {
 /// Packages as a squashfs.
 pub struct Layer {
     pub image: PathBuf,
-    pub versions: Vec<String>,
+    pub inputs: Vec<Input>,
 }
 
 impl Layer {
     pub fn get(cache: &Cache, packages: &BTreeSet<String>) -> Result<Self> {
         let packages: Vec<&str> = packages.iter().map(String::as_str).collect();
-        let name = key("packages", [&[SUITE][..], &LEFT_OUT, &packages].concat());
-        let entry = cache.entry(&name, |entry| {
+        let name = key("layer", [&[SUITE][..], &LEFT_OUT, &packages].concat());
+        let (entry, inputs) = cache.pinned_entry(&name, |entry| {
             let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
             let root = entry.join("root");
             let mut whole = packages.clone();
             whole.retain(|package| Excerpt::parse(package).is_none());
-            let mut versions = extract(BOARD_ARCHITECTURE, &whole, &root, &mut step)?;
+            let mut inputs = extract(cache, BOARD_ARCHITECTURE, &whole, &root, &mut step)?;
             for excerpt in packages.iter().filter_map(|package| Excerpt::parse(package)) {
-                versions.extend(excerpt.add_to(&root, &mut step)?);
+                inputs.extend(excerpt.add_to(cache, &root, &mut step)?);
             }
-            fs::write(entry.join("versions"), versions.join("\n"))?;
             LEFT_OUT.iter().try_for_each(|folder| remove_folder(&root.join(folder)))?;
             merge_usr(&root)?;
             let mut mksquashfs = command("mksquashfs");
             mksquashfs.arg(&root).arg(entry.join("layer")).env_remove("SOURCE_DATE_EPOCH");
             mksquashfs.args(["-comp", "lz4", "-Xhc", "-all-root", "-no-xattrs", "-no-progress"]);
             mksquashfs.args(["-mkfs-time", "0", "-all-time", "0"]).run_in(&mut step)?;
-            remove_folder(&root)
+            remove_folder(&root).map(|()| inputs)
         })?;
-        let versions = fs::read_to_string(entry.join("versions"))?;
-        Ok(Self {
-            image: entry.join("layer"),
-            versions: versions.lines().map(String::from).collect(),
-        })
+        Ok(Self { image: entry.join("layer"), inputs })
     }
 }
 
@@ -131,7 +154,7 @@ impl HostPackages {
     pub fn get(cache: &Cache, packages: &[&str]) -> Result<Self> {
         let entry = cache.entry(&key("host-packages", [&[SUITE], packages].concat()), |entry| {
             let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
-            extract(Self::HOST[0], packages, &entry.join("root"), &mut step).map(drop)
+            extract(cache, Self::HOST[0], packages, &entry.join("root"), &mut step).map(drop)
         })?;
         Ok(Self(entry.join("root")))
     }

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::debian::{self, BOARD_ARCHITECTURE, LIBRARIES};
-use crate::host::cache::remove_folder;
+use super::inputs::Input;
+use crate::host::cache::{Cache, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::Step;
 
@@ -22,10 +23,10 @@ impl<'a> Excerpt<'a> {
     }
 
     /// Adds the program to `root`, with the libraries that it is linked to and `root` lacks.
-    /// Returns a `name version` line for each package that they may have come from.
-    pub fn add_to(&self, root: &Path, step: &mut Step) -> Result<Vec<String>> {
+    /// Returns the packages that they may have come from.
+    pub fn add_to(&self, cache: &Cache, root: &Path, step: &mut Step) -> Result<Vec<Input>> {
         let whole = root.with_extension("whole");
-        let versions = debian::extract(BOARD_ARCHITECTURE, &[self.package], &whole, step)?;
+        let inputs = debian::extract(cache, BOARD_ARCHITECTURE, &[self.package], &whole, step)?;
         let mut wanted = vec![self.program.to_owned()];
         while let Some(path) = wanted.pop() {
             let copy = root.join(&path);
@@ -36,7 +37,7 @@ impl<'a> Excerpt<'a> {
                 wanted.extend(libraries_of(&copy)?);
             }
         }
-        remove_folder(&whole).map(|()| versions)
+        remove_folder(&whole).map(|()| inputs)
     }
 }
 

@@ -20,17 +20,19 @@ const EXECUTABLE: u32 = 0o100_755;
 impl Builder {
     pub fn initramfs(&self, software: &Software, output: &mut Output) -> Result<Vec<u8>> {
         let linux = self.linux_for(software)?;
+        output.inputs.extend(linux.inputs.iter().cloned());
         let mut archive = Archive::default();
         archive.add("/init", &fs::read(self.programs.folder().join("trestle-init"))?)?;
         if !software.packages.is_empty() {
             let layer = Layer::get(&self.cache, &software.packages)?;
-            output.versions.extend(layer.versions);
+            output.inputs.extend(layer.inputs);
             archive.add(PACKAGES_LAYER, &fs::read(layer.image)?)?;
         }
         let mut add =
             |path: &str, contents: &[u8]| archive.add(&format!("{FILES_LAYER}{path}"), contents);
         let mut init = software.init.clone();
         if software.kernel_config.contains(can_driver::OPTION) {
+            output.inputs.extend(can_driver::source(&self.cache)?.1);
             init.setup.push(Step::LoadModule(format!("{MODULES}/{}", can_driver::MODULE)));
         }
         add(INIT_MANIFEST, &serde_json::to_vec(&init)?)?;
@@ -48,7 +50,7 @@ impl Builder {
         }
         for wanted in &software.crates {
             folders.push(("/usr/bin", crates::programs(&self.cache, wanted)?));
-            output.versions.insert(format!("{} {}", wanted.name, wanted.version));
+            output.inputs.extend(crates::inputs(&self.cache, wanted)?);
         }
         for (destination, folder) in folders {
             let files = fs::read_dir(&folder)?.map(|file| Ok(file?.file_name()));

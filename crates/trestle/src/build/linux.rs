@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use system_plan::{Board, Software};
 
+use super::inputs::Input;
 use super::{can_driver, debian, sources};
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
@@ -24,7 +25,8 @@ pub struct Linux {
     pub stock_modules: PathBuf,
     /// Has the trees that boards' firmware needs.
     pub device_trees: PathBuf,
-    pub version: String,
+    /// The source, and the compiler.
+    pub inputs: Vec<Input>,
 }
 
 /// What to build, and where its objects are kept between builds.
@@ -95,14 +97,13 @@ impl Linux {
     }
 
     fn from_recipe(cache: &Cache, name: &str, recipe: &Recipe) -> Result<Self> {
-        let entry = cache.entry(name, |entry| build(cache, recipe, entry))?;
-        let version = fs::read_to_string(entry.join("version"))?;
+        let (entry, inputs) = cache.pinned_entry(name, |entry| build(cache, recipe, entry))?;
         Ok(Self {
             image: entry.join("Image"),
             module: entry.join("sel4-virt.ko"),
             stock_modules: entry.join("modules"),
             device_trees: entry.join("dts"),
-            version,
+            inputs,
         })
     }
 }
@@ -111,28 +112,28 @@ fn device_trees() -> impl Iterator<Item = String> {
     Board::names().filter_map(|name| Some(Board::real(name, None).ok()?.card?.device_tree))
 }
 
-fn source(cache: &Cache) -> Result<PathBuf> {
-    cache.entry(PACKAGE, |entry| {
+fn source(cache: &Cache) -> Result<(PathBuf, Vec<Input>)> {
+    cache.pinned_entry(PACKAGE, |entry| {
         let mut step = Step::begin(format_args!("getting {PACKAGE} from Debian"));
         let root = entry.join("root");
-        let versions = debian::extract(debian::BOARD_ARCHITECTURE, &[PACKAGE], &root, &mut step)?;
-        let version = versions.iter().find(|line| line.starts_with(PACKAGE));
-        fs::write(entry.join("version"), version.context("the source package is missing")?)?;
+        let mut inputs =
+            debian::extract(cache, debian::BOARD_ARCHITECTURE, &[PACKAGE], &root, &mut step)?;
+        inputs.retain(|input| input.name == PACKAGE);
         let mut tar = command("tar");
         tar.current_dir(entry).args(["--extract", "--no-same-owner", "--file"]);
         tar.arg(root.join(format!("usr/src/{PACKAGE}.tar.xz"))).run_in(&mut step)?;
-        remove_folder(&root)
+        remove_folder(&root).map(|()| inputs)
     })
 }
 
-fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<()> {
+fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<Vec<Input>> {
     let is_awkward = |c: char| c.is_whitespace() || c == ':';
     let root = cache.root().display().to_string();
     ensure!(
         !root.contains(is_awkward),
         "Linux cannot be built in {root}; set XDG_CACHE_HOME to a path without spaces or colons"
     );
-    let source = source(cache)?;
+    let (source, mut inputs) = source(cache)?;
     let (workshop, _lock) = cache.workshop(recipe.workshop)?;
     let mut step = Step::begin("building Linux, which takes a few minutes the first time");
     let objects = workshop.join("objects");
@@ -208,6 +209,8 @@ fn build(cache: &Cache, recipe: &Recipe, entry: &Path) -> Result<()> {
         make().arg(format!("M={}", folder.display())).arg("modules").run_in(&mut step)?;
         fs::copy(folder.join(can_driver::MODULE), entry.join("modules").join(can_driver::MODULE))?;
     }
-    fs::copy(source.join("version"), entry.join("version"))?;
-    Ok(())
+    let compiler = config.lines().find_map(|line| line.strip_prefix("CONFIG_CC_VERSION_TEXT="));
+    let compiler = compiler.context("Linux does not name its compiler")?.trim_matches('"');
+    inputs.push(Input::new(["c-compiler", compiler, "none of it is in the image", "this machine"]));
+    Ok(inputs)
 }

@@ -7,7 +7,9 @@ pub mod crates;
 pub mod debian;
 mod excerpt;
 pub mod initramfs;
+pub mod inputs;
 pub mod linux;
+pub mod lock;
 pub mod programs;
 mod sel4;
 pub mod sources;
@@ -16,13 +18,14 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use inputs::Input;
 use linux::Linux;
 use programs::Programs;
 use system_plan::Software;
 use system_plan::system::Profile;
 use tempfile::TempDir;
 
-use crate::host::cache::Cache;
+use crate::host::cache::{Cache, key};
 use crate::host::tools;
 
 /// The parts that every system is made from.
@@ -35,8 +38,7 @@ pub struct Builder {
 /// A build's folder, which goes when this does.
 pub struct Output {
     folder: TempDir,
-    /// A `name version` line for each thing that went in.
-    pub versions: BTreeSet<String>,
+    pub inputs: BTreeSet<Input>,
 }
 
 impl Output {
@@ -45,7 +47,7 @@ impl Output {
     }
 
     pub fn versions_text(&self) -> String {
-        self.versions.iter().map(|line| format!("{line}\n")).collect()
+        "name\tversion\tlicences\tsource\n".to_owned() + &inputs::to_text(&self.inputs)
     }
 }
 
@@ -64,8 +66,12 @@ impl Builder {
     }
 
     pub fn output(&self) -> Result<Output> {
-        let trestle = format!("trestle {}", env!("CARGO_PKG_VERSION"));
+        let version = key(env!("CARGO_PKG_VERSION"), sources::hash_inputs(sources::under("")));
+        let trestle =
+            Input::new(["trestle", &version, "GPL-2.0-only for its kernel module", "this tool"]);
+        let inputs =
+            inputs::recorded(self.programs.folder())?.into_iter().chain([trestle]).collect();
         let folder = tempfile::Builder::new().prefix("trestle-").tempdir()?;
-        Ok(Output { folder, versions: [trestle, self.linux.version.clone()].into() })
+        Ok(Output { folder, inputs })
     }
 }

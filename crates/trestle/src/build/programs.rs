@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::inputs::{self, Input};
 use super::sources;
 use crate::host::cache::{Cache, key};
 use crate::host::process::{CommandOutcome, command};
@@ -58,20 +59,40 @@ impl Programs {
                 (PD_TARGET, &["pds"], &system_plan::microkit::PROGRAMS),
                 (LINUX_TARGET, &LINUX_PACKAGES, &LINUX_PROGRAMS),
             ];
+            let in_folder = |program| {
+                let mut command = command(program);
+                command.current_dir(&folder);
+                command
+            };
+            let mut inputs = vec![Input::rust(in_folder("rustc"))?];
+            // Rust's own linker, so that no C library for the target is needed. Panic messages
+            // name the same files on every machine.
+            let flags = format!(
+                "-Clinker=rust-lld\x1f--remap-path-prefix={}=cargo",
+                tools::cargo_home()?.display()
+            );
             for (target, packages, programs) in builds {
-                let mut cargo = command("cargo");
-                cargo.current_dir(&folder).args(["build", "--locked", "--profile=board"]);
-                cargo.args(["--target-dir=../target", "--target", target]);
-                cargo.args(packages.iter().map(|package| format!("--package={package}")));
-                cargo.arg(if target == PD_TARGET { "--features=sel4" } else { "--features=arm64" });
-                // Rust's own linker, so that no C library for the target is needed.
-                cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Clinker=rust-lld").run_in(&mut step)?;
+                let cargo = |subcommand| {
+                    let mut cargo = in_folder("cargo");
+                    cargo.args([subcommand, "--target", target]);
+                    cargo.args(packages.iter().map(|package| format!("--package={package}")));
+                    cargo.arg(if target == PD_TARGET {
+                        "--features=sel4"
+                    } else {
+                        "--features=arm64"
+                    });
+                    cargo
+                };
+                let mut build = cargo("build");
+                build.args(["--locked", "--profile=board", "--target-dir=../target"]);
+                build.env("CARGO_ENCODED_RUSTFLAGS", &flags).run_in(&mut step)?;
+                inputs.extend(Input::libraries(&mut cargo("tree"))?);
                 let built = workshop.join("target").join(target).join("board");
                 programs
                     .iter()
                     .try_for_each(|name| fs::copy(built.join(name), entry.join(name)).map(drop))?;
             }
-            Ok(())
+            inputs::record(entry, &inputs)
         });
         entry.map(Self)
     }

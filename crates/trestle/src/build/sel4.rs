@@ -9,7 +9,7 @@ use system_plan::{Access, Plan};
 
 use super::{Builder, Output};
 use crate::host::process::CommandOutcome;
-use crate::host::sdk::{self, Sdk};
+use crate::host::sdk::Sdk;
 
 impl Output {
     pub const SEL4_IMAGE: &str = "sel4.img";
@@ -40,7 +40,7 @@ impl Builder {
         let config = if plan.is_smp() { "smp-release" } else { "release" };
         let invocations = sdk.invocations(&plan.board.sdk_board, config)?;
         let mut output = self.output()?;
-        output.versions.insert(format!("microkit-sdk {} ({config})", sdk::VERSION));
+        output.inputs.insert(sdk.input(&plan.board.sdk_board, config)?);
 
         // VMs with the same kernel share one copy of it.
         let mut files: BTreeMap<Vec<u8>, ImageFile> = BTreeMap::new();
@@ -70,6 +70,6 @@ impl Builder {
         microkit.current_dir(output.path("")).args(["system.xml", "--output", Output::SEL4_IMAGE]);
         microkit.args(["--board", &plan.board.sdk_board, "--config", config]);
         microkit.arg("--search-path").arg(self.programs.folder()).read()?;
-        Ok(output)
+        self.cache.pins.check(&output.inputs).map(|()| output)
     }
 }

@@ -7,6 +7,7 @@ use system_plan::system::Disk;
 use system_plan::{Access, Board, Plan, Size};
 
 use super::{ModelArgument, SystemArgument};
+use crate::build::lock::Lock;
 use crate::build::{Builder, Output, card};
 use crate::host::cache::Cache;
 use crate::host::sdk::Sdk;
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// Write only the boot partition's files, into this folder, to update a card and keep its data
     #[arg(long, value_name = "DIR", conflicts_with = "output")]
     boot_files: Option<PathBuf>,
+    /// Pin what this build uses, in a file beside the system's that later builds obey
+    #[arg(long)]
+    lock: bool,
 }
 
 impl Arguments {
@@ -39,11 +43,19 @@ impl Arguments {
         if self.boot_files.is_none() {
             check_replaceable(&target)?;
         }
-        let cache = Cache::open()?;
+        let new_lock =
+            self.lock.then(|| self.system.lock_file().context("--lock needs a system file"));
+        let new_lock = new_lock.transpose()?;
+        let cache = if self.lock { Cache::open() } else { self.system.pinned_cache() }?;
         let sdk = Sdk::get(&cache)?;
         let builder = Builder::new(cache)?;
         let mut built = builder.sel4_image(&sdk, &plan, Access::AsDeclared)?;
         let boot = has_card.then(|| builder.boot_files(&plan, &mut built)).transpose()?;
+
+        if let Some(file) = new_lock {
+            Lock::update(&file, &built.inputs)?;
+            say(format_args!("wrote {}", file.display()));
+        }
 
         let versions = match (boot, self.boot_files) {
             (Some(boot), Some(folder)) => {

@@ -15,6 +15,8 @@ use anyhow::{Error, Result};
 use clap::builder::PossibleValuesParser;
 use system_plan::{Board, DEFAULT_SYSTEM, Plan, System};
 
+use crate::build::lock::Lock;
+use crate::host::cache::Cache;
 use crate::run::data_disk;
 use crate::run::state::State;
 use crate::status::say;
@@ -115,6 +117,17 @@ pub struct StateArgument {
 impl SystemArgument {
     fn file(&self) -> Option<&Path> {
         self.system.as_deref().or(Some(Path::new(SYSTEM_FILE)).filter(|file| file.exists()))
+    }
+
+    fn lock_file(&self) -> Option<PathBuf> {
+        self.file().map(Lock::beside)
+    }
+
+    /// The cache, made to obey the system's lock file if it has one.
+    fn pinned_cache(&self) -> Result<Cache> {
+        let mut cache = Cache::open()?;
+        cache.pins = self.lock_file().map_or(Ok(Lock::default()), |file| Lock::read(&file))?;
+        Ok(cache)
     }
 
     fn plan(&self, board: Board) -> Result<Plan> {

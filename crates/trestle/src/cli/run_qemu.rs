@@ -76,7 +76,7 @@ impl Arguments {
             "--gdb needs seL4: KVM has no protection domains"
         );
         let gdb_port = self.gdb.map(gdb::check_port).transpose()?;
-        let cache = Cache::open()?;
+        let cache = self.system.pinned_cache()?;
         let platform = self.platform(&plan, &cache)?;
         let hypervisor = platform.hypervisor();
 
@@ -85,11 +85,7 @@ impl Arguments {
         let mut launch = Launch::in_state(&builder, &platform, &plan, &state, self.reimport)?;
         let versions = state.path("versions.txt");
         std::fs::write(&versions, launch.output.versions_text())?;
-        say(format_args!(
-            "built with {}; {} lists the rest",
-            builder.linux.version,
-            versions.display()
-        ));
+        say(format_args!("{} lists what it is built from", versions.display()));
 
         if let Some(port) = gdb_port {
             let (programs, script) = (builder.programs.folder(), state.path("gdbinit"));

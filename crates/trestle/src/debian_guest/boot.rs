@@ -31,7 +31,7 @@ impl BootFiles {
     pub fn get(cache: &Cache) -> Result<Self> {
         let name = key("debian-boot", [&PACKAGES[..], &ROOT_DRIVERS, &[INIT]].concat());
         cache
-            .entry(&name, |entry| tools::install(cache, &[TOOLS]).and_then(|()| fill(entry)))
+            .entry(&name, |entry| tools::install(cache, &[TOOLS]).and_then(|()| fill(cache, entry)))
             .map(Self)
     }
 
@@ -57,10 +57,10 @@ impl BootFiles {
     }
 }
 
-fn fill(entry: &Path) -> Result<()> {
+fn fill(cache: &Cache, entry: &Path) -> Result<()> {
     let mut step = Step::begin("getting Debian's kernel and U-Boot");
     let root = entry.join("root");
-    debian::extract(debian::BOARD_ARCHITECTURE, &PACKAGES, &root, &mut step)?;
+    debian::extract(cache, debian::BOARD_ARCHITECTURE, &PACKAGES, &root, &mut step)?;
     fs::create_dir(entry.join("lib"))?;
     fs::rename(root.join("usr").join(MODULES), entry.join(MODULES))?;
     let release = fs::read_dir(entry.join(MODULES))?.next().context("the kernel has no modules")?;

@@ -11,7 +11,7 @@ use mbrman::{BOOT_ACTIVE, CHS, MBR, MBRPartitionEntry};
 use super::ROOT_DISK;
 use super::boot::{BootFiles, INITRD, KERNEL};
 use crate::build::{Builder, debian};
-use crate::host::cache::{key, remove_folder};
+use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::host::tools;
 use crate::run::qemu::{self, Peripherals, option_value};
@@ -48,7 +48,7 @@ pub fn disk(builder: &Builder, boot: &BootFiles, added: &[String]) -> Result<Pat
         tools::install(&builder.cache, &[tools::RUN_TOOLS])?;
         let mut step = Step::begin("installing Debian, which takes a few minutes the first time");
         let (tree, disk) = (entry.join("tree"), entry.join(ROOT_DISK));
-        unpack(&packages, boot, &tree, &mut step)?;
+        unpack(&builder.cache, &packages, boot, &tree, &mut step)?;
         format(&tree, &disk, &mut step)?;
         remove_folder(&tree)?;
         configure(builder, &disk, &entry.join("log"), &mut step)
@@ -56,8 +56,14 @@ pub fn disk(builder: &Builder, boot: &BootFiles, added: &[String]) -> Result<Pat
     Ok(entry.join(ROOT_DISK))
 }
 
-fn unpack(packages: &[&str], boot: &BootFiles, tree: &Path, step: &mut Step) -> Result<()> {
-    debian::extract(debian::BOARD_ARCHITECTURE, packages, tree, step)?;
+fn unpack(
+    cache: &Cache,
+    packages: &[&str],
+    boot: &BootFiles,
+    tree: &Path,
+    step: &mut Step,
+) -> Result<()> {
+    debian::extract(cache, debian::BOARD_ARCHITECTURE, packages, tree, step)?;
     fs::create_dir_all(tree.join("boot/extlinux"))?;
     fs::write(tree.join("boot/extlinux/extlinux.conf"), boot_menu())?;
     fs::copy(boot.kernel(), tree.join("boot").join(KERNEL))?;

@@ -8,12 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
+use crate::build::lock::Lock;
 use crate::status::say;
 
 pub struct Cache {
     root: PathBuf,
     /// Locked by every user of the cache, so that it is not cleaned under them.
     users: File,
+    /// The versions that it is to fetch.
+    pub pins: Lock,
 }
 
 /// `kind`, and a hash of `inputs`.
@@ -36,7 +39,7 @@ impl Cache {
             .with_context(|| format!("cannot create the cache {}", root.display()))?;
         let users = File::create(root.join("locks/users"))?;
         users.lock_shared()?;
-        Ok(Self { root: root.canonicalize()?, users })
+        Ok(Self { root: root.canonicalize()?, users, pins: Lock::default() })
     }
 
     /// Keeps everyone else out.

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use sha2::{Digest, Sha256};
 use vm_config::pd::Invocations;
 
-use super::cache::Cache;
+use super::cache::{Cache, key};
 use super::process::{CommandOutcome, command};
 use super::tools;
+use crate::build::inputs::Input;
 use crate::status::Step;
 
 pub const VERSION: &str = "2.3.0";
@@ -109,6 +110,22 @@ impl Sdk {
         let mut tool = command(self.0.join("bin/microkit"));
         tool.env("MICROKIT_SDK", &self.0);
         tool
+    }
+
+    /// The part of it that a build uses. Its version ends in a hash of that.
+    pub fn input(&self, board: &str, config: &str) -> Result<Input> {
+        let programs =
+            walkdir::WalkDir::new(self.0.join(format!("board/{board}/{config}/elf"))).min_depth(1);
+        let programs =
+            programs.sort_by_file_name().into_iter().map(|file| Ok(fs::read(file?.path())?));
+        let version = key(VERSION, programs.collect::<Result<Vec<_>>>()?);
+        let licences = "GPL-2.0-only for seL4; BSD-2-Clause";
+        Ok(Input::new([
+            &format!("microkit-sdk/{board}/{config}"),
+            &version,
+            licences,
+            "https://github.com/seL4/microkit",
+        ]))
     }
 
     pub fn invocations(&self, board: &str, config: &str) -> Result<Invocations> {

@@ -1,7 +1,7 @@
 //! The system packages and Rust targets that a build needs, and installing them.
 
 use std::io::{IsTerminal, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -108,4 +108,9 @@ pub fn install_rust_targets(folder: &Path, targets: &[&str]) -> Result<()> {
     }
     let mut step = Step::begin(format_args!("adding the Rust targets {}", targets.join(" and ")));
     command("rustup").current_dir(folder).args(["target", "add"]).args(targets).run_in(&mut step)
+}
+
+pub fn cargo_home() -> Result<PathBuf> {
+    let named = std::env::var_os("CARGO_HOME").map(PathBuf::from);
+    named.or_else(|| Some(std::env::home_dir()?.join(".cargo"))).context("HOME is not set")
 }

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -17,6 +17,8 @@ use crate::host::process::{CommandOutcome, command};
 use crate::status::{Step, say};
 
 const BLOCK: u64 = 4096;
+/// With this and a fixed time, the same imports always give the same new disk.
+const UUID: &str = "74726573-746c-4520-a461-746120646973";
 const SLACK: u64 = 256 << 20;
 
 /// What is known of each image on the disk, kept beside it.
@@ -157,8 +159,22 @@ fn copy_sparse(from: &Path, to: &Path, step: &mut Step) -> Result<()> {
 /// A link stays a link, so that nothing outside the folder gets in.
 fn pack(folder: &Path, archive: &Path) -> Result<()> {
     let mut archive = tar::Builder::new(File::create(archive)?);
-    archive.follow_symlinks(false);
-    archive.append_dir_all(".", folder.canonicalize()?)?;
+    for entry in walkdir::WalkDir::new(folder).min_depth(1).sort_by_file_name() {
+        let (entry, mut header) = (entry?, tar::Header::new_gnu());
+        let (path, name, metadata) =
+            (entry.path(), entry.path().strip_prefix(folder)?, entry.metadata()?);
+        // Without times and owners, which differ between copies of a folder.
+        header.set_metadata_in_mode(&metadata, tar::HeaderMode::Deterministic);
+        header.set_mode(metadata.permissions().mode() & 0o777);
+        match metadata.file_type() {
+            kind if kind.is_symlink() => {
+                archive.append_link(&mut header, name, path.read_link()?)?
+            }
+            kind if kind.is_dir() => archive.append_data(&mut header, name, std::io::empty())?,
+            kind if kind.is_file() => archive.append_data(&mut header, name, File::open(path)?)?,
+            _ => bail!("{} is not a file, a folder or a link", path.display()),
+        }
+    }
     Ok(archive.finish()?)
 }
 
@@ -169,20 +185,22 @@ fn quoted(name: &str) -> String {
 /// A private copy of the disk, in a folder that goes when this does.
 struct Draft {
     folder: PathBuf,
+    is_new: bool,
 }
 
 impl Draft {
     const DISK: &str = "disk";
 
     fn begin(original: &Path, size: u64, step: &mut Step) -> Result<Self> {
-        let draft = Self { folder: with_suffix(original, ".draft") };
+        let draft = Self { folder: with_suffix(original, ".draft"), is_new: !original.exists() };
         crate::host::cache::remove_folder(&draft.folder)?;
-        fs::create_dir_all(draft.folder.join("root").join(Disk::FOLDER))?;
+        fs::create_dir_all(&draft.folder)?;
         let disk = draft.folder.join(Self::DISK);
-        if !original.exists() {
+        if draft.is_new {
             File::create(&disk)?.set_len(size)?;
             // Inodes are all written now, so that the service VM has no work left to do.
-            let options = "lazy_itable_init=0,lazy_journal_init=0,root_owner=0:0";
+            let options =
+                format!("lazy_itable_init=0,lazy_journal_init=0,root_owner=0:0,hash_seed={UUID}");
             let mut mke2fs = draft.tool("mke2fs");
             mke2fs.args([
                 "-t",
@@ -196,7 +214,11 @@ impl Draft {
                 "-L",
                 "trestle-data",
             ]);
-            mke2fs.args(["-E", options, "-d", "root", Self::DISK]).run_in(step)?;
+            mke2fs.args(["-U", UUID, "-E", &options, Self::DISK]).run_in(step)?;
+            draft
+                .tool("debugfs")
+                .args(["-w", "-R", &format!("mkdir {}", Disk::FOLDER), Self::DISK])
+                .run_in(step)?;
             return Ok(draft);
         }
         copy_sparse(original, &disk, step)?;
@@ -219,6 +241,9 @@ impl Draft {
     fn tool(&self, name: &str) -> std::process::Command {
         let mut tool = command(name);
         tool.current_dir(&self.folder).env("LC_ALL", "C");
+        if self.is_new {
+            tool.env("E2FSPROGS_FAKE_TIME", "1");
+        }
         tool
     }
 
@@ -254,6 +279,7 @@ impl Draft {
         }
         let written = self.debugfs(&format!("write source {}", quoted(name)));
         written.with_context(|| format!("cannot import {}", source.display()))?;
+        self.debugfs(&format!("set_inode_field {} mode 0100644", quoted(name)))?;
         Ok(fs::remove_file(link)?)
     }
 

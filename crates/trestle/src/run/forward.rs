@@ -12,7 +12,6 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use service_manifest::{Kind, Mac, NetBackend};
-use sha2::{Digest, Sha256};
 use system_plan::Plan;
 use system_plan::system::{Address, DeviceKind};
 
@@ -154,7 +153,10 @@ fn target(plan: &Plan, name: &str, board_mac: &str) -> Result<Target> {
             let Kind::Net(net) = served.kind else { return None };
             let mac = match net.mac {
                 Mac::Fixed(mac) => mac,
-                Mac::Derived { .. } => derived_mac(&served.label, board_mac),
+                // From the real NIC's address, as sysfs shows that.
+                Mac::Derived { .. } => {
+                    Mac::derive(&served.label, format!("{board_mac}\n").as_bytes())
+                }
             };
             // passt keeps its guest behind the service VM's own address.
             let is_bridged = net.backend != NetBackend::Passt
@@ -178,12 +180,6 @@ fn target(plan: &Plan, name: &str, board_mac: &str) -> Result<Target> {
         }
         _ => bail!("{name}'s `address` must be \"dhcp\", or in 10.0.2.0/24"),
     }
-}
-
-/// As the bridge derives it, from the real NIC's address as sysfs shows that.
-fn derived_mac(label: &str, board_mac: &str) -> [u8; 6] {
-    let hash = Sha256::digest(format!("{label}\0{board_mac}\n"));
-    std::array::from_fn(|index| if index == 0 { hash[0] & !1 | 2 } else { hash[index] })
 }
 
 fn next_packet(stream: &mut impl Read) -> std::io::Result<Vec<u8>> {

@@ -6,7 +6,6 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use sel4_virt_sys::feature;
 use service_manifest::{Device, Mac, Net, NetBackend};
-use sha2::{Digest, Sha256};
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
     VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6,
@@ -35,8 +34,6 @@ const ALLOWED: u64 = OFFLOADS
     | feature::VERSION_1;
 
 const TRANSMIT_QUEUE: usize = 1;
-const MULTICAST: u8 = 1;
-const LOCALLY_ADMINISTERED: u8 = 2;
 
 pub struct Nic<'a> {
     net: &'a Net,
@@ -140,16 +137,14 @@ fn address(mac: &Mac, label: &str) -> Result<[u8; 6]> {
         Mac::Derived { board_identity: Some(path) } => fs::read(path)
             .with_context(|| format!("cannot derive a MAC address from {}", path.display()))?,
     };
-    let hash =
-        Sha256::new().chain_update(label).chain_update([0]).chain_update(identity).finalize();
-    let mut address: [u8; 6] = std::array::from_fn(|index| hash[index]);
-    address[0] = address[0] & !MULTICAST | LOCALLY_ADMINISTERED;
-    Ok(address)
+    Ok(Mac::derive(label, &identity))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const LOCALLY_ADMINISTERED: u8 = 2;
 
     fn derived(label: &str, identity: &str) -> [u8; 6] {
         let file = tempfile::NamedTempFile::new().unwrap();
