@@ -7,6 +7,7 @@ mod programs;
 mod report;
 mod rig;
 mod rows;
+mod scenes;
 mod subject;
 mod workloads;
 
@@ -68,7 +69,7 @@ impl Arguments {
             format!("{}, {} boots, {} s a workload", bench.emulator()?, self.boots, self.seconds);
         // Subjects take turns, so that a drift in the host's speed falls on all of them alike.
         for boot in 1..=self.boots {
-            for mode in Mode::ALL.into_iter().filter(|&mode| mode != Mode::Counted || boot == 1) {
+            for mode in Mode::ALL.into_iter().filter(|&mode| !mode.is_counted() || boot == 1) {
                 let subjects = Subject::ALL
                     .iter()
                     .filter(|it| self.subject.is_empty() || self.subject.contains(it));

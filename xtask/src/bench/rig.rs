@@ -20,11 +20,11 @@ use trestle::run::qemu::Peripherals;
 use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
 
-use super::crowd;
 use super::namespace::{self, Namespace};
 use super::programs::{DISK_MIB, SERVERS};
 use super::rows::Row;
 use super::subject::{self, Subject, VM};
+use super::{crowd, scenes};
 
 const PACKAGES: [&str; 5] = ["fio", "iperf3", "netperf", "rt-tests", "sysbench"];
 pub const PATIENCE: Duration = Duration::from_secs(600);
@@ -40,10 +40,28 @@ pub enum Mode {
     Counted,
     /// Four guests, with a shared folder and a vsock each.
     Crowd,
+    /// Counted, with a guest of top priority, and no host time in the emulator's clock.
+    RealTime,
+    Slots,
+    /// Warm, with a minimal service VM.
+    Minimal,
 }
 
 impl Mode {
-    pub const ALL: [Self; 5] = [Self::Bare, Self::Warm, Self::Timed, Self::Counted, Self::Crowd];
+    pub const ALL: [Self; 8] = [
+        Self::Bare,
+        Self::Warm,
+        Self::Timed,
+        Self::Counted,
+        Self::Crowd,
+        Self::RealTime,
+        Self::Slots,
+        Self::Minimal,
+    ];
+
+    pub fn is_counted(self) -> bool {
+        matches!(self, Self::Counted | Self::RealTime)
+    }
 }
 
 pub struct Bench {
@@ -101,6 +119,9 @@ impl Bench {
             if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
         let plan = match mode {
             Mode::Crowd => Some(crowd::plan(subject)?),
+            Mode::RealTime => Some(scenes::real_time(folder.path())?),
+            Mode::Slots => Some(scenes::slots(&self.builder, folder.path())?),
+            Mode::Minimal => Some(scenes::minimal(folder.path())?),
             _ => subject.plan(&self.builder, packages, folder.path())?,
         };
         let state = State::lock(folder.path())?;
@@ -113,8 +134,9 @@ impl Bench {
         peripherals.extra_arguments = vec!["-qmp".into(), monitor];
         peripherals.extra_arguments.extend(match mode {
             Mode::Counted => vec!["-icount".into(), "shift=0".into()],
-            Mode::Warm => vec!["-mem-prealloc".into(), "-S".into()],
-            Mode::Bare | Mode::Timed | Mode::Crowd => Vec::new(),
+            Mode::RealTime => vec!["-icount".into(), "shift=0,sleep=off".into()],
+            Mode::Warm | Mode::Minimal => vec!["-mem-prealloc".into(), "-S".into()],
+            Mode::Bare | Mode::Timed | Mode::Crowd | Mode::Slots => Vec::new(),
         });
         let mut launch = match (&plan, subject) {
             (Some(plan), Subject::Kvm) => crowd::kvm_with_qemu(&self.builder, plan, &peripherals)?,
@@ -126,7 +148,7 @@ impl Bench {
 
         let (console, mut begun) = (folder.path().join("console"), Instant::now());
         let mut machine = launch.start(Screen::new(File::create(&console)?))?;
-        if mode == Mode::Warm {
+        if matches!(mode, Mode::Warm | Mode::Minimal) {
             while !folder.path().join("qmp").exists() && begun.elapsed() < PATIENCE {
                 std::thread::sleep(Duration::from_millis(100));
             }

@@ -71,6 +71,7 @@ pub fn all() -> Vec<Row> {
     let mut rows = with_targets();
     rows.extend(untuned());
     rows.extend(in_a_crowd());
+    rows.extend(in_scenes());
     rows.extend(from_papers());
     for (names, requests) in [
         (["exits-qd1", "instructions-qd1"], Requests::Reads { depth: 1 }),
@@ -162,6 +163,25 @@ fn in_a_crowd() -> Vec<Row> {
             .map(move |(name, guests)| row(name, unit, move |rig| workload(rig, guests)))
     });
     rows.map(|row| row.mode(Mode::Crowd).on(&[Kvm, Trestle, TrestleWindow])).collect()
+}
+
+fn in_scenes() -> Vec<Row> {
+    let lateness = |name, is_loaded, figure: usize| {
+        row(name, "µs", move |rig| Ok(rig.lateness(is_loaded)?[figure])).mode(Mode::RealTime)
+    };
+    let start = |name, slot, options| {
+        row(name, "s", move |rig| rig.start_slot(slot, options)).mode(Mode::Slots)
+    };
+    let rows = [
+        lateness("rt-average", false, 0),
+        lateness("rt-p99.9", false, 1),
+        lateness("rt-average-loaded", true, 0),
+        lateness("rt-p99.9-loaded", true, 1),
+        start("start", "open", ""),
+        start("start-signed", "signed", "--signature /sig"),
+        row("minimal-ready", "s", |rig| Ok(rig.boot_time.as_secs_f64())).mode(Mode::Minimal),
+    ];
+    rows.map(|row| row.on(&[TrestleWindow])).into()
 }
 
 fn from_papers() -> Vec<Row> {
