@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::system::{Device, DeviceKind, SharedMemory};
+use crate::system::{Component, Device, DeviceKind, Member, Schedule, SharedMemory};
 use crate::{Plan, Size};
 
 impl fmt::Display for Plan {
@@ -11,7 +11,9 @@ impl fmt::Display for Plan {
         let (services, guests): (Vec<usize>, _) =
             (0..self.vms.len()).partition(|&vm| self.system.vms[vm].is_service);
         let vms = [guests, services].concat();
-        let boxes: Vec<Vec<Row>> = vms.iter().map(|&vm| self.rows(vm)).collect();
+        let components = self.system.components.iter().enumerate();
+        let components = components.map(|(index, it)| self.component_rows(index, it));
+        let boxes: Vec<Vec<Row>> = vms.iter().map(|&vm| self.rows(vm)).chain(components).collect();
         let width = boxes.iter().flatten().map(|row| row.inside.chars().count()).max();
         boxes.iter().try_for_each(|rows| draw_box(f, rows, width.unwrap_or(0)))?;
         writeln!(
@@ -20,7 +22,12 @@ impl fmt::Display for Plan {
         )?;
         vms.iter().try_for_each(|&vm| self.write_trust(f, vm))?;
         writeln!(f, "\nDMA (there is no IOMMU)")?;
-        vms.iter().try_for_each(|&vm| self.write_dma(f, vm))?;
+        for &vm in &vms {
+            self.write_dma(f, self.name(vm), self.vms[vm].hardware.iter())?;
+        }
+        for Component { name, devices, .. } in &self.system.components {
+            self.write_dma(f, name.get_ref(), devices.iter().map(|it| it.name.get_ref()))?;
+        }
         writeln!(f, "\nMemory")?;
         self.write_memory(f)
     }
@@ -41,14 +48,51 @@ fn draw_box(f: &mut fmt::Formatter, rows: &[Row], width: usize) -> fmt::Result {
     writeln!(f, "└{edge}┘")
 }
 
-fn describe(device: &Device) -> String {
-    match &device.kind {
-        DeviceKind::Block(disk) => format!("{} {}", device.type_name, disk.name),
-        _ => device.type_name.to_string(),
-    }
+fn schedule_row(schedule: &Schedule) -> Option<Row> {
+    let budget = schedule.budget.as_ref();
+    let budget = budget.map(|budget| format!(", {budget} µs in each {} µs", schedule.period));
+    let inside = format!("  priority {}{}", schedule.priority, budget.unwrap_or_default());
+    (!schedule.is_default()).then_some(Row { inside, wire: None })
 }
 
 impl Plan {
+    fn describe(&self, device: &Device) -> String {
+        let detail = match &device.kind {
+            DeviceKind::Block(disk) => Some(disk.name.to_string()),
+            DeviceKind::Net(nic) => {
+                nic.network.map(|it| format!("on {}", self.system.networks[it].name))
+            }
+            DeviceKind::Daemon(_) => None,
+        };
+        format!("{}{}", device.type_name, detail.map_or(String::new(), |it| format!(" {it}")))
+    }
+
+    fn region_rows(&self, member: Member) -> impl Iterator<Item = Row> {
+        self.system.regions.iter().filter(move |it| it.users.contains(&member)).map(move |region| {
+            let other = match region.users[usize::from(region.users[0] == member)] {
+                Member::Vm(index) => &self.system.vms[index].name,
+                Member::Component(index) => &self.system.components[index].name,
+            };
+            let wire = Some(format!("├◀─[ {} region ]──▶ {other}", Size(region.size)));
+            Row { inside: format!("  shares {}", region.name), wire }
+        })
+    }
+
+    fn hardware_row(&self, name: &str) -> Row {
+        let dma = self.board.devices[name].dma_limit.map_or("", |_| ", with DMA");
+        Row {
+            inside: format!("  drives {name}"), wire: Some(format!("╞══ real device{dma}"))
+        }
+    }
+
+    fn component_rows(&self, index: usize, component: &Component) -> Vec<Row> {
+        let inside = format!("{}: native component on core {}", component.name, component.core);
+        let real = component.devices.iter().map(|it| self.hardware_row(it.name.get_ref()));
+        let rows =
+            [Row { inside, wire: None }].into_iter().chain(schedule_row(&component.schedule));
+        rows.chain(self.region_rows(Member::Component(index))).chain(real).collect()
+    }
+
     fn rows(&self, index: usize) -> Vec<Row> {
         let (vm, planned, name) = (&self.system.vms[index], &self.vms[index], self.name(index));
         let role = if vm.is_service { "service VM" } else { "guest" };
@@ -56,7 +100,7 @@ impl Plan {
         let inside =
             format!("{name}: {role}, {memory}, {} vCPU{plural} on core {}", vm.vcpus, vm.core);
         let used = vm.devices.iter().enumerate().map(|(number, device)| Row {
-            inside: format!("  {name}.{number} {}", describe(device)),
+            inside: format!("  {name}.{number} {}", self.describe(device)),
             wire: Some(format!(
                 "├──[ {} ]──▶ {}",
                 self.shared(index, number),
@@ -67,16 +111,15 @@ impl Plan {
             inside: format!(
                 "  serves {}.{number} {}",
                 self.name(guest),
-                describe(&self.system.vms[guest].devices[number])
+                self.describe(&self.system.vms[guest].devices[number])
             ),
             wire: Some(format!("├◀─[ {} ]─── {}", self.shared(guest, number), self.name(guest))),
         });
-        let real = planned.hardware.iter().map(|name| (name, &self.board.devices[name]));
-        let real = real.filter(|(_, device)| !device.pages.is_empty()).map(|(name, device)| Row {
-            inside: format!("  drives {name}"),
-            wire: Some(format!("╞══ real device{}", device.dma_limit.map_or("", |_| ", with DMA"))),
-        });
-        [Row { inside, wire: None }].into_iter().chain(used).chain(served).chain(real).collect()
+        let real =
+            planned.hardware.iter().filter(|&name| !self.board.devices[name].pages.is_empty());
+        let rows = [Row { inside, wire: None }].into_iter().chain(schedule_row(&vm.schedule));
+        let rows = rows.chain(used).chain(served).chain(self.region_rows(Member::Vm(index)));
+        rows.chain(real.map(|name| self.hardware_row(name))).collect()
     }
 
     /// What a device's service VM sees of the guest.
@@ -99,15 +142,33 @@ impl Plan {
             if !devices.is_empty() {
                 can(&format!("read, change or stall the I/O of {}", devices.join(", ")));
             }
+            if self.system.manager(index) == Some(other) {
+                can(match (&vm.lifecycle.image_room, vm.lifecycle.key) {
+                    (None, _) => "start and stop it, and use its console",
+                    (_, Some(_)) => "start and stop it, use its console, and load signed images",
+                    (_, None) => "start and stop it, use its console, and load any image",
+                });
+            }
             if !devices.is_empty() && vm.shared_memory == SharedMemory::All {
                 can("read and change all of its memory, as shared_memory is \"all\"");
             } else if self.dma_limit(other).is_some() {
                 can("read and change all of its memory, by DMA");
             }
         }
+        for Component { name, devices, .. } in &self.system.components {
+            if devices.iter().any(|it| self.board.devices[it.name.get_ref()].dma_limit.is_some()) {
+                lines.push(format!("{name} can read and change all of its memory, by DMA"));
+            }
+        }
         let neighbours = (0..self.vms.len())
-            .filter(|&other| other != index && self.system.vms[other].core == vm.core);
-        let neighbours: Vec<&str> = neighbours.map(|other| self.name(other)).collect();
+            .filter(|&other| other != index)
+            .map(|other| &self.system.vms[other]);
+        let neighbours = neighbours.map(|it| (&it.name, &it.core, &it.schedule));
+        let components = self.system.components.iter().map(|it| (&it.name, &it.core, &it.schedule));
+        let neighbours = neighbours.chain(components).filter(|(_, core, schedule)| {
+            **core == vm.core && schedule.priority >= vm.schedule.priority
+        });
+        let neighbours: Vec<&str> = neighbours.map(|(name, ..)| name.get_ref().as_str()).collect();
         if !neighbours.is_empty() {
             lines.push(format!(
                 "{} can slow it, by sharing core {}",
@@ -119,12 +180,16 @@ impl Plan {
         lines.iter().try_for_each(|line| writeln!(f, "    {line}"))
     }
 
-    fn write_dma(&self, f: &mut fmt::Formatter, index: usize) -> fmt::Result {
-        let name = self.name(index);
-        if self.dma_limit(index).is_none() {
+    fn write_dma<'a>(
+        &self,
+        f: &mut fmt::Formatter,
+        name: &str,
+        devices: impl Iterator<Item = &'a String> + Clone,
+    ) -> fmt::Result {
+        if devices.clone().all(|device| self.board.devices[device].dma_limit.is_none()) {
             return writeln!(f, "  {name} has no device that does DMA");
         }
-        for device in &self.vms[index].hardware {
+        for device in devices {
             let reach = match self.board.devices[device].dma_limit {
                 None => continue,
                 Some(limit) if self.board.ram.iter().all(|bank| bank.end() <= limit) => {

@@ -85,3 +85,48 @@ fn an_endless_file_is_refused() {
     let error = System::load(Path::new("/dev/zero")).unwrap_err().to_string();
     assert!(error.contains("at most 1 MiB"), "{error}");
 }
+
+#[test]
+fn bad_management_time_and_networks_are_refused_at_their_line() {
+    let refused =
+        |lines, line, cause| assert_refused(&format!("memory = '64M'\n{lines}"), line, cause);
+    refused("autostart = false", 6, "nobody could start g");
+    refused("image_room = '8M'", 6, "needs `public_key`");
+    refused("public_key = 'text'", 6, "not an Ed25519 public key");
+    refused("public_key = 'text'\nshared_memory = 'all'", 6, "whoever signed it");
+    refused("public_key = 'text'\nload_unsigned = true", 7, "only signed images load");
+    refused("watchdog = '1s'", 6, "from 2 to 120 seconds");
+    refused("priority = 21", 6, "from 0 to 20");
+    refused("budget = '10ms'", 6, "less than its period");
+    refused("budget = 'fast'", 6, "not a time");
+    refused("budget = '1ms'\npriority = 9", 6, "io has a higher priority on core 0, and no budget");
+    refused("budget = '6ms'\n[vm.h]\nmemory = '64M'\nbudget = '5ms'", 6, "no room for it beside h");
+    refused(
+        "device = [{ type = 'net', network = 'lam' }]\n[network.lan]",
+        6,
+        "did you mean `lan`?",
+    );
+    refused("[network.lan]\nvlan = 5", 7, "`vlan` goes with `port`");
+    refused("regions = ['r']\n[region.r]\nsize = '4K'", 7, "exactly two");
+    refused("[pd.p]\nprogram = 'text'", 7, "not a Microkit program");
+}
+
+#[test]
+fn check_shows_networks_regions_managers_and_priorities() {
+    let text = format!(
+        "{SERVICE}manages = ['g']\nregions = ['r']\n[network.lan]\n[region.r]\nsize = '4K'
+         [vm.g]\nmemory = '64M'\npriority = 11\nbudget = '2ms'\nload_unsigned = true\nregions = ['r']
+         device = [{{ type = 'net', network = 'lan' }}]"
+    );
+    let report = plan_in(Path::new(""), &text).unwrap().to_string();
+    for expected in [
+        "g.0 net on lan",
+        "priority 11, 2000 µs in each 10000 µs",
+        "[ 4 KiB region ]──▶ io\n",
+        "io can start and stop it, use its console, and load any image",
+        "g can slow it",
+    ] {
+        assert!(report.contains(expected), "no {expected:?} in\n{report}");
+    }
+    assert!(!report.contains("io can slow it"));
+}

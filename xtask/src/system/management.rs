@@ -105,6 +105,17 @@ fn with_image(lab: &Lab, system: &str, others: &[&str]) -> Result<String> {
 
 const PUT: &str = "cd /files; for name in *; do trestlectl put $name <$name || exit; done";
 
+/// Looks at memory that the service VM shares with the slot.
+fn assert_stop_wipes(machine: &mut Machine, base: u64, size: u64) -> Result<()> {
+    let hash =
+        |file| format!("dd if={file} bs=1M skip={} count={} | md5sum", base >> 20, size >> 20);
+    let zeroes = machine.run("io", &hash("/dev/zero"))?;
+    assert_ne!(machine.run("io", &hash("/dev/mem"))?, zeroes);
+    control(machine, "stop slot")?;
+    assert_eq!(machine.run("io", &hash("/dev/mem"))?, zeroes);
+    Ok(())
+}
+
 fn a_slot_takes_an_image_and_is_wiped_after_it(lab: &Lab) -> Result<()> {
     let system = Lab::example("managed")?.replace("[vm.slot]", "[vm.slot]\nshared_memory = 'all'");
     let plan = lab.plan(&with_image(lab, &system, &[])?)?;
@@ -127,15 +138,7 @@ fn a_slot_takes_an_image_and_is_wiped_after_it(lab: &Lab) -> Result<()> {
     }
     machine.wait_until_up("slot")?;
     let ram = plan.vms[2].ram;
-    let is_blank = format!(
-        "dd if=/dev/mem bs=1M skip={} count={} | cmp -n {} - /dev/zero",
-        ram.base >> 20,
-        ram.size >> 20,
-        ram.size
-    );
-    assert!(machine.capture("io", &is_blank)?.output.contains("differ"));
-    control(&mut machine, "stop slot")?;
-    machine.run("io", &is_blank)?;
+    assert_stop_wipes(&mut machine, ram.base, ram.size)?;
     control(&mut machine, "start slot")?;
     assert_eq!(machine.run("slot", "hostname; nproc")?, "slot\n2\n");
     machine.shut_down()
@@ -177,11 +180,7 @@ fn only_a_signed_image_starts(lab: &Lab) -> Result<()> {
     machine.run("slot", "[ $(hostname) = loaded ] && yes | dd of=/dev/vda bs=64k count=8 iflag=fullblock oflag=direct")?;
 
     let pool = plan.vms[1].pools[0];
-    let is_blank =
-        format!("dd if=/dev/mem bs=1M skip={} | cmp -n {} - /dev/zero", pool.base >> 20, pool.size);
-    assert!(machine.capture("io", &is_blank)?.output.contains("differ"));
-    control(&mut machine, "stop slot")?;
-    machine.run("io", &is_blank)?;
+    assert_stop_wipes(&mut machine, pool.base, pool.size)?;
     machine.shut_down()
 }
 

@@ -34,9 +34,12 @@ impl Page {
 
 /// The physical addresses of the mailbox and of its doorbell, from the device tree.
 fn addresses() -> io::Result<[u64; 2]> {
-    let mut nodes = fs::read_dir("/sys/firmware/devicetree/base")?.flatten().map(|node| node.path());
-    let node = nodes.find(|node| fs::read(node.join("linux,uio-name")).is_ok_and(|name| name == b"mailbox\0"));
-    let cells = fs::read(node.ok_or(io::Error::other("this VM has no region named mailbox"))?.join("reg"))?;
+    let mut nodes =
+        fs::read_dir("/sys/firmware/devicetree/base")?.flatten().map(|node| node.path());
+    let node = nodes
+        .find(|node| fs::read(node.join("linux,uio-name")).is_ok_and(|name| name == b"mailbox\0"));
+    let cells =
+        fs::read(node.ok_or(io::Error::other("this VM has no region named mailbox"))?.join("reg"))?;
     Ok([0, 2].map(|index| u64::from_be_bytes(cells.as_chunks().0[index])))
 }
 
@@ -49,11 +52,13 @@ fn main() -> io::Result<()> {
     }
     message.resize(len.next_multiple_of(4), 0);
 
-    let (mut device, is_uio) = (File::options().read(true).write(true).open(&path)?, path != "/dev/mem");
+    let (mut device, is_uio) =
+        (File::options().read(true).write(true).open(&path)?, path != "/dev/mem");
     // There is one mailbox, so clients take turns.
     device.lock()?;
     let offsets = if is_uio { [0, PAGE] } else { addresses()? };
-    let [mailbox, doorbell] = offsets.map(|at| MmapOptions::new().offset(at).len(PAGE as usize).map_raw(&device).map(Page));
+    let [mailbox, doorbell] = offsets
+        .map(|at| MmapOptions::new().offset(at).len(PAGE as usize).map_raw(&device).map(Page));
     let (mailbox, doorbell) = (mailbox?, doorbell?);
 
     for (word, offset) in message.as_chunks().0.iter().zip((MESSAGE..).step_by(4)) {
@@ -66,10 +71,13 @@ fn main() -> io::Result<()> {
     while mailbox.read(ANSWERED) != asked {
         match is_uio {
             // Unmasks the interrupt, and waits for it.
-            true => device.write_all(&1u32.to_ne_bytes()).and_then(|()| device.read_exact(&mut [0; 4]))?,
+            true => device
+                .write_all(&1u32.to_ne_bytes())
+                .and_then(|()| device.read_exact(&mut [0; 4]))?,
             false => std::thread::sleep(Duration::from_millis(1)),
         }
     }
-    let signature = (SIGNATURE..MESSAGE).step_by(4).flat_map(|offset| mailbox.read(offset).to_ne_bytes());
+    let signature =
+        (SIGNATURE..MESSAGE).step_by(4).flat_map(|offset| mailbox.read(offset).to_ne_bytes());
     writeln!(io::stdout(), "{}", signature.map(|byte| format!("{byte:02x}")).collect::<String>())
 }

@@ -34,7 +34,10 @@ impl Notary {
     fn new() -> Self {
         // SAFETY: a page is mapped at each, and nobody writes the key's.
         let (mailbox, seed) = unsafe {
-            (Registers::new((&raw const MAILBOX).read_volatile()), memory::constant((&raw const KEY).read_volatile(), 32))
+            (
+                Registers::new((&raw const MAILBOX).read_volatile()),
+                memory::constant((&raw const KEY).read_volatile(), 32),
+            )
         };
         Self { mailbox, key: SigningKey::try_from(seed).expect("it has 32 bytes") }
     }
