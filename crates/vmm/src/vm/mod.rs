@@ -192,7 +192,8 @@ impl<'a, K: Kernel> Vm<'a, K> {
     fn check_watchdog(&mut self, now: u64) {
         // A guest that we are holding back cannot see to it.
         if self.is_paused || self.vcpus.iter().any(|vcpu| matches!(vcpu, Vcpu::Held(_))) {
-            self.devices.watchdog.refresh(now);
+            // The extra second keeps a short period from waking us without pause.
+            self.devices.watchdog.refresh(now + self.kernel.ticks_per_second());
         } else if self.devices.watchdog.has_expired(now) {
             self.devices.log("its watchdog ran out", &mut self.kernel);
             self.crash();
