@@ -107,6 +107,7 @@ impl<'a> Devices<'a> {
     }
 
     pub fn set_wall_clock(&mut self, seconds: u64, clock: &impl Clock) {
+        self.rtc = Pl031::default();
         self.rtc.set(low32(seconds), uptime(clock));
     }
 

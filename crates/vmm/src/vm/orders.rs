@@ -77,6 +77,8 @@ impl<K: Kernel> Vm<'_, K> {
         BootLayout::new(occupant.ram, images.kernel, lens[0], lens[1])
             .map_err(|_| Refusal::Unbootable)?;
         (self.occupant, self.is_loaded, self.quick_restarts) = (occupant, is_loaded, 0);
+        // The last occupant may have set it.
+        self.devices.set_wall_clock(self.kernel.wall_clock().unwrap_or(0), &self.kernel);
         self.boot();
         Ok(())
     }
