@@ -80,12 +80,15 @@ impl<'a> Front<'a> {
         page.set(reg::VERSION, 2);
         page.set(reg::DEVICE_ID, device.id);
         page.set(reg::VENDOR_ID, u32::from_le_bytes(*b"TRSL"));
+        page.set(reg::INTERRUPT_STATUS, 0);
         // All ones: there is no such shared memory region.
         for offset in [reg::SHM_LEN_LOW, reg::SHM_LEN_HIGH, reg::SHM_BASE_LOW, reg::SHM_BASE_HIGH] {
             page.set(offset, !0);
         }
         // After a VMM's restart, a backend may still be at work on the session of the last.
         let earlier = link.bridge_end().read().unwrap_or_else(|_| Session::new_zeroed());
+        // That one may also have died while it waited for a reset.
+        let is_behind = link.front_end().read().is_ok_and(|it| it.applied != earlier.generation);
         let front = Self {
             device,
             page,
@@ -93,7 +96,11 @@ impl<'a> Front<'a> {
             session: Session {
                 generation: earlier.generation,
                 resets: earlier.resets,
-                status: earlier.status & status::DRIVER_OK,
+                status: if is_behind {
+                    status::DRIVER_OK
+                } else {
+                    earlier.status & status::DRIVER_OK
+                },
                 ..Session::new_zeroed()
             },
             offer: Offer::new_zeroed(),
