@@ -1,22 +1,21 @@
+use fake_guest::{Guest, LOAD, RAM, STORE, VIRTIO};
 use sel4_virt_sys::module::HYPERCALL_DOORBELL;
 use virtio_mmio_front::register::{INTERRUPT_ACK, QUEUE_NOTIFY, STATUS, USED_BUFFER};
 use vmm::{Exit, SystemRegister};
-
-use crate::guest::{Guest, LOAD, RAM, STORE, VIRTIO};
 
 const NOWHERE: u64 = 0x1234_5000;
 const VECTORS: u64 = RAM.base + 0x800;
 /// The vector for a synchronous exception from EL1.
 const HANDLER: u64 = VECTORS + 0x200;
 
-fn with_vectors() -> Guest {
+fn with_vectors() -> Guest<'static> {
     let mut guest = Guest::new(1);
     guest.cpu(0).system.insert(SystemRegister::Vbar, VECTORS);
     guest.log();
     guest
 }
 
-fn with_virtio() -> Guest {
+fn with_virtio() -> Guest<'static> {
     let mut guest = Guest::new(1);
     guest.start_virtio();
     guest.vm.kernel.woken_peers.clear();

@@ -1,7 +1,5 @@
+use fake_guest::{Guest, TICKS_PER_SECOND, TIMER, gicd, passthrough};
 use vmm::SystemRegister;
-
-use crate::fake_kernel::TICKS_PER_SECOND;
-use crate::guest::{Guest, TIMER, gicd, passthrough};
 
 const ENABLED: u64 = 1;
 const MASKED: u64 = 2;

@@ -1,4 +1,4 @@
-use crate::guest::{Guest, LEVEL, TIMER, gicd, passthrough};
+use fake_guest::{Guest, LEVEL, TIMER, gicd, passthrough};
 
 #[test]
 fn a_tick_is_held_while_its_line_is_disabled() {
@@ -129,7 +129,7 @@ fn an_sgi_reaches_the_cpus_that_its_filter_names() {
 fn the_configuration_registers_agree_with_the_device_tree_whatever_is_written() {
     const EDGE_RISING: u32 = 1;
     let mut guest = Guest::new(1);
-    for line in guest.config.lines() {
+    for line in guest.machine.config.lines() {
         let offset = gicd::CONFIGURATION + u64::from(line.number() / 16 * 4);
         for written in [0, 0xffff_ffff] {
             guest.write_gic(0, offset, written);

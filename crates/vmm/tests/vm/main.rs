@@ -1,10 +1,14 @@
-//! The VMM on a fake kernel, with the tests as its guest and as the bridge.
+//! The VMM on a fake kernel, with the tests as its guest, its bridge and its manager.
 
 mod devices;
-mod fake_kernel;
-mod guest;
 mod idle;
 mod interrupts;
+mod orders;
 mod power;
 mod properties;
+mod restarts;
 mod service;
+mod share;
+mod signatures;
+mod successor;
+mod watchdog;

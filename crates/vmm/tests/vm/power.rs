@@ -1,8 +1,6 @@
 use console_wire::event;
+use fake_guest::{Guest, RAM, TICKS_PER_SECOND, VIRTIO, gicd, psci};
 use vmm::SystemRegister;
-
-use crate::fake_kernel::TICKS_PER_SECOND;
-use crate::guest::{Guest, RAM, VIRTIO, gicd, psci};
 
 const ON: i64 = 0;
 const OFF: i64 = 1;

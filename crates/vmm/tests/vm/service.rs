@@ -1,17 +1,15 @@
 use std::sync::atomic::Ordering::Relaxed;
 
+use fake_guest::{CLIENT, Guest, RAM, TICKS_PER_SECOND, TIMER};
 use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
 use vm_config::Line;
 use vmm::{Exit, Notifications};
 
-use crate::fake_kernel::TICKS_PER_SECOND;
-use crate::guest::{CLIENT, Guest, RAM, TIMER};
-
 const UPCALL: u16 = Line::Upcall.number() as u16;
 
-fn service() -> Guest {
+fn service() -> Guest<'static> {
     let mut service = Guest::service();
-    service.write_gic(0, crate::guest::gicd::CONTROL, 1);
+    service.write_gic(0, fake_guest::gicd::CONTROL, 1);
     [UPCALL, TIMER].into_iter().for_each(|id| service.enable(0, id));
     service.vm.kernel.unmasked_passthrough.clear();
     service
@@ -22,13 +20,13 @@ fn hypercall(service: &mut Guest, number: u64) {
 }
 
 fn kick(service: &mut Guest) {
-    service.served.front_end().raise(1);
+    service.machine.served.front_end().raise(1);
     service.vm.handle_notifications(Notifications { peers: 1 << CLIENT, ..Default::default() });
 }
 
 /// Does what the module does with the device interrupts that are pending.
 fn handle_interrupts(service: &Guest) {
-    let page = service.events;
+    let page = &service.machine.events;
     [&page.taken, &page.finished]
         .iter()
         .for_each(|word| word.store(page.raised.load(Relaxed), Relaxed));
@@ -44,7 +42,7 @@ fn until_it_polls_a_kick_is_an_interrupt_and_a_call_a_doorbell() {
     let mut service = service();
     kick(&mut service);
     assert_eq!(service.drain(0), [UPCALL]);
-    service.served.bridge_end().raise(1);
+    service.machine.served.bridge_end().raise(1);
     hypercall(&mut service, HYPERCALL_DOORBELL);
     assert_eq!(
         (service.cpu(0).pc(), &service.vm.kernel.woken_peers[..]),
@@ -73,8 +71,9 @@ fn a_vm_too_busy_to_poll_is_interrupted_and_later_may_poll_again() {
     kick(&mut service);
     assert_eq!(tick(&mut service), [TIMER]);
     assert!(tick(&mut service).contains(&UPCALL));
-    let polling: Vec<u32> =
-        (0..15).map(|_| (tick(&mut service), service.events.polling.load(Relaxed)).1).collect();
+    let polling: Vec<u32> = (0..15)
+        .map(|_| (tick(&mut service), service.machine.events.polling.load(Relaxed)).1)
+        .collect();
     assert_eq!(polling, [vec![0; 14], vec![1]].concat());
 }
 
@@ -85,10 +84,10 @@ fn after_a_call_devices_stay_masked_until_the_guest_is_idle_or_time_is_up() {
         hypercall(&mut service, HYPERCALL_WAIT);
         service.raise(1 << 3);
         handle_interrupts(&service);
-        service.served.bridge_end().raise(1);
+        service.machine.served.bridge_end().raise(1);
         hypercall(&mut service, HYPERCALL_WAIT);
         assert!(
-            service.served.front_end().is_peer_dozing()
+            service.machine.served.front_end().is_peer_dozing()
                 && service.vm.kernel.unmasked_passthrough.is_empty()
         );
         if guest_goes_idle {
@@ -98,7 +97,7 @@ fn after_a_call_devices_stay_masked_until_the_guest_is_idle_or_time_is_up() {
         } else {
             service.advance_to(TICKS_PER_SECOND / 250);
         }
-        assert!(!service.served.front_end().is_peer_dozing());
+        assert!(!service.machine.served.front_end().is_peer_dozing());
         assert_eq!(service.vm.kernel.unmasked_passthrough, [3]);
     }
 }
@@ -108,14 +107,14 @@ fn a_polled_device_is_kicked_after_a_call_once_the_guest_is_idle_or_time_is_up()
     for goes_idle in [true, false] {
         let mut guest = Guest::new(1);
         guest.start_virtio();
-        guest.set_bit(0, crate::guest::gicd::CLEAR_ENABLE, crate::guest::VIRTIO);
+        guest.set_bit(0, fake_guest::gicd::CLEAR_ENABLE, fake_guest::VIRTIO);
         guest.bridge_signals(1);
-        assert_eq!(guest.link.bridge_end().take(), 0);
+        assert_eq!(guest.machine.link.bridge_end().take(), 0);
         if goes_idle {
             guest.wait_for_interrupt(0)
         } else {
             guest.advance_to(TICKS_PER_SECOND / 250)
         }
-        assert_eq!(guest.link.bridge_end().take(), 1);
+        assert_eq!(guest.machine.link.bridge_end().take(), 1);
     }
 }

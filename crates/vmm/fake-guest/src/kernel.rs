@@ -6,6 +6,8 @@ use vm_config::MAX_VCPUS;
 use vmm::gic::SLOTS;
 use vmm::{Clock, Frame, Injection, Kernel, Signals, SystemRegister};
 
+use crate::RAM;
+
 pub const TICKS_PER_SECOND: u64 = 1_000_000;
 /// No priority mask admits this.
 const LOWEST_PRIORITY: u8 = 31;
@@ -52,9 +54,12 @@ pub struct FakeKernel {
     pub vcpus: [Vcpu; MAX_VCPUS],
     pub now: u64,
     pub alarm: Option<u64>,
-    /// The address of everything that was loaded.
-    pub loads: Vec<u64>,
-    pub wiped_bytes: u64,
+    /// How long each write of a vCPU's registers takes.
+    pub ticks_per_write: u64,
+    /// Everything that was loaded, with its address.
+    pub loads: Vec<(u64, Vec<u8>)>,
+    /// RAM from this offset up may hold something of a guest's.
+    pub clean_bytes: u64,
     /// How many things had been loaded each time that DMA was stopped.
     pub dma_stops: Vec<usize>,
     pub woken_peers: Vec<usize>,
@@ -62,7 +67,13 @@ pub struct FakeKernel {
 }
 
 impl FakeKernel {
-    pub fn new() -> Self {
+    fn assert_stopped(&self) {
+        assert!(!self.vcpus.iter().any(|vcpu| vcpu.is_running), "RAM changes under a vCPU");
+    }
+}
+
+impl Default for FakeKernel {
+    fn default() -> Self {
         let vcpu = |_| Vcpu {
             frame: Frame::ZERO,
             system: BTreeMap::new(),
@@ -76,7 +87,8 @@ impl FakeKernel {
             now: 0,
             alarm: None,
             loads: Vec::new(),
-            wiped_bytes: 0,
+            ticks_per_write: 0,
+            clean_bytes: RAM.size,
             dma_stops: Vec::new(),
             woken_peers: Vec::new(),
             unmasked_passthrough: Vec::new(),
@@ -110,6 +122,7 @@ impl Kernel for FakeKernel {
     fn write_registers(&mut self, vcpu: usize, registers: &[u64], run: bool) {
         self.vcpus[vcpu].frame.0[..registers.len()].copy_from_slice(registers);
         self.vcpus[vcpu].is_running |= run;
+        self.now += self.ticks_per_write;
     }
 
     fn resume(&mut self, vcpu: usize) {
@@ -161,14 +174,19 @@ impl Kernel for FakeKernel {
         None
     }
 
-    fn load(&mut self, address: u64, _bytes: &[u8]) {
-        self.loads.push(address);
+    fn load(&mut self, address: u64, bytes: &[u8]) {
+        self.assert_stopped();
+        assert!(address >= RAM.base && address + bytes.len() as u64 <= RAM.end());
+        self.loads.push((address, bytes.into()));
+        self.clean_bytes = 0;
     }
 
     fn wipe(&mut self, offset: u64, len: u64) -> bool {
-        let len = len.min(crate::guest::RAM.size.saturating_sub(offset));
-        self.wiped_bytes += len;
-        len != 0
+        self.assert_stopped();
+        if offset <= self.clean_bytes {
+            self.clean_bytes = (offset + len).clamp(self.clean_bytes, RAM.size);
+        }
+        offset < RAM.size
     }
 
     fn stop_dma(&mut self) {

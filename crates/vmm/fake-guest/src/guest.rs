@@ -1,23 +1,20 @@
 //! A VM, and the things that its guest, its bridge and its hardware can do to it.
 
-use console_wire::{Port, Stream};
-use sel4_virt_sys::{CONTROL, EventPage, Health, Link, Offer, feature, status};
-use virtio_mmio_front::{RegisterPage, register};
-use vm_config::{Line, Range, Served, Trigger, Virtio, VmConfig};
-use vmm::boot::Images;
-use vmm::devices::{Devices, VirtioPages};
-use vmm::{Events, Exit, Frame, Notifications, Parts, Resume, Vm};
+use console_wire::{Stream, event};
+use sel4_virt_sys::{CONTROL, Health, Offer, feature, status};
+use virtio_mmio_front::register;
+use vm_config::{Line, Trigger, VmConfig};
+use vmm::{Exit, Frame, Notifications, Resume, Vm};
 use zerocopy::FromZeros;
 
-use crate::fake_kernel::{FakeKernel, Vcpu};
+use crate::kernel::Vcpu;
+use crate::{FakeKernel, Machine, RAM, config};
 
-pub const RAM: Range = Range { base: 0x4000_0000, size: 64 << 20 };
 pub const TIMER: u16 = Line::Timer.number() as u16;
 pub const VIRTIO: u16 = Line::Virtio(0).number() as u16;
-/// The peer whose device this VM serves. Peer 0 serves this VM.
-pub const CLIENT: usize = 1;
-/// Passed-through interrupts below this index are edges, and this one is a level.
-pub const LEVEL: usize = 31;
+pub const POWER_BUTTON: u16 = Line::PowerButton.number() as u16;
+/// More than this in one wait is a storm, with which a VMM would hold its core.
+const MOST_ALARMS: usize = 2000;
 
 pub mod gicd {
     pub const CONTROL: u64 = 0;
@@ -36,6 +33,8 @@ pub mod psci {
     pub const AFFINITY_INFO: u64 = 0xc400_0004;
     pub const SYSTEM_OFF: u64 = 0x8400_0008;
     pub const SYSTEM_RESET: u64 = 0x8400_0009;
+    /// With no argument it is a warm reset, which counts as a crash.
+    pub const SYSTEM_RESET2: u64 = 0xc400_0012;
 }
 
 pub const WFI: u32 = 0x0600_0000;
@@ -50,61 +49,43 @@ pub fn passthrough(index: usize) -> u16 {
     Line::Passthrough(index, Trigger::Edge).number().into()
 }
 
-fn leak<T>(value: T) -> &'static T {
-    Box::leak(Box::new(value))
+/// The register writes that bring a device that has been reset up, with one queue.
+pub fn driver_writes(features: u64) -> [(usize, u64); 9] {
+    let negotiated = status::ACKNOWLEDGE | status::DRIVER | status::FEATURES_OK;
+    [
+        (register::DRIVER_FEATURES_SEL, 1),
+        (register::DRIVER_FEATURES, features >> 32),
+        (register::STATUS, negotiated.into()),
+        (register::QUEUE_NUM, 8),
+        (register::QUEUE_DESC_LOW, RAM.base),
+        (register::QUEUE_DRIVER_LOW, RAM.base + 0x1000),
+        (register::QUEUE_DEVICE_LOW, RAM.base + 0x2000),
+        (register::QUEUE_READY, 1),
+        (register::STATUS, (negotiated | status::DRIVER_OK).into()),
+    ]
 }
 
-pub struct Guest {
-    pub vm: Vm<'static, FakeKernel>,
-    pub config: &'static VmConfig,
-    port: &'static Port,
-    pub link: &'static Link,
-    pub served: &'static Link,
-    pub events: &'static EventPage,
+pub struct Guest<'a> {
+    pub vm: Vm<'a, FakeKernel>,
+    pub machine: &'a Machine,
+    /// Of the manager's last order.
+    pub(crate) serial: u32,
 }
 
-impl Guest {
-    /// Only the first vCPU runs, and it has touched nothing.
+/// These leak their memory, which only a test can afford.
+impl Guest<'static> {
+    /// At most the first vCPU runs, and it has touched nothing.
+    pub fn with(config: VmConfig) -> Self {
+        let machine = Box::leak(Box::new(Machine::new(config)));
+        Self::start(machine, machine.new_store().leak())
+    }
+
     pub fn booting(vcpus: usize) -> Self {
-        Self::boot(vcpus, false)
+        Self::with(config(vcpus))
     }
 
     pub fn service() -> Self {
-        Self::boot(1, true)
-    }
-
-    fn boot(vcpus: usize, is_service: bool) -> Self {
-        let config = leak(VmConfig {
-            vcpus,
-            ram: RAM,
-            has_rtc: true,
-            has_agent: true,
-            virtio: vec![Virtio { id: 2, pool: None, is_polled: true, peer: 0 }],
-            served: vec![Served {
-                label: "client.0".into(),
-                window: Range { base: RAM.end(), size: 2 << 20 },
-                peer: CLIENT,
-                shares_core: true,
-            }],
-            passthrough_interrupts: [vec![Trigger::Edge; LEVEL], vec![Trigger::Level]].concat(),
-            ..Default::default()
-        });
-        let mut kernel = [0; 64];
-        kernel[56..60].copy_from_slice(b"ARM\x64");
-        let images = Images { kernel: leak(kernel), initrd: b"initrd" };
-        let (port, link) = (leak(Port::new_zeroed()), leak(Link::new_zeroed()));
-        let pages = VirtioPages { registers: leak(RegisterPage::new_zeroed()), link };
-        let (served, events) = (leak(Link::new_zeroed()), leak(EventPage::new_zeroed()));
-        let service = is_service.then(|| Events::new(events, vec![(served, &config.served[0])]));
-        let parts = Parts {
-            config,
-            images,
-            devices: Devices::new(config, port, None, [pages]),
-            events: service,
-            slot: None,
-        };
-        let vm = Vm::start(FakeKernel::new(), parts, false);
-        Self { vm, config, port, link, served, events }
+        Self::with(VmConfig { is_service: true, ..config(1) })
     }
 
     /// Every vCPU runs, and the distributor is on.
@@ -115,13 +96,27 @@ impl Guest {
         guest.write_gic(0, gicd::CONTROL, 1);
         guest
     }
+}
+
+impl<'a> Guest<'a> {
+    pub fn start(machine: &'a Machine, store: &'a mut [u8]) -> Self {
+        let vm = Vm::start(FakeKernel::default(), machine.parts(store), false);
+        Self { vm, machine, serial: 0 }
+    }
+
+    /// The VMM dies, and another takes over.
+    pub fn replace_vmm(self, store: &'a mut [u8]) -> Self {
+        Self { vm: Vm::start(self.vm.kernel, self.machine.parts(store), true), ..self }
+    }
 
     pub fn cpu(&mut self, vcpu: usize) -> &mut Vcpu {
         &mut self.vm.kernel.vcpus[vcpu]
     }
 
     pub fn running(&self) -> Vec<usize> {
-        (0..self.config.vcpus).filter(|&vcpu| self.vm.kernel.vcpus[vcpu].is_running).collect()
+        (0..self.machine.config.vcpus)
+            .filter(|&vcpu| self.vm.kernel.vcpus[vcpu].is_running)
+            .collect()
     }
 
     pub fn exit(&mut self, vcpu: usize, exit: Exit) {
@@ -154,11 +149,11 @@ impl Guest {
     }
 
     pub fn read_gic(&mut self, vcpu: usize, offset: u64) -> u64 {
-        self.access(vcpu, LOAD, self.config.map.distributor() + offset, 0)
+        self.access(vcpu, LOAD, self.machine.config.map.distributor() + offset, 0)
     }
 
     pub fn write_gic(&mut self, vcpu: usize, offset: u64, value: u64) {
-        self.access(vcpu, STORE, self.config.map.distributor() + offset, value);
+        self.access(vcpu, STORE, self.machine.config.map.distributor() + offset, value);
     }
 
     /// Writes a line's bit in a bank of one bit for each line.
@@ -168,7 +163,7 @@ impl Guest {
 
     /// Writes a line's byte in a bank of one byte for each line.
     pub fn set_byte(&mut self, vcpu: usize, bank: u64, id: u16, value: u8) {
-        let address = self.config.map.distributor() + bank + u64::from(id);
+        let address = self.machine.config.map.distributor() + bank + u64::from(id);
         self.access(vcpu, STORE_BYTE, address, value.into());
     }
 
@@ -203,33 +198,37 @@ impl Guest {
 
     /// Lets time pass, with every alarm that falls due.
     pub fn advance_to(&mut self, time: u64) {
-        while let Some(due) = self.vm.kernel.alarm.take_if(|due| *due <= time) {
-            self.vm.kernel.now = self.vm.kernel.now.max(due);
+        for _ in 0..MOST_ALARMS {
+            let kernel = &mut self.vm.kernel;
+            let due = kernel.alarm.take_if(|due| *due <= time);
+            kernel.now = kernel.now.max(due.unwrap_or(time));
+            if due.is_none() {
+                return;
+            }
             self.vm.handle_notifications(Notifications { alarm: true, ..Default::default() });
         }
-        self.vm.kernel.now = time;
+        panic!("the VMM's alarm keeps firing");
+    }
+
+    pub fn wait(&mut self, ticks: u64) {
+        self.advance_to(self.vm.kernel.now + ticks);
+    }
+
+    /// What the host tool does to end a run.
+    pub fn request_shutdown(&mut self) {
+        self.machine.port[Stream::Log].input.push(event::REQUEST_SHUTDOWN);
+        self.vm.handle_notifications(Notifications { console: true, ..Default::default() });
     }
 
     pub fn write_virtio(&mut self, offset: usize, value: impl Into<u64>) {
-        self.access(0, STORE, self.config.map.virtio(0) + offset as u64, value.into());
+        self.access(0, STORE, self.machine.config.map.virtio(0) + offset as u64, value.into());
     }
 
     /// Brings the virtio device up with one queue, and enables its interrupt.
     pub fn start_virtio(&mut self) {
-        let negotiated = status::ACKNOWLEDGE | status::DRIVER | status::FEATURES_OK;
         self.write_virtio(register::STATUS, 0u32);
         self.bridge_answers();
-        for (offset, value) in [
-            (register::DRIVER_FEATURES_SEL, 1),
-            (register::DRIVER_FEATURES, feature::VERSION_1 >> 32),
-            (register::STATUS, negotiated.into()),
-            (register::QUEUE_NUM, 8),
-            (register::QUEUE_DESC_LOW, RAM.base),
-            (register::QUEUE_DRIVER_LOW, RAM.base + 0x1000),
-            (register::QUEUE_DEVICE_LOW, RAM.base + 0x2000),
-            (register::QUEUE_READY, 1),
-            (register::STATUS, (negotiated | status::DRIVER_OK).into()),
-        ] {
+        for (offset, value) in driver_writes(feature::VERSION_1) {
             self.write_virtio(offset, value);
         }
         self.bridge_answers();
@@ -238,11 +237,15 @@ impl Guest {
 
     /// The bridge says that it has applied the session as it now stands.
     pub fn bridge_answers(&mut self) {
-        let bridge = self.link.bridge_end();
+        self.bridge_reports(Health::SERVING);
+    }
+
+    pub fn bridge_reports(&mut self, health: Health) {
+        let bridge = self.machine.link.bridge_end();
         bridge.take();
         bridge.publish(&Offer {
             applied: bridge.read().unwrap().generation,
-            health: Health::SERVING,
+            health,
             features: feature::VERSION_1,
             queue_max: [8; _],
             ..Offer::new_zeroed()
@@ -251,13 +254,13 @@ impl Guest {
     }
 
     pub fn bridge_signals(&mut self, signals: u32) {
-        self.link.bridge_end().raise(signals);
+        self.machine.link.bridge_end().raise(signals);
         self.vm.handle_notifications(Notifications { peers: 1, ..Default::default() });
     }
 
     /// The lines that the VMM has logged since the last call.
     pub fn log(&self) -> Vec<String> {
-        let bytes = std::iter::from_fn(|| self.port[Stream::Log].output.pop()).collect();
+        let bytes = std::iter::from_fn(|| self.machine.port[Stream::Log].output.pop()).collect();
         String::from_utf8(bytes).unwrap().lines().map(String::from).collect()
     }
 }
