@@ -3,8 +3,18 @@
 
 use std::path::Path;
 
-const EMBEDDED: [&str; 7] =
-    ["Cargo.toml", "Cargo.lock", "benches", "crates", "images", "service-vm", "xtask"];
+/// Cargo needs every member of the workspace. The rest of `fuzz` is where corpora collect.
+const EMBEDDED: [&str; 9] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "benches",
+    "crates",
+    "fuzz/Cargo.toml",
+    "fuzz/src",
+    "images",
+    "service-vm",
+    "xtask",
+];
 
 fn main() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();

@@ -1,5 +1,3 @@
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use sel4_virt_sys::{CONTROL, Health, Link, Offer, RingError, Session, Window, feature, status};
 use virtio_mmio_front::register::*;
 use virtio_mmio_front::{Device, Fault, Front, Outcome};
@@ -202,36 +200,11 @@ fn there_are_no_shared_memory_regions() {
     assert_eq!([rig.page.get(SHM_LEN_LOW), rig.page.get(SHM_LEN_HIGH)], [!0, !0]);
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-    #[test]
-    fn no_writes_publish_a_bad_ring_or_prevent_a_clean_restart(
-        steps in prop::collection::vec(
-            (
-                prop_oneof![4 => (0..48usize).prop_map(|word| word * 4), 1 => 0..4096usize],
-                prop_oneof![4 => Just(4usize), 1 => 1..=8usize],
-                prop_oneof![0..17u64, Just(WINDOW.base), any::<u64>()],
-                any::<u32>(),
-            ),
-            0..300,
-        )
-    ) {
-        let mut rig = Rig::running();
-        for (offset, size, value, signals) in steps {
-            rig.front.write(offset, size, || value);
-            rig.signal(signals);
-            prop_assert_eq!(rig.front.interrupt(), rig.page.get(INTERRUPT_STATUS) != 0);
-            for ring in rig.session().rings.iter().filter(|ring| ring.is_live()) {
-                prop_assert!(ring.check(256, WINDOW).is_ok());
-            }
-        }
-        rig.write(STATUS, 0u32);
-        rig.answer();
-        prop_assert_eq!((rig.page.get(STATUS), rig.front.interrupt()), (0, false));
-        rig.negotiate(feature::VERSION_1);
-        rig.add_ring(0, 8, WINDOW.base);
-        rig.write(STATUS, NEGOTIATED | status::DRIVER_OK);
-        prop_assert!(rig.write(QUEUE_NOTIFY, 0u32).wake_bridge);
-    }
+#[test]
+fn a_new_front_shows_no_interrupt_of_the_last() {
+    let mut rig = Rig::running();
+    rig.signal(1);
+    let device = Device { id: 2, window: WINDOW, bounced: false, polled: true };
+    Front::new(device, rig.page, rig.link);
+    assert_eq!(rig.page.get(INTERRUPT_STATUS), 0);
 }

@@ -1,5 +1,7 @@
 //! The guest's side of a split virtqueue (virtio 1.2, 2.7), for tests and benchmarks.
 
+pub mod rigs;
+
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};

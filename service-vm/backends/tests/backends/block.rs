@@ -5,13 +5,13 @@ use backends::{Device, Image};
 use fake_driver::{Buffer, Driver, Used, block_header};
 use virtio_bindings::virtio_blk::*;
 
-use crate::rigs::*;
+use fake_driver::rigs::*;
 
 const SECTORS: u64 = IMAGE_LEN as u64 / 512;
 
 #[test]
 fn a_read_fills_scattered_buffers() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     let data = [4096, 8192].map(|len| rig.window.writable(len));
     let status = rig.add(VIRTIO_BLK_T_IN, 8, &data);
     assert_eq!(rig.finish(1), [Used { head: 0, len: 12_289 }]);
@@ -21,7 +21,7 @@ fn a_read_fills_scattered_buffers() {
 
 #[test]
 fn a_write_changes_only_its_sectors() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     assert_eq!(rig.run(VIRTIO_BLK_T_OUT, 8, &[rig.window.readable(&[7; 4096])]), OK);
     let mut expected = pattern(IMAGE_LEN);
     expected[4096..8192].fill(7);
@@ -31,7 +31,7 @@ fn a_write_changes_only_its_sectors() {
 #[test]
 fn misaligned_transfers_larger_than_the_bounce_buffer_do_not_mix() {
     const LEN: u32 = 300 << 10;
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     let odd = |buffer: Buffer| buffer.split_at(1)[1];
     let sources =
         [1, 2].map(|skip| odd(rig.window.readable(&pattern(LEN as usize + skip)[skip - 1..])));
@@ -47,7 +47,7 @@ fn misaligned_transfers_larger_than_the_bounce_buffer_do_not_mix() {
 
 #[test]
 fn the_header_and_the_status_may_share_descriptors_with_the_data() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     let write = rig.window.readable(&[block_header(VIRTIO_BLK_T_OUT, 0), vec![9; 4096]].concat());
     rig.driver.add(&[write, rig.window.writable(1)]);
     rig.finish(1);
@@ -74,7 +74,7 @@ fn requests_complete_in_ring_order_even_beyond_the_queue_depth() {
 
 #[test]
 fn each_queue_gets_its_own_completions() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     let mut second = Driver::new(&rig.window, 8);
     rig.block.start(1, ring(&second), 0).unwrap();
     second.add(&[block_request(&rig.window, VIRTIO_BLK_T_IN, 0, &[rig.window.writable(8192)]).0]);
@@ -86,7 +86,7 @@ fn each_queue_gets_its_own_completions() {
 
 #[test]
 fn a_transfer_beyond_the_disk_or_of_part_of_a_sector_fails() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     for (sector, len) in
         [(SECTORS, 4096), (SECTORS - 8, 8192), (!0, 4096), (1 << 55, 4096), (0, 511)]
     {
@@ -98,24 +98,24 @@ fn a_transfer_beyond_the_disk_or_of_part_of_a_sector_fails() {
 
 #[test]
 fn a_short_read_fails() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     rig.file.as_file().set_len(4096).unwrap();
     assert_eq!(rig.run(VIRTIO_BLK_T_IN, 0, &[rig.window.writable(8192)]), IO_ERROR);
 }
 
 #[test]
 fn an_unknown_request_is_unsupported() {
-    assert_eq!(BlockRig::new().run(99, 0, &[]), UNSUPPORTED);
+    assert_eq!(BlockRig::default().run(99, 0, &[]), UNSUPPORTED);
 }
 
 #[test]
 fn a_flush_succeeds() {
-    assert_eq!(BlockRig::new().run(VIRTIO_BLK_T_FLUSH, 0, &[]), OK);
+    assert_eq!(BlockRig::default().run(VIRTIO_BLK_T_FLUSH, 0, &[]), OK);
 }
 
 #[test]
 fn the_id_is_the_name_of_the_image() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     let id = rig.window.writable(20);
     assert_eq!(rig.run(VIRTIO_BLK_T_GET_ID, 0, &[id]), OK);
     let mut name = rig.file.path().file_name().unwrap().as_bytes().to_vec();
@@ -126,7 +126,7 @@ fn the_id_is_the_name_of_the_image() {
 #[test]
 fn write_zeroes_clears_only_its_sectors() {
     for flags in [0, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP] {
-        let mut rig = BlockRig::new();
+        let mut rig = BlockRig::default();
         assert_eq!(rig.erase(VIRTIO_BLK_T_WRITE_ZEROES, 8, 16, flags), OK);
         let mut expected = pattern(IMAGE_LEN);
         expected[4096..12_288].fill(0);
@@ -136,14 +136,14 @@ fn write_zeroes_clears_only_its_sectors() {
 
 #[test]
 fn discard_frees_space() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     assert_eq!(rig.erase(VIRTIO_BLK_T_DISCARD, 0, 1024, 0), OK);
     assert!(rig.file.as_file().metadata().unwrap().blocks() < SECTORS);
 }
 
 #[test]
 fn an_erasure_with_a_wrong_flag_or_range_is_refused() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     assert_eq!(rig.erase(VIRTIO_BLK_T_DISCARD, 0, 8, 1), UNSUPPORTED);
     assert_eq!(rig.erase(VIRTIO_BLK_T_WRITE_ZEROES, 0, 8, 2), UNSUPPORTED);
     assert_eq!(rig.erase(VIRTIO_BLK_T_DISCARD, SECTORS - 8, 16, 0), IO_ERROR);
@@ -171,7 +171,7 @@ fn only_readers_may_share_an_image() {
 
 #[test]
 fn stopping_a_queue_finishes_what_is_in_flight() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     let data = rig.window.readable(&[1; 4096]);
     (0..64).for_each(|index| _ = rig.add(VIRTIO_BLK_T_OUT, 8 * index, &[data]));
     rig.block.work().unwrap();

@@ -17,7 +17,7 @@ use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use crate::rigs::{IMAGE_LEN, block_request, image_of, pattern, wait_until};
+use fake_driver::rigs::{IMAGE_LEN, block_request, image_of, pattern, wait_until};
 
 /// The front end's addresses differ from the guest's by this.
 const USER_OFFSET: u64 = 0x7000_0000_0000;

@@ -7,7 +7,7 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES,
 };
 
-use crate::rigs::{BlockRig, OK, image_of};
+use fake_driver::rigs::{BlockRig, OK, image_of};
 
 const BLOCK: u64 = 4096;
 
@@ -46,7 +46,7 @@ fn only_the_first_write_to_a_hole_is_synchronous() {
 
 #[test]
 fn erased_blocks_need_the_sync_again() {
-    let mut rig = BlockRig::new();
+    let mut rig = BlockRig::default();
     assert_eq!(rig.erase(VIRTIO_BLK_T_DISCARD, 0, 8, 0), OK);
     assert_eq!(rig.erase(VIRTIO_BLK_T_WRITE_ZEROES, 16, 8, 0), OK);
     assert_eq!(synchronous(&rig), [true, false, true, false]);

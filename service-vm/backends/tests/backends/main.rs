@@ -4,4 +4,3 @@ mod durability;
 mod hostile;
 mod net;
 mod polled;
-mod rigs;

@@ -1,7 +1,7 @@
 use backends::{Device, Progress};
 use fake_driver::{Buffer, Used};
 
-use crate::rigs::{MERGED, NetRig, pattern, queued, ring};
+use fake_driver::rigs::{MERGED, NetRig, pattern, queued, ring};
 
 /// A packet of [`pattern`] as the guest should see it.
 fn delivered(len: usize, chains: u16) -> Vec<u8> {

@@ -2,7 +2,7 @@ use backends::{Block, Device, Image};
 use fake_driver::{Driver, Window, block_header};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_GET_ID;
 
-use crate::rigs::{image_of, ring};
+use fake_driver::rigs::{image_of, ring};
 
 #[test]
 fn after_a_call_a_polled_device_wants_no_kick_until_it_has_had_the_promised_one() {

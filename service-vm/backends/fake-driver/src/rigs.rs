@@ -6,9 +6,10 @@ use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use backends::{Block, Device, Image, Net, Progress, Ring};
-use fake_driver::{Buffer, Driver, Used, Window, block_header};
 use tempfile::NamedTempFile;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
+
+use crate::{Buffer, Driver, Used, Window, block_header};
 
 pub const MERGED: u64 = 1 << VIRTIO_NET_F_MRG_RXBUF;
 pub const IMAGE_LEN: usize = 1 << 20;
@@ -33,9 +34,10 @@ pub fn wait_until(mut is_done: impl FnMut() -> bool) {
     }
 }
 
+/// It lies beside the program, as the system's temporary folder may have no direct I/O.
 pub fn image_of(bytes: &[u8]) -> NamedTempFile {
-    let file = tempfile::Builder::new().prefix("disk").tempfile_in(env!("CARGO_TARGET_TMPDIR"));
-    let file = file.unwrap();
+    let folder = std::env::current_exe().unwrap().with_file_name("");
+    let file = tempfile::Builder::new().prefix("disk").tempfile_in(folder).unwrap();
     fs::write(&file, bytes).unwrap();
     file
 }
@@ -102,12 +104,14 @@ pub struct BlockRig {
     pub file: NamedTempFile,
 }
 
-impl BlockRig {
+impl Default for BlockRig {
     /// The image holds [`pattern`].
-    pub fn new() -> Self {
+    fn default() -> Self {
         Self::open(image_of(&pattern(IMAGE_LEN)), false, 256)
     }
+}
 
+impl BlockRig {
     pub fn open(file: NamedTempFile, read_only: bool, size: u16) -> Self {
         let mut block = Block::new(Image::open(file.path(), read_only).unwrap(), 2).unwrap();
         let window = Window::default();

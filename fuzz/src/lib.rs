@@ -1,0 +1,10 @@
+//! Each harness has a `run` that turns any bytes into hostile input, and panics if the code under
+//! test breaks a promise. The fuzz targets and the seeded tests both call it.
+
+pub mod block;
+mod input;
+pub mod net;
+mod ring;
+pub mod system_file;
+pub mod transport;
+pub mod vm;
