@@ -31,12 +31,13 @@ fn ends(link: &Link) -> [End<'_, State, State>; 2] {
 fn no_signal_is_lost([sender, receiver]: [End<'static, State, State>; 2]) {
     let work = Arc::new(AtomicU32::new(0));
     let posted = work.clone();
+    sender.raise(1);
     let sending = thread::spawn(move || {
-        sender.raise(1);
         posted.store(1, Relaxed);
         sender.raise(1)
     });
-    let is_seen = receiver.take() != 0 && work.load(Relaxed) == 1;
+    assert_eq!(receiver.take(), 1);
+    let is_seen = work.load(Relaxed) == 1;
     sending.join().unwrap();
     assert!(is_seen || receiver.take() == 1, "the work is neither seen nor signalled");
 }

@@ -5,16 +5,18 @@ pub mod atomic {
 
     pub use loom::sync::atomic::{Ordering, fence};
 
-    const PAGE_WORDS: usize = 1024;
+    const HALF_WORDS: usize = 512;
+    /// The models use only the start of each half, and every atomic slows loom down.
+    const USED_WORDS: usize = 7;
 
     thread_local! {
         /// All of a model's threads share this, as loom runs them on one.
-        static PAGE: RefCell<Vec<loom::sync::atomic::AtomicU32>> = RefCell::default();
+        static PAGE: RefCell<[Vec<loom::sync::atomic::AtomicU32>; 2]> = RefCell::default();
     }
 
     /// Starts an execution.
     pub fn clear_page() {
-        PAGE.set((0..PAGE_WORDS).map(|_| 0.into()).collect());
+        PAGE.set([(); 2].map(|()| (0..USED_WORDS).map(|_| 0.into()).collect()));
     }
 
     #[derive(zerocopy::FromBytes)]
@@ -22,16 +24,17 @@ pub mod atomic {
     pub struct AtomicU32(u32);
 
     impl AtomicU32 {
-        fn index(&self) -> usize {
-            std::ptr::from_ref(self).addr() / 4 % PAGE_WORDS
+        fn with_model<T>(&self, act: impl FnOnce(&loom::sync::atomic::AtomicU32) -> T) -> T {
+            let word = std::ptr::from_ref(self).addr() / 4;
+            PAGE.with_borrow(|page| act(&page[word / HALF_WORDS % 2][word % HALF_WORDS]))
         }
 
         pub fn load(&self, order: Ordering) -> u32 {
-            PAGE.with_borrow(|page| page[self.index()].load(order))
+            self.with_model(|word| word.load(order))
         }
 
         pub fn store(&self, value: u32, order: Ordering) {
-            PAGE.with_borrow(|page| page[self.index()].store(value, order));
+            self.with_model(|word| word.store(value, order));
         }
     }
 }
