@@ -27,7 +27,7 @@ pub fn plans(bytes: &[u8]) -> usize {
         return 0;
     };
     let names_the_file = |error: &system_plan::Error| assert!(error.to_string().starts_with(NAME));
-    let Ok(system) = System::parse(NAME, text, Some(folder::path())).inspect_err(names_the_file)
+    let Ok(system) = System::parse(NAME, text, Some(&folder::path())).inspect_err(names_the_file)
     else {
         return 0;
     };

@@ -1,8 +1,7 @@
 //! The only files that a system file is let near.
 
 use std::fs;
-use std::path::Path;
-use std::sync::LazyLock;
+use std::path::PathBuf;
 
 use tempfile::TempDir;
 use toml::de::{DeTable, DeValue};
@@ -14,26 +13,27 @@ const PUBLIC_KEY: &str = "-----BEGIN PUBLIC KEY-----
 MCowBQYDK2VwAyEAWGZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmY=
 -----END PUBLIC KEY-----";
 
-/// It holds what the examples name.
-pub fn path() -> &'static Path {
-    static FOLDER: LazyLock<TempDir> = LazyLock::new(|| {
-        let folder = tempfile::tempdir().unwrap();
-        ["debian", "share"]
-            .iter()
-            .for_each(|name| fs::create_dir(folder.path().join(name)).unwrap());
-        let files: [(&[&str], &[u8]); 5] = [
-            (&["program.elf"], &microkit_program()),
-            (&["Image", "debian/vmlinuz", "debian/u-boot.bin"], &fake_guest::KERNEL),
-            (&["initrd.img", "debian/initrd.img", "debian/debian.img"], &[0; 512]),
-            (&["key.pub"], b"ssh-ed25519 AAAA"),
-            (&["key.pem"], PUBLIC_KEY.as_bytes()),
-        ];
-        for (names, bytes) in files {
-            names.iter().for_each(|name| fs::write(folder.path().join(name), bytes).unwrap());
-        }
-        folder
-    });
-    FOLDER.path()
+pub fn path() -> PathBuf {
+    // A static would never be dropped, and so never removed.
+    thread_local!(static FOLDER: TempDir = create());
+    FOLDER.with(|folder| folder.path().into())
+}
+
+/// It holds what the seeds name.
+fn create() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    ["debian", "share"].iter().for_each(|name| fs::create_dir(folder.path().join(name)).unwrap());
+    let files: [(&[&str], &[u8]); 5] = [
+        (&["program.elf"], &microkit_program()),
+        (&["Image", "debian/vmlinuz", "debian/u-boot.bin"], &fake_guest::KERNEL),
+        (&["initrd.img", "debian/initrd.img", "debian/debian.img"], &[0; 512]),
+        (&["key.pub"], b"ssh-ed25519 AAAA"),
+        (&["key.pem"], PUBLIC_KEY.as_bytes()),
+    ];
+    for (names, bytes) in files {
+        names.iter().for_each(|name| fs::write(folder.path().join(name), bytes).unwrap());
+    }
+    folder
 }
 
 /// An AArch64 ELF file with nothing but the symbols `microkit_name`, `a` and `b`.
