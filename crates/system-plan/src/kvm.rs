@@ -42,6 +42,7 @@ impl Plan {
             }
             let sel4_only = [
                 ("`manages`", !vm.lifecycle.manages.is_empty()),
+                ("U-Boot as a guest", vm.own.as_ref().is_some_and(|own| own.is_u_boot)),
                 ("`regions`", !vm.regions.is_empty()),
                 ("`profile`", vm.contents.profile != Profile::Standard),
                 ("`priority` or `budget`", !vm.schedule.is_default()),

@@ -12,7 +12,8 @@ use crate::register::{self as reg, RegisterPage};
 const STATUS_NEEDS: [(u32, u32); 5] = [
     (status::ACKNOWLEDGE, 0),
     (status::DRIVER, 0),
-    (status::FEATURES_OK, status::ACKNOWLEDGE | status::DRIVER),
+    // U-Boot does not set ACKNOWLEDGE again after its reset.
+    (status::FEATURES_OK, status::DRIVER),
     (status::DRIVER_OK, status::FEATURES_OK),
     (status::FAILED, 0),
 ];

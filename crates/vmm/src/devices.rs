@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::fmt::{self, Write};
 
 use console_wire::{Port, Ring, Stream};
-use sel4_virt_sys::{Link, Window, status};
+use sel4_virt_sys::{Link, Window};
 use virtio_mmio_front::{Device, Fault, Front, Outcome, RegisterPage, register};
 use vm_config::{Line, PAGE, VmConfig};
 use vm_control::Desk;
@@ -174,7 +174,7 @@ impl<'a> Devices<'a> {
                 if front.is_waiting() && offset >= register::CONFIG {
                     return Written::Busy;
                 }
-                let outcome = front.write(offset, size, || acknowledged(offset, value(host)));
+                let outcome = front.write(offset, size, || value(host));
                 self.follow(index, outcome, host);
                 return if outcome.hold { Written::Hold } else { Written::Done };
             }
@@ -355,12 +355,6 @@ impl<'a> Devices<'a> {
             self.complain(format_args!("virtio device {index}: {fault}"), host);
         }
     }
-}
-
-/// U-Boot does not set ACKNOWLEDGE again after its reset, so DRIVER implies it.
-fn acknowledged(offset: usize, value: u64) -> u64 {
-    let is_implied = offset == register::STATUS && value & u64::from(status::DRIVER) != 0;
-    if is_implied { value | u64::from(status::ACKNOWLEDGE) } else { value }
 }
 
 fn uarts<'a>(port: &'a Port, desk: Option<&'a Desk>) -> [Pl011<'a>; 2] {

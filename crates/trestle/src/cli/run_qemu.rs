@@ -58,12 +58,6 @@ fn split_exec(text: &str) -> Result<(String, String), &'static str> {
     Ok((vm.trim().into(), command.into()))
 }
 
-fn check_for_kvm(plan: &Plan) -> Result<()> {
-    let has_u_boot = plan.system.vms.iter().flat_map(|vm| &vm.own).any(|own| own.is_u_boot);
-    ensure!(!has_u_boot, "U-Boot as a guest needs seL4");
-    Ok(plan.check_for_kvm()?)
-}
-
 impl Arguments {
     pub fn run(self) -> Result<u8> {
         let plan = self.system.plan(self.board.emulated()?)?;
@@ -129,7 +123,7 @@ impl Arguments {
             format!("running {} on an emulated {} with", plan.system.name(), plan.board.name);
         let on_kvm = format!("{running} KVM, which gives none of seL4's isolation");
         if let Choice::Kvm = self.hypervisor {
-            check_for_kvm(plan)?;
+            plan.check_for_kvm()?;
             say(on_kvm);
             return Ok(Platform::Kvm);
         }
@@ -145,7 +139,7 @@ impl Arguments {
             }
             Err(reason) => {
                 say(format_args!("{on_kvm}, because {reason:#}"));
-                check_for_kvm(plan).map(|()| Platform::Kvm)
+                Ok(plan.check_for_kvm().map(|()| Platform::Kvm)?)
             }
         }
     }
