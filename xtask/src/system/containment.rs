@@ -156,7 +156,7 @@ fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
         "12:34\n0:0\n"
     );
     let field = |program, name| {
-        format!("awk '/^{name}:/ {{ print $2 }}' /proc/$(pidof -s {program})/status")
+        format!("awk '/^{name}:/ {{ print $2 }}' /proc/$(pidof {program} | cut -d ' ' -f 1)/status")
     };
     let programs = ["trestle-block", "qemu-storage-daemon", "trestle-net", "virtiofsd"];
     let users = programs

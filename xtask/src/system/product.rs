@@ -183,6 +183,7 @@ fn trestlectl_takes_ssh_only_with_a_key(lab: &Lab) -> Result<()> {
         text(&ssh(lab, port, ADMIN, "trestlectl --json start slot")?.stdout)
             .contains("\"running\"")
     );
+    lab.step_until(&mut machine, "slot: booting", 1)?;
     machine.run("slot", "true")?;
     machine.shut_down()?;
 
