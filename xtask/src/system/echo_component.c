@@ -1,5 +1,6 @@
 /* Answers each ring with the first ID byte of its GPIO controller, added to what it was sent. */
 #include <microkit.h>
+#include <stdint.h>
 
 uintptr_t wire, gpio;
 

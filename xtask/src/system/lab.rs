@@ -19,10 +19,7 @@ use trestle::run::{Launch, Machine, Platform, Screen};
 use super::Test;
 
 /// Ends a test that hangs. It is far beyond what any should take.
-pub const PATIENCE: Duration = Duration::from_secs(match option_env!("TMP_PATIENCE") {
-    Some(_) => 120,
-    None => 600,
-});
+pub const PATIENCE: Duration = Duration::from_secs(600);
 
 pub struct Lab {
     pub builder: Arc<Builder>,

@@ -263,7 +263,7 @@ fn set_up_gateway(lab: &Lab) -> Result<String> {
     build_signer(lab)?;
     make_ssh_key(lab, "admin")?;
     lab.tool("debian-guest")?.read()?;
-    copy(lab, &[&gateway_folder().join("files").to_string_lossy()], "")?;
+    copy(lab, &[&gateway_folder().join("files").to_string_lossy()], ".")?;
     Ok(fs::read_to_string(gateway_folder().join("gateway.toml"))?)
 }
 

@@ -215,18 +215,20 @@ fn a_dead_vmm_is_reported_and_restarted(lab: &Lab) -> Result<()> {
     let mut machine = lab.start(launch)?;
     let debug = |commands: &[&str]| {
         let mut gdb = command("timeout");
-        gdb.args(["300", "gdb-multiarch", "-nx", "-batch", "-x"]).arg(&script);
+        gdb.args(["60", "gdb-multiarch", "-nx", "-batch", "-x"]).arg(&script);
         gdb.args(commands.iter().chain(&["detach"]).flat_map(|line| ["-ex", line])).read()
     };
+    let mut source = include_str!("../../../crates/vmm/src/vm/mod.rs").lines();
+    let line = source.position(|line| line.contains("fn settle(")).context("no such function")? + 1;
     let kill_vmm = |machine: &mut Machine, vm: &str| {
         debug(&[
-            &format!("break-vmm-{vm} handle_notifications"),
+            &format!("break-vmm-{vm} vm/mod.rs:{line}"),
             "continue",
             "delete",
             "set $pc = 0",
         ])?;
         lab.step_until(machine, &format!("{vm}: its VMM has been restarted"), 1)?;
-        assert!(lab.console().contains(&format!("the VMM of {vm} has stopped")));
+        lab.step_until(machine, &format!("the VMM of {vm} has stopped"), 1)?;
         lab.step_until(machine, &format!("{vm}: booting"), 2)
     };
     debug(&[])?;
