@@ -69,7 +69,7 @@ fn vsock_and_rng_move_data(lab: &Lab) -> Result<()> {
     for mebibytes in [4, 1] {
         machine.run(
             "guest",
-            &format!("head -c {mebibytes}m /dev/urandom | tee sent | socat -u - VSOCK-CONNECT:2:1"),
+            &format!("head -c {mebibytes}m /dev/urandom >sent; socat -b 65536 -u OPEN:sent VSOCK-CONNECT:2:1"),
         )?;
         machine.run(
             "io",

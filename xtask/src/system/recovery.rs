@@ -221,12 +221,7 @@ fn a_dead_vmm_is_reported_and_restarted(lab: &Lab) -> Result<()> {
     let mut source = include_str!("../../../crates/vmm/src/vm/mod.rs").lines();
     let line = source.position(|line| line.contains("fn settle(")).context("no such function")? + 1;
     let kill_vmm = |machine: &mut Machine, vm: &str| {
-        debug(&[
-            &format!("break-vmm-{vm} vm/mod.rs:{line}"),
-            "continue",
-            "delete",
-            "set $pc = 0",
-        ])?;
+        debug(&[&format!("break-vmm-{vm} vm/mod.rs:{line}"), "continue", "delete", "set $pc = 0"])?;
         lab.step_until(machine, &format!("{vm}: its VMM has been restarted"), 1)?;
         lab.step_until(machine, &format!("the VMM of {vm} has stopped"), 1)?;
         lab.step_until(machine, &format!("{vm}: booting"), 2)
