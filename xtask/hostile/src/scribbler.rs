@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             unsafe {
                 page.cast::<u32>()
                     .add(word)
-                    .write_volatile(u32::try_from(random.value() >> 32 ^ random.word() % 4)?)
+                    .write_volatile(u32::try_from((random.value() >> 32) ^ (random.word() % 4))?)
             };
         }
         // Going idle makes the VMM pass on whatever the signals now say.
