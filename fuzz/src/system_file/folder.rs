@@ -28,7 +28,7 @@ fn create() -> TempDir {
         (&["Image", "debian/vmlinuz", "debian/u-boot.bin"], &fake_guest::KERNEL),
         (&["initrd.img", "debian/initrd.img", "debian/debian.img"], &[0; 512]),
         (&["key.pub"], b"ssh-ed25519 AAAA"),
-        (&["key.pem"], PUBLIC_KEY.as_bytes()),
+        (&["key.pem", "release.key.pub"], PUBLIC_KEY.as_bytes()),
     ];
     for (names, bytes) in files {
         names.iter().for_each(|name| fs::write(folder.path().join(name), bytes).unwrap());
