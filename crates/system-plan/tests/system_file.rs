@@ -101,11 +101,7 @@ fn bad_management_time_and_networks_are_refused_at_their_line() {
     refused("budget = 'fast'", 6, "not a time");
     refused("budget = '1ms'\npriority = 9", 6, "io has a higher priority on core 0, and no budget");
     refused("budget = '6ms'\n[vm.h]\nmemory = '64M'\nbudget = '5ms'", 6, "no room for it beside h");
-    refused(
-        "device = [{ type = 'net', network = 'lam' }]\n[network.lan]",
-        6,
-        "did you mean `lan`?",
-    );
+    refused("device = [{ type = 'net', network = 'lam' }]\n[network.lan]", 6, "no network `lam`");
     refused("[network.lan]\nvlan = 5", 7, "`vlan` goes with `port`");
     refused("regions = ['r']\n[region.r]\nsize = '4K'", 7, "exactly two");
     refused("[pd.p]\nprogram = 'text'", 7, "not a Microkit program");

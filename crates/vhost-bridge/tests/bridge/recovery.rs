@@ -136,6 +136,8 @@ fn a_new_bridge_resumes_a_running_session() {
     let (mut rig, fake) = fake::device_with(in_order_disk(&directory), |_| {});
     rig.start();
     rig.set_indices(9, 5);
+    // A bridge's death would end its backend, and so that one's lease.
+    std::fs::remove_file(rig.directory.path().join("run/guest.0.lease")).unwrap();
     rig.serve(in_order_disk(&directory), PATIENCE);
     rig.expect_interrupt(reg::USED_BUFFER);
     assert_eq!(fake.body::<[u32; 2]>(SET_VRING_BASE), [0, 5]);
