@@ -49,6 +49,7 @@ pub enum Kind {
     Block(Block),
     Net(Net),
     Custom(Custom),
+    KernelVsock { cid: u32 },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

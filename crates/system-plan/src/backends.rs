@@ -135,6 +135,9 @@ impl Plan {
                 ),
                 backend: nic.backend,
             }),
+            DeviceKind::Daemon(daemon) if daemon.is_in_kernel => {
+                Kind::KernelVsock { cid: daemon.cid }
+            }
             DeviceKind::Daemon(daemon) => Kind::Custom(manifest::Custom {
                 command: daemon.command(),
                 socket_suffix: daemon.recipe.socket_suffix.clone(),

@@ -68,7 +68,7 @@ fn check_unused(file: &Path, except: &str) -> Result<()> {
                 [Some(block.image.path.clone()), ask(&device.label, &DeviceRequest::Status)?.image]
             }
             Kind::Custom(custom) => [custom.image.as_ref().map(|image| image.path.clone()), None],
-            Kind::Net(_) => continue,
+            Kind::Net(_) | Kind::KernelVsock { .. } => continue,
         };
         if images.iter().flatten().any(|image| identity(image) == identity(file)) {
             bail!("{} belongs to {}", file.display(), device.label);

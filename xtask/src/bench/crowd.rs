@@ -1,4 +1,4 @@
-//! Four guests that each have a shared folder and a vsock, with the same daemons on every subject.
+//! Four guests that each have a shared folder and a vsock, with the same backends on every subject.
 
 use std::time::Instant;
 
@@ -16,7 +16,7 @@ pub const GUESTS: [&str; 4] = [VM, "second", "third", "fourth"];
 const HOST: &str = "io";
 const MIB: u32 = 1 << 20;
 
-pub fn plan(subject: Subject) -> Result<Plan> {
+pub fn plan(subject: Subject, vsock: &str) -> Result<Plan> {
     let sharing = if subject == Subject::TrestleWindow { "window" } else { "all" };
     let mut text = format!(
         "[service.{HOST}]\nmemory = '384M'\npassthrough = ['storage']\npackages = ['socat']\n"
@@ -24,11 +24,15 @@ pub fn plan(subject: Subject) -> Result<Plan> {
     for guest in GUESTS {
         text += &format!(
             "[vm.{guest}]\nmemory = '160M'\nshared_memory = '{sharing}'\npackages = ['socat']
-             device = [{{ type = 'fs', folder = '{guest}', mount = '/mnt' }}, {{ type = 'vsock' }}]\n"
+             device = [{{ type = 'fs', folder = '{guest}', mount = '/mnt' }}, {{ type = 'vsock', backend = '{vsock}' }}]\n"
         );
     }
     let system = System::parse("the benchmark's system", &text, None)?;
     Ok(Plan::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?)?)
+}
+
+fn has_kernel_vsock(plan: &Plan) -> bool {
+    plan.served_devices(0).into_iter().any(|device| matches!(device.kind, Kind::KernelVsock { .. }))
 }
 
 /// A QEMU for each guest, and its daemons started as the bridge would start them.
@@ -52,19 +56,26 @@ pub fn kvm_with_qemu(builder: &Builder, plan: &Plan, peripherals: &Peripherals) 
         let [kernel, initrd] = builder.vm_images(plan, index, Access::Open, &mut output)?;
         let [console, agent] =
             [0, 1].map(|stream| kvm::serial_port(kvm::port_number(index, stream)));
+        let (last, vsock) = match has_kernel_vsock(plan) {
+            true => (0, format!("-device vhost-vsock-device,guest-cid={}", 2 + index)),
+            false => (
+                1,
+                format!(
+                    "-chardev socket,id=vsock,path={guest}.1/vhost-user -device vhost-user-vsock-device,chardev=vsock"
+                ),
+            ),
+        };
         let script = format!(
             "#!/bin/sh -e
              cd /run/trestle
-             until [ -S {guest}.0/vhost-user ] && [ -S {guest}.1/vhost-user ]; do sleep 0.1; done
+             until [ -S {guest}.0/vhost-user ] && [ -S {guest}.{last}/vhost-user ]; do sleep 0.1; done
              exec qemu-system-aarch64 -nodefaults -no-user-config -display none -accel kvm -cpu host \\
                  -machine virt,gic-version=2,memory-backend=ram -m 160M \\
                  -object memory-backend-memfd,id=ram,size=160M,hugetlb=on,share=on \\
                  -kernel /guests/kernel -initrd /guests/{guest}.initrd -append '{BUILT_IN_CMDLINE}' \\
                  -serial pipe:{console} -serial pipe:{agent} -global virtio-mmio.force-legacy=false \\
                  -chardev socket,id=fs,path={guest}.0/vhost-user \\
-                 -device vhost-user-fs-device,chardev=fs,tag={guest},queue-size=1024 \\
-                 -chardev socket,id=vsock,path={guest}.1/vhost-user \\
-                 -device vhost-user-vsock-device,chardev=vsock"
+                 -device vhost-user-fs-device,chardev=fs,tag={guest},queue-size=1024 {vsock}"
         );
         host.write("/guests/kernel", kernel);
         host.write(&format!("/guests/{guest}.initrd"), initrd);
@@ -132,14 +143,15 @@ impl Rig<'_> {
         };
         for guest in &GUESTS[..guests] {
             let socket = format!("/run/trestle/{guest}.1/vsock_{port}");
-            let listen =
-                format!("{socat} {} UNIX-LISTEN:{socket},fork,mode=666 {}", theirs.0, theirs.1);
+            let (address, socket) = match self.plan.as_ref().is_some_and(has_kernel_vsock) {
+                true => (format!("VSOCK-LISTEN:{port}"), format!("/run/listening-{port}")),
+                false => (format!("UNIX-LISTEN:{socket},mode=666"), socket),
+            };
+            let listen = format!("{socat} {} {address},fork {}", theirs.0, theirs.1);
             self.machine.wait_until_up(guest)?;
             self.machine.run(
                 HOST,
-                &format!(
-                    "[ -S {socket} ] || {listen} &\nuntil [ -S {socket} ]; do sleep 0.1; done"
-                ),
+                &format!("[ -e {socket} ] || {{ {listen} & sleep 1; touch {socket}; }}"),
             )?;
         }
         let transfer = format!("{socat} {} VSOCK-CONNECT:2:{port} {}", ours.0, ours.1);

@@ -40,6 +40,8 @@ pub enum Mode {
     Counted,
     /// Four guests, with a shared folder and a vsock each.
     Crowd,
+    /// The same, with the kernel's vsock backend.
+    KernelCrowd,
     /// Counted, with a guest of top priority, and no host time in the emulator's clock.
     RealTime,
     Slots,
@@ -48,12 +50,13 @@ pub enum Mode {
 }
 
 impl Mode {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Bare,
         Self::Warm,
         Self::Timed,
         Self::Counted,
         Self::Crowd,
+        Self::KernelCrowd,
         Self::RealTime,
         Self::Slots,
         Self::Minimal,
@@ -118,7 +121,8 @@ impl Bench {
         let packages: &[&str] =
             if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
         let plan = match mode {
-            Mode::Crowd => Some(crowd::plan(subject)?),
+            Mode::Crowd => Some(crowd::plan(subject, "vhost-device-vsock")?),
+            Mode::KernelCrowd => Some(crowd::plan(subject, "vhost-vsock")?),
             Mode::RealTime => Some(scenes::real_time(folder.path())?),
             Mode::Slots => Some(scenes::slots(&self.builder, folder.path())?),
             Mode::Minimal => Some(scenes::minimal(folder.path())?),
@@ -136,7 +140,7 @@ impl Bench {
             Mode::Counted => vec!["-icount".into(), "shift=0".into()],
             Mode::RealTime => vec!["-icount".into(), "shift=0,sleep=off".into()],
             Mode::Warm | Mode::Minimal => vec!["-mem-prealloc".into(), "-S".into()],
-            Mode::Bare | Mode::Timed | Mode::Crowd | Mode::Slots => Vec::new(),
+            Mode::Bare | Mode::Timed | Mode::Crowd | Mode::KernelCrowd | Mode::Slots => Vec::new(),
         });
         let mut launch = match (&plan, subject) {
             (Some(plan), Subject::Kvm) => crowd::kvm_with_qemu(&self.builder, plan, &peripherals)?,

@@ -143,7 +143,7 @@ fn untuned() -> Vec<Row> {
 /// With one guest at work, and with four, whose figures are added up.
 fn in_a_crowd() -> Vec<Row> {
     type Workload = fn(&mut Rig, usize) -> Result<f64>;
-    let workloads: [([_; 2], _, Workload); 5] = [
+    let workloads: [([_; 2], _, Workload); 7] = [
         (["fs-read-4k", "fs-read-4k-x4"], "IO/s", |rig, guests| {
             rig.shared_file(guests, false, 4096)
         }),
@@ -155,6 +155,8 @@ fn in_a_crowd() -> Vec<Row> {
         }),
         (["vsock-tx", "vsock-tx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, true)),
         (["vsock-rx", "vsock-rx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, false)),
+        (["vhost-vsock-tx", "vhost-vsock-tx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, true)),
+        (["vhost-vsock-rx", "vhost-vsock-rx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, false)),
     ];
     let rows = workloads.into_iter().flat_map(|(names, unit, workload)| {
         names
@@ -162,7 +164,9 @@ fn in_a_crowd() -> Vec<Row> {
             .zip([1, 4])
             .map(move |(name, guests)| row(name, unit, move |rig| workload(rig, guests)))
     });
-    rows.map(|row| row.mode(Mode::Crowd).on(&[Kvm, Trestle, TrestleWindow])).collect()
+    let mode =
+        |row: &Row| if row.name.starts_with("vhost-") { Mode::KernelCrowd } else { Mode::Crowd };
+    rows.map(|row| Row { mode: mode(&row), ..row }.on(&[Kvm, Trestle, TrestleWindow])).collect()
 }
 
 fn in_scenes() -> Vec<Row> {

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, guests_share_a_seeded_folder),
         case!(Sel4, vsock_and_rng_move_data),
+        case!(Sel4, the_kernels_vsock_backend_moves_data),
         case!(Sel4, passt_carries_tcp_and_hides_the_service_vms_loopback),
         case!(Sel4, a_custom_backend_resizes_its_disk),
     ]
@@ -76,6 +77,22 @@ fn vsock_and_rng_move_data(lab: &Lab) -> Result<()> {
             &format!("until [ $(stat -c %s data) = {} ]; do sleep 0.1; done", mebibytes << 20),
         )?;
         machine.run("guest", "socat -u VSOCK-CONNECT:2:2 - | cmp - sent")?;
+        machine.run("guest", "reboot")?;
+    }
+    machine.shut_down()
+}
+
+fn the_kernels_vsock_backend_moves_data(lab: &Lab) -> Result<()> {
+    let system =
+        Lab::example("vsock-rng")?.replace("\"vsock\"", "'vsock', backend = 'vhost-vsock'");
+    let mut machine = lab.boot(&system)?;
+    machine.run("io", "socat -b 65536 -t 600 VSOCK-LISTEN:1,fork EXEC:cat &")?;
+    for _ in 0..2 {
+        let echo = "head -c 4m /dev/urandom >sent
+            socat -b 65536 -t 600 - VSOCK-CONNECT:2:1,retry=100,interval=0.1 <sent | md5sum; md5sum <sent";
+        let hashes = machine.run("guest", echo)?;
+        let (echoed, sent) = hashes.split_at(hashes.len() / 2);
+        assert_eq!(echoed, sent);
         machine.run("guest", "reboot")?;
     }
     machine.shut_down()

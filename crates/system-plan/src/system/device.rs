@@ -201,7 +201,7 @@ pub(super) fn find_service(
 }
 
 /// The backend that `table` names. The first of `known` is the default.
-fn backend<T: Copy>(
+pub(super) fn backend<T: Copy>(
     source: &Source,
     table: &file::Device,
     known: &[(&str, T)],

@@ -96,6 +96,8 @@ pub struct Daemon {
     pub mount: Option<String>,
     pub tag: String,
     pub cid: u32,
+    /// A vsock that the service VM's kernel serves, in place of the daemon.
+    pub is_in_kernel: bool,
     source: String,
     /// For the service VM.
     pub files: BTreeMap<String, Vec<u8>>,
@@ -179,7 +181,12 @@ impl Recipe {
         let used = KEYS.iter().filter(|(placeholder, _)| self.uses(placeholder));
         let custom = CUSTOM_KEYS.into_iter().filter(|_| table.r#type.get_ref() == "custom");
         let read_only = (!self.read_only_arguments.is_empty()).then_some("read_only");
-        used.flat_map(|(_, keys)| keys.iter().copied()).chain(custom).chain(read_only).collect()
+        let backend = (table.r#type.get_ref() == "vsock").then_some("backend");
+        used.flat_map(|(_, keys)| keys.iter().copied())
+            .chain(custom)
+            .chain(read_only)
+            .chain(backend)
+            .collect()
     }
 }
 
@@ -237,8 +244,12 @@ impl Daemon {
         if recipe.virtio_id > BLOCK_ID {
             kernel_config.extend(extended_kernel());
         }
+        let backends = [("vhost-device-vsock", false), ("vhost-vsock", true)];
+        let is_in_kernel = super::device::backend(source, table, &backends)?;
+        recipe.from_crate.take_if(|_| is_in_kernel);
         Ok(Self {
             recipe,
+            is_in_kernel,
             tag: tag.map(Spanned::to_string).unwrap_or_default(),
             storage,
             mount: table.mount.clone().map(Spanned::into_inner),

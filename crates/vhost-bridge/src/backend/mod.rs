@@ -5,6 +5,7 @@ mod display;
 mod late_call;
 mod requests;
 mod vhost_net;
+mod vhost_vsock;
 mod watchdog;
 
 use std::os::fd::RawFd;
@@ -17,6 +18,7 @@ use vhost::{VhostBackend, VringConfigData};
 
 pub use daemon::{Daemon, Launch};
 pub use vhost_net::VhostNet;
+pub use vhost_vsock::VhostVsock;
 
 use crate::Settings;
 use crate::memory::Memory;
@@ -31,8 +33,10 @@ pub trait Backend {
 
     fn read_config(&mut self) -> Result<Config>;
 
-    /// Ignores a write that lies outside the backend's config space.
-    fn write_config(&mut self, offset: u32, bytes: &[u8]) -> Result<()>;
+    /// Ignores a write that lies outside what the backend lets a driver change.
+    fn write_config(&mut self, _offset: u32, _bytes: &[u8]) -> Result<()> {
+        Ok(())
+    }
 
     fn start(&mut self, features: u64, memory: &Memory) -> Result<()>;
 
@@ -41,10 +45,14 @@ pub trait Backend {
     fn stop_ring(&mut self, index: usize) -> Result<()>;
 
     /// Descriptors that become readable when [`poll`](Self::poll) has something to say.
-    fn watched(&self) -> Vec<RawFd>;
+    fn watched(&self) -> Vec<RawFd> {
+        Vec::new()
+    }
 
     /// Fails if the backend has gone. True if its config space has changed.
-    fn poll(&mut self) -> Result<bool>;
+    fn poll(&mut self) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// What a backend is started for.

@@ -1,7 +1,6 @@
 //! The kernel's network backend.
 
 use std::fs::File;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -39,11 +38,6 @@ impl Backend for VhostNet {
         Ok([0; _])
     }
 
-    /// It has no config space, so every write lies outside.
-    fn write_config(&mut self, _offset: u32, _bytes: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
     fn start(&mut self, features: u64, memory: &Memory) -> Result<()> {
         self.device.set_features(features).context("vhost-net refused SET_FEATURES")?;
         self.device.set_mem_table(&memory.regions).context("vhost-net refused SET_MEM_TABLE")?;
@@ -61,14 +55,6 @@ impl Backend for VhostNet {
     fn stop_ring(&mut self, index: usize) -> Result<()> {
         let stopped = self.device.set_backend(index, None);
         stopped.with_context(|| format!("vhost-net failed to stop queue {index}"))
-    }
-
-    fn watched(&self) -> Vec<RawFd> {
-        Vec::new()
-    }
-
-    fn poll(&mut self) -> Result<bool> {
-        Ok(false)
     }
 }
 

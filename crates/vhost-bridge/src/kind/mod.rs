@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 use service_manifest::{Device, DiskChange, Kind as Manifest, Limits};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_RNG, VIRTIO_ID_SCSI};
 
-use crate::backend::{Backend, Config, Site};
+use crate::backend::{Backend, Config, Site, VhostVsock};
 use crate::relay::Traffic;
 
 /// The defaults suit a backend that needs no help, and of which nothing is known.
@@ -97,5 +97,16 @@ pub fn of(device: &Device) -> Box<dyn Kind + '_> {
         Manifest::Block(block) => Box::new(block.clone()),
         Manifest::Net(net) => Box::new(net::Nic::new(net)),
         Manifest::Custom(custom) => Box::new(custom.clone()),
+        &Manifest::KernelVsock { cid } => Box::new(KernelVsock { cid }),
+    }
+}
+
+struct KernelVsock {
+    cid: u32,
+}
+
+impl Kind for KernelVsock {
+    fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
+        VhostVsock::open(self.cid.into(), site.memory)
     }
 }
