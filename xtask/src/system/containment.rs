@@ -72,6 +72,11 @@ fn a_hostile_guest_harms_no_neighbours_data(lab: &Lab) -> Result<()> {
         forged.len() == 3 && forged.iter().all(|line| line.starts_with("hostile| ")),
         "{forged:?}"
     );
+    machine.type_on_console("hostile", b"r")?;
+    for (text, count) in [("hostile: booting", 2), ("hostile| registers ", 2)] {
+        lab.step_until(&mut machine, text, count)?;
+    }
+    assert_eq!(lab.count("registers clean"), 2);
     machine.shut_down()
 }
 

@@ -65,6 +65,28 @@ pub fn read(address: u64, width: u64) -> u64 {
     value
 }
 
+/// Puts `value` in a vector register and in a thread's, and returns what they held.
+pub fn swap_registers(value: u64) -> u64 {
+    let (vector, thread): (u64, u64);
+    // SAFETY: the program uses neither.
+    unsafe {
+        asm!(
+            ".arch_extension fp",
+            "msr cpacr_el1, {enable}",
+            "isb",
+            "fmov {vector}, d31",
+            "fmov d31, {value}",
+            "mrs {thread}, tpidr_el0",
+            "msr tpidr_el0, {value}",
+            enable = in(reg) 3u64 << 20,
+            value = in(reg) value,
+            vector = out(reg) vector,
+            thread = out(reg) thread,
+        );
+    }
+    vector | thread
+}
+
 pub fn print(text: &[u8]) {
     for &byte in text {
         while read(UART + 0x18, 4) & 1 << 5 != 0 {}

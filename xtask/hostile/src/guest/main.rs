@@ -27,6 +27,7 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 }
 
 extern "C" fn main() -> ! {
+    print(if swap_registers(0x5ec7e7) == 0 { b"registers clean\n" } else { b"registers dirty\n" });
     let mut random = Random(1);
     for page in DEVICES.into_iter().chain(OTHER_PAGES) {
         misuse_registers(page, &mut random);
@@ -125,6 +126,7 @@ fn flood() -> ! {
             match way {
                 b'k' => write(VIRTIO + NOTIFY, 4, 0),
                 b's' => secure_call(0x8400_0000, 0),
+                b'r' => secure_call(0x8400_0009, 0),
                 b'a' => _ = read(0x1000, 4),
                 b'c' => print(b"\r"),
                 b'p' => set_physical_timer(round % 2),
