@@ -48,8 +48,10 @@ pub fn serve(device: impl Device, options: &Options) -> anyhow::Result<Infallibl
         .with_context(|| format!("cannot listen at {}", socket.display()))?;
     let backend = Arc::new(Backend::new(device, options.polled)?);
     let signalled = backend.clone();
-    thread::Builder::new()
-        .spawn(move || signalled.exit(signals.wait().map(drop).map_err(Into::into)))?;
+    thread::Builder::new().spawn(move || {
+        signalled.signal_thread_runs.get_or_init(|| ());
+        signalled.exit(signals.wait().map(drop).map_err(Into::into))
+    })?;
 
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
     let mut daemon = VhostUserDaemon::new("vhost-user".into(), backend.clone(), memory)
@@ -68,6 +70,10 @@ fn converse<D: Device>(
     let source = backend.state().device.event_source();
     worker.register_listener(source, EDGE, WORK).context("cannot wait for the device")?;
 
+    // A thread makes calls as it starts that seccomp will refuse.
+    backend.wake.write(1)?;
+    backend.worker_runs.wait();
+    backend.signal_thread_runs.wait();
     daemon.start(&mut listener).map_err(|error| anyhow!("{error}"))?;
     drop(listener);
     match daemon.wait() {
@@ -85,6 +91,8 @@ struct Backend<D: Device> {
     /// Brings the worker back, after it has let go of the state for a moment.
     wake: EventFd,
     worker: OnceLock<Weak<VringEpollHandler<Arc<Self>>>>,
+    worker_runs: OnceLock<()>,
+    signal_thread_runs: OnceLock<()>,
 }
 
 struct State<D> {
@@ -104,6 +112,8 @@ impl<D: Device> Backend<D> {
             state: Mutex::new(State { device, memory, features: 0, is_polled, started }),
             wake: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
             worker: OnceLock::new(),
+            worker_runs: OnceLock::new(),
+            signal_thread_runs: OnceLock::new(),
         })
     }
 
@@ -137,6 +147,7 @@ impl<D: Device> Backend<D> {
     }
 
     fn work(&self, event: u16, vrings: &[VringMutex]) -> io::Result<()> {
+        self.worker_runs.get_or_init(|| ());
         if let Some(vring) = vrings.get(usize::from(event)) {
             self.watch_edges(vring)?;
         }
