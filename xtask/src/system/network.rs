@@ -14,11 +14,12 @@ pub const LOOPBACK: &str = "10.0.2.2";
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         case!(Core, tcp_moves_data_both_ways, "window", "trestle-net", 8),
+        case!(Sel4, tcp_moves_data_both_ways, "all", "trestle-net", 8),
         case!(Sel4, offloads_and_event_idx_reach_the_guest),
         case!(Sel4, default_addresses_are_stable_and_differ_between_boards),
     ];
     for sharing in SHARING {
-        tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "trestle-net", 256));
+        tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "trestle-net", 256).long());
         tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "vhost-net", 256));
     }
     tests

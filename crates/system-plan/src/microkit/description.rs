@@ -32,7 +32,7 @@ impl Region {
         Self { name, size, physical: None, file: None, cached: true }
     }
 
-    pub(super) fn file(name: &str, size: u64) -> Self {
+    pub fn file(name: &str, size: u64) -> Self {
         Self { file: Some(name.into()), ..Self::memory(format!("file-{name}"), size) }
     }
 

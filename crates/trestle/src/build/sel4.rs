@@ -3,13 +3,20 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use anyhow::Result;
-use system_plan::microkit::{ImageFile, VmImages};
+use anyhow::{Context, Result, ensure};
+use system_plan::microkit::{ImageFile, Region, VmImages};
 use system_plan::{Access, Plan};
 
 use super::{Builder, Output};
 use crate::host::process::CommandOutcome;
 use crate::host::sdk::Sdk;
+
+const LOADER_MAGIC: u64 = 0x5e14_dead_14de_5ead;
+const LARGE_PAGE: u64 = 2 << 20;
+/// More than the IPC buffer and the boot information, which seL4 maps after the initial task.
+const TAIL_BYTES: u64 = 16 << 10;
+/// Not zeroes, which would take no room.
+const PADDING: &[u8] = &[0xa5; 64 << 10];
 
 impl Output {
     pub const SEL4_IMAGE: &str = "sel4.img";
@@ -53,7 +60,7 @@ impl Builder {
             images.push(VmImages { kernel, initrd });
         }
         let plan = plan.refit(files.values())?;
-        let description = plan.microkit(&images, invocations, access);
+        let mut description = plan.microkit(&images, invocations, access);
         let setups = description.files.iter().map(|(name, bytes)| (name, bytes));
         for (name, bytes) in files.iter().map(|(bytes, file)| (&file.name, bytes)).chain(setups) {
             fs::write(output.path(name), bytes)?;
@@ -64,12 +71,43 @@ impl Builder {
                 fs::File::options().write(true).open(output.path(file))?.set_len(region.size)?;
             }
         }
-        fs::write(output.path("system.xml"), description.to_string())?;
-
-        let mut microkit = sdk.tool();
-        microkit.current_dir(output.path("")).args(["system.xml", "--output", Output::SEL4_IMAGE]);
-        microkit.args(["--board", &plan.board.sdk_board, "--config", config]);
-        microkit.arg("--search-path").arg(self.programs.folder()).read()?;
+        let link = |xml: String| {
+            fs::write(output.path("system.xml"), xml)?;
+            let mut microkit = sdk.tool();
+            microkit.current_dir(output.path("")).args([
+                "system.xml",
+                "--output",
+                Output::SEL4_IMAGE,
+            ]);
+            microkit.args(["--board", &plan.board.sdk_board, "--config", config]);
+            microkit.arg("--search-path").arg(self.programs.folder()).read()?;
+            would_start(&fs::read(output.path(Output::SEL4_IMAGE))?)
+        };
+        if !link(description.to_string())? {
+            fs::write(output.path("padding"), PADDING)?;
+            description.regions.push(Region::file("padding", PADDING.len() as u64));
+            ensure!(link(description.to_string())?, "Microkit cannot start an image of this size");
+        }
         self.cache.pins.check(&output.inputs).map(|()| output)
     }
+}
+
+/// Microkit's initial task takes the 2 MiB after its own end for scratch space, and forgets its IPC
+/// buffer. If it ends just short of such a boundary, it stops without a word.
+fn would_start(image: &[u8]) -> Result<bool> {
+    let words = image.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+    let header: Vec<u64> = words.skip_while(|&word| word != LOADER_MAGIC).take(6).collect();
+    let [.., physical_end, offset]: [u64; 6] =
+        header.try_into().ok().context("Microkit's image has no header")?;
+    let end = physical_end.wrapping_sub(offset);
+    Ok(end.next_multiple_of(LARGE_PAGE) - end > TAIL_BYTES)
+}
+
+#[test]
+fn an_initial_task_may_not_end_just_short_of_a_large_page() {
+    let starts = |end: u64| {
+        let header = [0, LOADER_MAGIC, 0x101_dc74, 0x80_6000_0000, 0x6024_2000, end, 0x6004_2000];
+        would_start(header.map(u64::to_le_bytes).as_flattened()).unwrap()
+    };
+    assert_eq!([0x6103_0000, 0x6104_1000, 0x6105_1000].map(starts), [true, false, true]);
 }
