@@ -56,6 +56,7 @@ pub struct FakeKernel {
     pub alarm: Option<u64>,
     /// How long each write of a vCPU's registers takes.
     pub ticks_per_write: u64,
+    pub ticks_per_load: u64,
     /// Everything that was loaded, with its address.
     pub loads: Vec<(u64, Vec<u8>)>,
     /// RAM from this offset up may hold something of a guest's.
@@ -88,6 +89,7 @@ impl Default for FakeKernel {
             alarm: None,
             loads: Vec::new(),
             ticks_per_write: 0,
+            ticks_per_load: 0,
             clean_bytes: RAM.size,
             dma_stops: Vec::new(),
             woken_peers: Vec::new(),
@@ -178,6 +180,7 @@ impl Kernel for FakeKernel {
         self.assert_stopped();
         assert!(address >= RAM.base && address + bytes.len() as u64 <= RAM.end());
         self.loads.push((address, bytes.into()));
+        self.now += self.ticks_per_load;
         self.clean_bytes = 0;
     }
 

@@ -81,6 +81,8 @@ pub struct Vm<'a, K> {
     /// The deadline of a shutdown that was asked for, and what follows it.
     shutdown: Option<(u64, After)>,
     booted_at: u64,
+    /// Loading holds the core, so a reboot before this time waits.
+    next_load: u64,
     quick_restarts: u32,
     share: Share,
     /// When the last event ended, if it left a vCPU running.
@@ -108,6 +110,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             is_paused: false,
             shutdown: None,
             booted_at: 0,
+            next_load: 0,
             quick_restarts: 0,
             share: Share::default(),
             awake_since: None,

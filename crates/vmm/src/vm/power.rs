@@ -12,6 +12,8 @@ pub(super) const GRACE_SECONDS: u32 = 10;
 /// A VM that fails sooner than this after its boot waits longer each time, up to 32 s.
 const PROVEN_SECONDS: u64 = 3;
 const LONGEST_BACK_OFF: u32 = 8;
+/// A VM that reboots without a pause spends one part in this many on being loaded.
+const LOADING_PART: u64 = 4;
 /// Memory is wiped this much at a time, with a thousandth of a second for others in between.
 const WIPE_BYTES: u64 = 2 << 20;
 
@@ -47,6 +49,7 @@ pub(super) enum Power {
 
 impl<K: Kernel> Vm<'_, K> {
     pub(super) fn boot(&mut self) {
+        let began = self.kernel.now();
         self.devices.reset(&self.occupant, &mut self.kernel);
         self.gic.reset();
         self.events.iter_mut().for_each(crate::Events::reset);
@@ -65,6 +68,7 @@ impl<K: Kernel> Vm<'_, K> {
         self.counters.add(Counter::Boots, 1);
         (self.power, self.booted_at) =
             (Power::On { stub: layout.stub, unscrubbed: !0 }, self.kernel.now());
+        self.next_load = began + LOADING_PART * (self.booted_at - began);
         (0..self.config.passthrough_interrupts.len())
             .for_each(|index| self.kernel.unmask_passthrough(index));
         (0..self.config.vcpus).for_each(|vcpu| self.kernel.unmask_timer(vcpu));
@@ -161,14 +165,15 @@ impl<K: Kernel> Vm<'_, K> {
                 self.power = Power::Off;
                 self.devices.log(event::POWERED_OFF, &mut self.kernel);
             }
-            After::Reboot => self.boot(),
+            After::Reboot if self.kernel.now() >= self.next_load => self.boot(),
+            After::Reboot => self.power = Power::Resting { until: self.next_load },
             After::Restart => {
                 let (now, second) = (self.kernel.now(), self.kernel.ticks_per_second());
                 let is_quick = now - self.booted_at < PROVEN_SECONDS * second;
                 self.quick_restarts =
                     if is_quick { (self.quick_restarts + 1).min(LONGEST_BACK_OFF) } else { 0 };
                 let pause = if is_quick { (second / 8) << self.quick_restarts } else { 0 };
-                self.power = Power::Resting { until: now + pause };
+                self.power = Power::Resting { until: self.next_load.max(now + pause) };
             }
         }
     }

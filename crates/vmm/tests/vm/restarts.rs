@@ -62,6 +62,21 @@ fn a_boot_that_lasts_ends_the_back_off() {
 }
 
 #[test]
+fn a_guest_that_only_reboots_is_being_loaded_for_a_quarter_of_the_time() {
+    let mut guest = with_policy(Restart::Never);
+    guest.vm.kernel.loads.clear();
+    guest.vm.kernel.ticks_per_load = SECOND / 100;
+    while guest.vm.kernel.now < 100 * SECOND {
+        guest.call(0, [psci::SYSTEM_RESET]);
+        while guest.running().is_empty() {
+            guest.advance_to(guest.vm.kernel.alarm.unwrap());
+        }
+    }
+    let percent = guest.vm.kernel.loads.len() as u64 * SECOND / guest.vm.kernel.now;
+    assert!((24..=25).contains(&percent), "{percent}");
+}
+
+#[test]
 fn dma_is_stopped_before_anything_is_reloaded() {
     for call in [psci::SYSTEM_RESET, psci::SYSTEM_RESET2] {
         let mut service = Guest::service();
