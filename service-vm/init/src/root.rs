@@ -1,8 +1,10 @@
 //! The root file system: Debian's packages, then our files, then a writable layer in RAM.
 
 use std::fs::{self, File};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::mount::{MsFlags, mount, umount};
 use nix::unistd::{chdir, chroot, dup2_stderr, dup2_stdin, dup2_stdout};
 use service_manifest::{FILES_LAYER, PACKAGES_LAYER};
@@ -68,7 +70,14 @@ pub fn unmount_disks() {
     let disks = mounts.lines().rev().filter(|line| line.starts_with("/dev/"));
     for target in disks.filter_map(|line| line.split(' ').nth(1)) {
         let target = target.replace("\\040", " ");
-        if let Err(error) = umount(target.as_str()) {
+        // Linux closes the files of a dead process's io_uring later, in a worker.
+        let begun = Instant::now();
+        let mut result = umount(target.as_str());
+        while result == Err(Errno::EBUSY) && begun.elapsed() < crate::EXIT_LIMIT {
+            std::thread::sleep(Duration::from_millis(10));
+            result = umount(target.as_str());
+        }
+        if let Err(error) = result {
             eprintln!("init: cannot unmount {target}: {error}");
         }
     }
