@@ -87,6 +87,17 @@ fn an_endless_file_is_refused() {
 }
 
 #[test]
+fn two_devices_cannot_have_one_port_or_one_cid() {
+    let pair = |a, b| format!("memory = '64M'\ndevice = [{{ {a} }},\n{{ {b} }}]");
+    let (console, vsock) = ("type = 'console'", "type = 'vsock', backend = 'vhost-vsock'");
+    assert_refused(&pair(console, console), 7, "the same `source`");
+    assert_refused(&pair(console, "type = 'console', source = '1300'"), 7, "the same `source`");
+    assert_refused(&pair(vsock, vsock), 7, "the same `cid`");
+    let apart = pair(console, "type = 'console', source = '4000'");
+    plan_in(Path::new(""), &format!("{SERVICE}[vm.g]\n{apart}")).unwrap();
+}
+
+#[test]
 fn bad_management_time_and_networks_are_refused_at_their_line() {
     let refused =
         |lines, line, cause| assert_refused(&format!("memory = '64M'\n{lines}"), line, cause);

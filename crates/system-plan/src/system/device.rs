@@ -286,6 +286,13 @@ pub(super) fn check_unique(system: &System) -> Result<(), Error> {
             {
                 return Err(system.source.at(b, "another NIC has this address"));
             }
+            if let (DeviceKind::Daemon(a), DeviceKind::Daemon(b)) = (&earlier.kind, &device.kind)
+                && earlier.service == device.service
+                && let Some(key) = a.clash(b)
+            {
+                let message = format!("another device has the same `{key}`; give this one its own");
+                return Err(system.source.at(&device.type_name, message));
+            }
         }
     }
     Ok(())

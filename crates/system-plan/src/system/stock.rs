@@ -63,6 +63,8 @@ pub struct Recipe {
     pub command: Argv,
     read_only_arguments: Argv,
     raw_images_only: bool,
+    /// Two such devices cannot have one source.
+    exclusive_source: bool,
     pub socket_suffix: String,
     /// What the daemon may open under `/dev`. A `*` at the end stands for anything.
     device_files: Vec<String>,
@@ -258,6 +260,15 @@ impl Daemon {
             files,
             kernel_config,
         })
+    }
+
+    /// The key whose value it cannot share with `other` in one service VM, if both have the same.
+    pub(super) fn clash(&self, other: &Self) -> Option<&'static str> {
+        let [a, b] = [self, other].map(|it| it.fill(std::slice::from_ref(&it.source)));
+        if self.recipe.exclusive_source && other.recipe.exclusive_source && a == b {
+            return Some("source");
+        }
+        (self.is_in_kernel && other.is_in_kernel && self.cid == other.cid).then_some("cid")
     }
 
     /// With only those placeholders left that the bridge fills.
