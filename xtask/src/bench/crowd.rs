@@ -48,6 +48,8 @@ pub fn kvm_with_qemu(builder: &Builder, plan: &Plan, peripherals: &Peripherals) 
             word.replace("{socket}", "{run}/vhost-user")
                 .replace("{run}", &run)
                 .replace("{folder}", &folder)
+                // QEMU's virtio-mmio offers this many entries in every queue.
+                .replace("--queue-size=256", "--queue-size=1024")
         };
         host.init.daemons.push(daemon.command.iter().map(fill).collect());
         host.init.setup.push(Step::Run(["mkdir", "-p", &run, &folder].map(String::from).into()));

@@ -150,8 +150,9 @@ impl Bench {
         };
         self.namespace.enter(&mut launch.qemu)?;
 
-        let (console, mut begun) = (folder.path().join("console"), Instant::now());
-        let mut machine = launch.start(Screen::new(File::create(&console)?))?;
+        let mut begun = Instant::now();
+        let mut machine =
+            launch.start(Screen::new(File::create(folder.path().join("console"))?))?;
         if matches!(mode, Mode::Warm | Mode::Minimal) {
             while !folder.path().join("qmp").exists() && begun.elapsed() < PATIENCE {
                 std::thread::sleep(Duration::from_millis(100));
@@ -160,9 +161,7 @@ impl Bench {
             begun = Instant::now();
         }
         machine.deadline = Some(begun + PATIENCE);
-        machine
-            .wait_until_up(VM)
-            .with_context(|| fs::read_to_string(console).unwrap_or_default())?;
+        machine.wait_until_up(VM).with_context(|| consoles(folder.path()))?;
         let is_disk_filled = !matches!(subject, Subject::Service | Subject::TrestleQcow2);
         Ok(Rig {
             bench: self,
@@ -174,6 +173,10 @@ impl Bench {
             is_disk_filled,
         })
     }
+}
+
+fn consoles(folder: &Path) -> String {
+    fs::read_to_string(folder.join("console")).unwrap_or_default()
 }
 
 /// Runs a command of QEMU's machine protocol, and returns its result.
@@ -196,7 +199,7 @@ fn ask_qemu(folder: &Path, command: &str) -> Result<Value> {
 impl Rig<'_> {
     pub fn measure(&mut self, row: &Row) -> Result<f64> {
         self.machine.deadline = Some(Instant::now() + PATIENCE);
-        (row.measure)(self)
+        (row.measure)(self).with_context(|| consoles(self.folder.path()))
     }
 
     pub fn run(&mut self, script: &str) -> Result<String> {

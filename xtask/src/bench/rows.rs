@@ -87,7 +87,21 @@ pub fn all() -> Vec<Row> {
                 .mode(Mode::Counted),
         );
     }
+    // Last, as the other rows should not run on what has been restarted.
+    rows.extend(pauses());
     rows
+}
+
+fn pauses() -> [Row; 4] {
+    [
+        ("pause-backend", "killall -q -9 trestle-block || killall -9 qemu-storage-daemon"),
+        ("pause-bridge", "killall -9 vhost-bridge"),
+        ("pause-reboot", "reboot"),
+        ("pause-panic", "echo c >/proc/sysrq-trigger"),
+    ]
+    .map(|(name, strike)| {
+        row(name, "s", move |rig| rig.pause(strike)).on(&[TrestleWindow, TrestleOther])
+    })
 }
 
 fn with_targets() -> Vec<Row> {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use trestle::run::qemu::Peripherals;
 
 use super::namespace::HOST;
@@ -94,6 +94,27 @@ impl Rig<'_> {
         let begun = Instant::now();
         self.bench.launch(&plan, &Peripherals::new(self.folder.path(), String::new()))?;
         Ok(begun.elapsed().as_secs_f64())
+    }
+
+    /// The longest that a read takes, in seconds, when the service VM runs `strike` under it.
+    pub fn pause(&mut self, strike: &str) -> Result<f64> {
+        self.run(
+            "fio --name=pause --filename=/dev/vda --direct=1 --rw=randread --time_based \
+                 --runtime=1h --thread --output-format=json >pause.json &
+             read before rest </sys/block/vda/stat
+             until read now rest </sys/block/vda/stat; [ $now -gt $((before + 100)) ]; do sleep 0.1; done",
+        )?;
+        // A service VM that goes down may not get to answer.
+        let outcome = self.machine.capture("io", strike);
+        ensure!(!outcome.is_ok_and(|it| it.status != 0), "`{strike}` failed");
+        let report = self.run(
+            "sleep 2; kill $(pidof fio); while pidof fio >/dev/null; do sleep 0.1; done
+             sed -n '/^{/,$p' pause.json | tr -d ' \\n'",
+        )?;
+        self.machine.wait_until_up("io")?;
+        let job = serde_json::from_str::<serde_json::Value>(&report)?["jobs"][0].take();
+        ensure!(job["error"] == 0, "{job}");
+        Ok(job["read"]["lat_ns"]["max"].as_f64().context(report)? * 1e-9)
     }
 
     /// How far `meter` moves for each request. Two runs of different lengths cancel the start-up.
