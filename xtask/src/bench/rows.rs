@@ -125,7 +125,7 @@ fn with_targets() -> Vec<Row> {
             .targets(kvm(1.0), kvm(2.0))
             .window(0.11),
         row("tcp-rr", "1/s", |rig| rig.round_trips()).on(WITH_BACKENDS).targets(kvm(1.0), kvm(2.0)),
-        iops("read-4k-qd1", "randread", 1).on(WITH_BACKENDS).targets(kvm(1.0), kvm(3.3)),
+        iops("read-4k-qd1", "randread", 1).on(IMAGES).targets(kvm(1.0), kvm(3.3)),
         iops("read-4k-qd32", "randread", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.15),
         iops("write-4k-qd32", "randwrite", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.14),
         streaming("read-1m", "read"),

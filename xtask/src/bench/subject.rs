@@ -29,6 +29,8 @@ pub enum Subject {
     TrestleWindow,
     /// Like trestle, with trestle-net and with qemu-storage-daemon
     TrestleOther,
+    /// Like trestle, with a limit on its disk that is never reached
+    TrestleRelayed,
     /// Like trestle, with a qcow2 image
     TrestleQcow2,
     /// Like trestle, with a 100 GiB image that has never been written
@@ -42,13 +44,14 @@ impl fmt::Display for Subject {
 }
 
 impl Subject {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Native,
         Self::Kvm,
         Self::Service,
         Self::Trestle,
         Self::TrestleWindow,
         Self::TrestleOther,
+        Self::TrestleRelayed,
         Self::TrestleQcow2,
         Self::TrestleSparse,
     ];
@@ -74,6 +77,9 @@ impl Subject {
                 "image = 'raw.img'\nbackend = 'qemu-storage-daemon'",
                 "backend = 'trestle-net'",
             ),
+            Self::TrestleRelayed => {
+                ("all", "image = 'raw.img'\nrequests_per_second = 10000000", "")
+            }
             Self::TrestleQcow2 => ("all", "image = 'disk.qcow2'\nsize = '256M'", ""),
             Self::TrestleSparse => ("all", "image = 'sparse.img'\nsize = '100G'", ""),
         };
