@@ -108,6 +108,8 @@ struct Worker {
 
 impl Worker {
     fn run(&mut self, stop: &EventFd) -> Result<()> {
+        // A backend may call for each request, and should finish its batch first.
+        sys::stop_preempting();
         loop {
             self.collect()?;
             let publishing = self.publish()?;

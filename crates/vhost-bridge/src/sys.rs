@@ -215,3 +215,10 @@ pub fn poll(fds: impl Iterator<Item = RawFd>, timeout: Option<Duration>) -> nix:
         }
     }
 }
+
+/// When this thread wakes, it waits for the one that is running to sleep or use up its turn.
+pub fn stop_preempting() {
+    let priority: libc::c_int = 0;
+    // SAFETY: the kernel reads one int, which is all of its `sched_param`.
+    unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_BATCH, &priority) };
+}
