@@ -60,6 +60,8 @@ pub struct ConsoleShell {
     has_unanswered_prompt: bool,
     quiet_spells: u32,
     is_probing: bool,
+    /// The text that was shown ends in an unfinished line.
+    is_mid_line: bool,
     command: Option<Running>,
 }
 
@@ -112,7 +114,11 @@ impl ConsoleShell {
                 (Some(_), SHELL_IS_THERE) => {}
                 (Some(command), LINE_TAKEN) => match command.lines.pop_front() {
                     Some(line) => heard.to_type += &line,
-                    None => command.has_begun = true,
+                    None => {
+                        command.has_begun = true;
+                        // The rest of a prompt may have been dropped with the echo.
+                        heard.text.extend(std::mem::take(&mut self.is_mid_line).then_some(b'\n'));
+                    }
                 },
                 (Some(command), STATUS_FOLLOWS) => command.is_status_next = true,
                 (Some(command), _) if byte - digit == ERRORS_ZERO => {
@@ -130,7 +136,10 @@ impl ConsoleShell {
                 (command, _) => {
                     // The echo of our own typing is not worth showing.
                     let is_echo = command.as_ref().is_some_and(|command| !command.has_begun);
-                    heard.text.extend((!is_echo).then_some(byte));
+                    if !is_echo {
+                        heard.text.push(byte);
+                        self.is_mid_line = byte != b'\n';
+                    }
                     heard.has_panicked |= self.note(byte) && !is_echo;
                 }
             }
@@ -253,6 +262,20 @@ mod tests {
     fn a_long_command_arrives_whole() {
         let text = "é%\\\t".repeat(2000);
         assert_eq!(run(format!("printf %s '{text}'").as_bytes()).0, text.as_bytes());
+    }
+
+    #[test]
+    fn what_a_command_writes_to_the_console_starts_its_own_line() {
+        for before in ["own", "own\n"] {
+            let mut shell = ConsoleShell::default();
+            let mut text = shell.hear(before.as_bytes()).text;
+            shell.run(b"true");
+            while !shell.has_begun() {
+                text.extend(shell.hear(&[b'#', LINE_TAKEN]).text);
+            }
+            text.extend(shell.hear(b"busy").text);
+            assert_eq!(text, b"own\nbusy");
+        }
     }
 
     #[test]
