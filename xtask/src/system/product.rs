@@ -302,7 +302,10 @@ fn the_gateway_signs_and_gets_out_only_through_wan(lab: &Lab) -> Result<()> {
     lab.step_until(&mut machine, "wan: booting", 2)?;
     machine.run("wan", "until netstat -ltn | grep -q 3128; do sleep 0.1; done")?;
     assert_eq!(machine.run("app", &through_wan)?, "from the uplink\n");
-    machine.shut_down()
+    machine.shut_down()?;
+    // Wiping a slot must leave the service VM time for its watchdog.
+    assert_eq!(lab.count("io: booting"), 1);
+    Ok(())
 }
 
 fn the_gateway_builds_twice_alike_for_the_pi(lab: &Lab) -> Result<()> {

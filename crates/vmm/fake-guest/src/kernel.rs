@@ -57,6 +57,7 @@ pub struct FakeKernel {
     /// How long each write of a vCPU's registers takes.
     pub ticks_per_write: u64,
     pub ticks_per_load: u64,
+    pub ticks_per_wipe: u64,
     /// Everything that was loaded, with its address.
     pub loads: Vec<(u64, Vec<u8>)>,
     /// RAM from this offset up may hold something of a guest's.
@@ -90,6 +91,7 @@ impl Default for FakeKernel {
             loads: Vec::new(),
             ticks_per_write: 0,
             ticks_per_load: 0,
+            ticks_per_wipe: 0,
             clean_bytes: RAM.size,
             dma_stops: Vec::new(),
             woken_peers: Vec::new(),
@@ -186,6 +188,7 @@ impl Kernel for FakeKernel {
 
     fn wipe(&mut self, offset: u64, len: u64) -> bool {
         self.assert_stopped();
+        self.now += self.ticks_per_wipe;
         if offset <= self.clean_bytes {
             self.clean_bytes = (offset + len).clamp(self.clean_bytes, RAM.size);
         }

@@ -14,8 +14,11 @@ const PROVEN_SECONDS: u64 = 3;
 const LONGEST_BACK_OFF: u32 = 8;
 /// A VM that reboots without a pause spends one part in this many on being loaded.
 const LOADING_PART: u64 = 4;
-/// Memory is wiped this much at a time, with a thousandth of a second for others in between.
-const WIPE_BYTES: u64 = 2 << 20;
+/// Small, as an emulator takes a thousand times longer over memory that has held code.
+const WIPE_BYTES: u64 = 32 << 10;
+const WIPES_IN_A_TURN: usize = 64;
+/// A turn at wiping also ends after a 200th of a second. Others then get as long as it took.
+const WIPE_TURNS_PER_SECOND: u64 = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum After {
@@ -41,6 +44,8 @@ pub(super) enum Power {
         offset: u64,
         next: u64,
         after: After,
+        /// The log already says that the VM has powered off.
+        is_announced: bool,
     },
     Resting {
         until: u64,
@@ -137,11 +142,16 @@ impl<K: Kernel> Vm<'_, K> {
         match self.power {
             Power::Stopping(_) if !self.devices.have_stopped() => {}
             Power::Stopping(after @ (After::Off | After::Fresh)) if self.slot.is_some() => {
-                self.wipe(0, after)
+                if after == After::Off {
+                    self.devices.log(event::POWERED_OFF, &mut self.kernel);
+                }
+                self.wipe(0, after, after == After::Off)
             }
             Power::Stopping(after) => self.go_on(after),
             _ if deadline == u64::MAX || deadline > self.kernel.now() => {}
-            Power::Wiping { offset, after, .. } => self.wipe(offset, after),
+            Power::Wiping { offset, after, is_announced, .. } => {
+                self.wipe(offset, after, is_announced)
+            }
             Power::Resting { .. } => self.boot(),
             Power::On { .. } | Power::Off => {
                 self.devices.log(event::FORCED, &mut self.kernel);
@@ -150,12 +160,20 @@ impl<K: Kernel> Vm<'_, K> {
         }
     }
 
-    fn wipe(&mut self, offset: u64, after: After) {
-        if !self.kernel.wipe(offset, WIPE_BYTES) {
-            return self.go_on(after);
+    fn wipe(&mut self, mut offset: u64, after: After, is_announced: bool) {
+        let (began, second) = (self.kernel.now(), self.kernel.ticks_per_second());
+        let mut now = began;
+        for _ in 0..WIPES_IN_A_TURN {
+            if !self.kernel.wipe(offset, WIPE_BYTES) {
+                return if is_announced { self.power = Power::Off } else { self.go_on(after) };
+            }
+            (offset, now) = (offset + WIPE_BYTES, self.kernel.now());
+            if now - began >= second / WIPE_TURNS_PER_SECOND {
+                break;
+            }
         }
-        let next = self.kernel.now() + self.kernel.ticks_per_second() / 1000;
-        self.power = Power::Wiping { offset: offset + WIPE_BYTES, next, after };
+        let next = now + (now - began).max(second / 1000);
+        self.power = Power::Wiping { offset, next, after, is_announced };
     }
 
     pub(super) fn go_on(&mut self, after: After) {

@@ -179,6 +179,22 @@ fn the_next_occupant_has_to_wait_until_memory_is_wiped() {
 }
 
 #[test]
+fn a_slow_wipe_takes_short_turns_and_leaves_half_the_time_to_others() {
+    let (mut guest, piece) = (running(), SECOND / 100);
+    guest.vm.kernel.ticks_per_wipe = piece;
+    guest.call(0, [psci::SYSTEM_OFF]);
+    assert_eq!(guest.log().pop().as_deref(), Some(POWERED_OFF));
+    let (began, mut wiping) = (guest.vm.kernel.now, 0);
+    while guest.vm.kernel.clean_bytes < RAM.size {
+        let alarm = guest.vm.kernel.alarm.unwrap().max(guest.vm.kernel.now);
+        guest.advance_to(alarm);
+        assert!(guest.vm.kernel.now - alarm <= piece);
+        wiping += guest.vm.kernel.now - alarm;
+    }
+    assert_eq!(100 * wiping / (guest.vm.kernel.now - began), 50);
+}
+
+#[test]
 fn the_wipe_starts_only_when_the_backends_have_let_go() {
     let mut guest = running();
     guest.start_virtio();
