@@ -6,6 +6,7 @@
  * The guest's VMM can write the whole link page, so no value read from it is
  * used as more than a set of signal bits.
  */
+#include <linux/anon_inodes.h>
 #include <linux/eventfd.h>
 #include <linux/file.h>
 #include <linux/io.h>
@@ -210,9 +211,21 @@ static const struct file_operations link_operations = {
 static const struct address_space_operations window_mapping_operations = {
 	.dirty_folio = noop_dirty_folio,
 };
-static struct address_space window_mapping = {
-	.a_ops = &window_mapping_operations,
-};
+static struct address_space window_mapping;
+
+/* A shared futex is named by its page's inode and index. Linux waits for ever for an inode. */
+int init_window_mapping(void)
+{
+	static const struct file_operations no_operations;
+	struct file *holder = anon_inode_getfile("[sel4-virt]", &no_operations, NULL, O_RDWR);
+
+	if (IS_ERR(holder))
+		return PTR_ERR(holder);
+	address_space_init_once(&window_mapping);
+	window_mapping.a_ops = &window_mapping_operations;
+	window_mapping.host = file_inode(holder);
+	return 0;
+}
 
 static struct link *window_of(struct file *file)
 {
@@ -238,6 +251,7 @@ static vm_fault_t window_fault(struct vm_fault *fault)
 	WRITE_ONCE(area->vm_page_prot, pte_pgprot(pte_mkdirty(pfn_pte(0, area->vm_page_prot))));
 	for (unsigned long i = 0; i < count; i++) {
 		pages[i] = pfn_to_page(first + i);
+		WRITE_ONCE(pages[i]->index, first + i);
 		WRITE_ONCE(pages[i]->mapping, &window_mapping);
 	}
 	error = vm_insert_pages(area, start, pages, &count);

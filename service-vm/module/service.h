@@ -39,6 +39,7 @@ static inline void hypercall(u64 number)
 	asm volatile("hvc #0" : : "r"(x7) : "memory");
 }
 
+int init_window_mapping(void);
 int add_link(struct service *service, struct device *parent, struct device_node *node);
 bool deliver_all_kicks(struct service *service);
 
