@@ -9,10 +9,12 @@ extern crate alloc;
 
 pub mod agent;
 pub mod event;
-mod framing;
+mod framed;
 mod mux;
+pub mod packet;
+mod plain;
 mod port;
 
-pub use framing::{Decoded, Decoder, Encoder, HELLO, StreamId};
-pub use mux::{Mux, SWITCH_KEY, Serial};
-pub use port::{Duplex, Port, Ring, Stream};
+pub use mux::{Mux, Serial};
+pub use plain::SWITCH_KEY;
+pub use port::{Duplex, Port, Ring, Stream, StreamId};

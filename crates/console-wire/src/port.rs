@@ -4,9 +4,10 @@ use core::fmt;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU8, AtomicU32};
 
+use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Stream {
     /// The VM's first UART.
     Console,
@@ -18,6 +19,13 @@ pub enum Stream {
 
 impl Stream {
     pub const ALL: [Self; 3] = [Self::Console, Self::Agent, Self::Log];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StreamId {
+    /// The VMs in the plan's order, then the other PDs. Below 64.
+    pub port: u8,
+    pub stream: Stream,
 }
 
 #[derive(FromBytes)]

@@ -31,6 +31,7 @@ pub(super) enum Event {
     /// Bytes of a stream, or of the board's firmware.
     Received(Option<StreamId>, Vec<u8>),
     LineClosed,
+    OutputLost,
     /// Empty at its end.
     Input(Vec<u8>),
     Signal(i32),
@@ -229,6 +230,7 @@ impl Machine {
             Event::Received(Some(id), bytes) => self.receive(id, &bytes)?,
             Event::Input(bytes) => self.input.push_back(bytes),
             Event::Signal(signal) => return Err(Stopped::Signal(signal).into()),
+            Event::OutputLost => bail!("the serial line was down for too long, and output is lost"),
             Event::LineClosed => {
                 self.ports.iter_mut().for_each(|port| port.phase = Phase::Off);
                 let log =
