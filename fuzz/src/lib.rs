@@ -4,6 +4,7 @@
 pub mod block;
 mod input;
 pub mod net;
+pub mod relay;
 mod ring;
 pub mod system_file;
 pub mod transport;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use harnesses::{block, net, system_file, transport, vm};
+use harnesses::{block, net, relay, system_file, transport, vm};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -65,6 +65,11 @@ proptest! {
     #[test]
     fn the_net_backend_withstands_its_driver(bytes in bytes(500)) {
         net::run(&bytes);
+    }
+
+    #[test]
+    fn the_relay_withstands_its_driver(bytes in bytes(500)) {
+        relay::run(&bytes);
     }
 
     #[test]

@@ -12,6 +12,6 @@ mod state;
 pub use events::EventPage;
 pub use link::{BridgeEnd, CONTROL, End, FrontEnd, Link, Unreadable};
 pub use state::{
-    CONFIG_BYTES, ConfigWrite, Health, MAX_QUEUES, Offer, Ring, RingError, Session, Window,
+    CONFIG_BYTES, ConfigWrite, Health, MAX_QUEUES, Memo, Offer, Ring, RingError, Session, Window,
     feature, status,
 };

@@ -127,7 +127,11 @@ pub struct Offer {
     pub features: u64,
     pub queue_max: [u16; MAX_QUEUES],
     pub config: [u8; CONFIG_BYTES],
+    pub memo: Memo,
 }
+
+/// What a bridge has learnt about a running device, for its successor. The front ignores it.
+pub type Memo = [u32; 2];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]

@@ -1,3 +1,4 @@
+use std::net::Ipv4Addr;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
@@ -98,6 +99,12 @@ pub struct Net {
     pub mac: Mac,
     /// The guest may send under other addresses than its own.
     pub allows_any_mac: bool,
+    /// The guest may use any IP address, answer DHCP and announce routes.
+    pub allows_any_ip: bool,
+    /// Its own, beside any that it leases.
+    pub address: Option<Ipv4Addr>,
+    /// Those that the system file gives to other NICs on its network.
+    pub others_addresses: Vec<Ipv4Addr>,
     pub backend: NetBackend,
 }
 

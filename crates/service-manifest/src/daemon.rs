@@ -18,8 +18,14 @@ pub struct Custom {
     /// Feature bits that the driver is not offered.
     pub hidden_features: u64,
     pub image: Option<Image>,
-    /// Made if missing, and replaced by its [`seed_of`] if there is one.
-    pub folder: Option<PathBuf>,
+    pub folder: Option<Folder>,
+}
+
+/// Made if missing, and replaced by its [`seed_of`] if there is one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Folder {
+    pub path: PathBuf,
+    pub read_only: bool,
 }
 
 /// What the bridge does for a daemon that counts on QEMU being its front end.

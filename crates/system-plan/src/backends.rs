@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use service_manifest::{self as manifest, BlockBackend, Kind, Mac, NetBackend, Step};
+use service_manifest::{self as manifest, BlockBackend, Kind, Limits, Mac, NetBackend, Step};
 
 use crate::networks::bridge_name;
 use crate::software::{DATA, argv};
@@ -47,6 +47,11 @@ impl Disk {
         let (size, read_only) = (self.size, self.read_only);
         Some(manifest::Image { path: self.path(), format: self.format?, size, read_only })
     }
+
+    fn folder(&self) -> Option<manifest::Folder> {
+        let folder = manifest::Folder { path: self.path(), read_only: self.read_only };
+        self.format.is_none().then_some(folder)
+    }
 }
 
 impl Plan {
@@ -56,7 +61,12 @@ impl Plan {
 
     pub(crate) fn add_backends(&self, service: usize, software: &mut Software) {
         for &(guest, number) in &self.vms[service].served {
-            match &self.system.vms[guest].devices[number].kind {
+            let device = &self.system.vms[guest].devices[number];
+            // An unlimited NIC is the one device that is never relayed.
+            if !matches!(device.kind, DeviceKind::Net(_)) || device.limits != Limits::default() {
+                software.programs.insert(Program::Relay);
+            }
+            match &device.kind {
                 DeviceKind::Block(block) => match block.backend {
                     BlockBackend::TrestleBlock => _ = software.programs.insert(Program::Block),
                     BlockBackend::QemuStorageDaemon => {
@@ -129,6 +139,12 @@ impl Plan {
                 tap: format!("tap{index}"),
                 bridge: bridge_name(nic.network),
                 allows_any_mac: nic.allows_any_mac,
+                allows_any_ip: nic.allows_any_ip,
+                address: nic.address.fixed(),
+                others_addresses: (self.nics_on(device.service, nic.network))
+                    .filter_map(|(_, other)| other.address.fixed())
+                    .filter(|&other| Some(other) != nic.address.fixed())
+                    .collect(),
                 mac: nic.mac.as_ref().map_or_else(
                     || Mac::Derived { board_identity: self.identity(device.service) },
                     |mac| Mac::Fixed(*mac.get_ref()),
@@ -144,7 +160,7 @@ impl Plan {
                 config_len: daemon.recipe.config_size,
                 hidden_features: daemon.recipe.hidden_features.iter().map(|bit| 1 << bit).sum(),
                 image: daemon.storage.as_ref().and_then(Disk::image),
-                folder: daemon.storage.as_ref().filter(|it| it.format.is_none()).map(Disk::path),
+                folder: daemon.storage.as_ref().and_then(Disk::folder),
             }),
         }
     }

@@ -1,9 +1,9 @@
 //! The interfaces of built-in VMs, and the bridges of service VMs.
 
-use service_manifest::Step;
+use service_manifest::{NetBackend, Step};
 
 use crate::software::argv;
-use crate::system::{Address, DeviceKind, Profile, extended_kernel};
+use crate::system::{Address, DeviceKind, Nic, Profile, extended_kernel};
 use crate::{Error, Plan, Software};
 
 pub(crate) const DHCP_SCRIPT: &str = "/etc/trestle/dhcp-event";
@@ -86,6 +86,20 @@ impl Plan {
             }
         }
         Ok(())
+    }
+
+    /// The guests' NICs on one of a service VM's networks, each with its guest.
+    pub(crate) fn nics_on(
+        &self,
+        service: usize,
+        network: Option<usize>,
+    ) -> impl Iterator<Item = (usize, &Nic)> {
+        self.vms[service].served.iter().filter_map(move |&(guest, number)| {
+            let DeviceKind::Net(nic) = &self.system.vms[guest].devices[number].kind else {
+                return None;
+            };
+            (nic.network == network && nic.backend != NetBackend::Passt).then_some((guest, nic))
+        })
     }
 
     pub(crate) fn uplink(&self, service: usize) -> Option<&str> {

@@ -7,12 +7,14 @@ use sel4_virt_sys::{MAX_QUEUES, Ring, Session, feature};
 
 use crate::backend::{Backend, Queue, Site};
 use crate::kind::{Kind, is_relayed};
-use crate::relay::Relay;
+use crate::relay::{Account, GuestQueue, Relay};
 use crate::signals::Signal;
 
 struct Started {
     ring: Ring,
     relay: Option<Relay>,
+    /// The same, unless it is relayed.
+    backends_ring: Ring,
     /// The used index when it was last looked at.
     used: u16,
     stalled_since: Option<Instant>,
@@ -35,12 +37,11 @@ impl Attached {
     pub fn follow<'a>(
         &mut self,
         (session, sizes): (&Session, [Option<u16>; MAX_QUEUES]),
-        signals: &'a [Signal],
+        (signals, accounts): (&'a [Signal], &[Account]),
         kind: &dyn Kind,
         site: Site,
     ) -> Result<Vec<&'a Signal>> {
-        let (memory, limits) = (site.memory, site.device.limits);
-        let is_relayed = is_relayed(site.device);
+        let (memory, is_relayed) = (site.memory, is_relayed(site.device));
         if self.features.is_none() {
             kind.accept(session.features)?;
             let relays_own = if is_relayed { feature::EVENT_IDX } else { 0 };
@@ -60,18 +61,18 @@ impl Attached {
             let (None, Some(size)) = (&given, sizes[index]) else { continue };
             // A driver zeroes a new ring, so this is right for a first start too.
             let used = memory.used_index(&ring)?;
-            let metering = (kind.traffic(index, session.features), limits);
-            let relay = is_relayed
-                .then(|| Relay::start(memory, (index, &ring, session.features), signal, metering));
-            let queue = match &given
-                .insert(Started { ring, relay: relay.transpose()?, used, stalled_since: None })
-                .relay
-            {
-                Some(relay) => {
-                    Queue { index, ring: relay.ring, size, base: 0, signal: &relay.signal }
-                }
-                None => Queue { index, ring, size, base: used, signal },
-            };
+            let (mut queue, mut relay) = (Queue { index, ring, size, base: used, signal }, None);
+            let private_signal;
+            if is_relayed {
+                let guest = GuestQueue { index, ring, features: session.features, signal };
+                let traffic = kind.traffic(index, session.features);
+                let (started, ring, signal) =
+                    Relay::forward(guest, traffic, &accounts[index], site)?;
+                (relay, private_signal) = (Some(started), signal);
+                queue = Queue { ring, base: 0, signal: &private_signal, ..queue };
+            }
+            let backends_ring = queue.ring;
+            *given = Some(Started { ring, relay, backends_ring, used, stalled_since: None });
             self.backend.start_ring(&queue, memory)?;
             // The driver's own kick may have gone to an earlier backend.
             queue.signal.kick.write(1).context("cannot kick the backend")?;
@@ -101,10 +102,9 @@ impl Attached {
     ) -> Result<()> {
         for (index, queue) in self.queues.iter_mut().enumerate() {
             let Some(queue) = queue else { continue };
-            ensure!(queue.relay.as_ref().is_none_or(Relay::is_running), "queue {index} is corrupt");
+            queue.relay.iter().try_for_each(Relay::expect_alive)?;
             // What a relay holds back is not the backend's doing.
-            let ring = queue.relay.as_ref().map_or(&queue.ring, |relay| &relay.ring);
-            let is_owed = kind.owes_answers(index) && !site.memory.is_idle(ring);
+            let is_owed = kind.owes_answers(index) && !site.memory.is_idle(&queue.backends_ring);
             queue.stalled_since = is_owed.then(|| queue.stalled_since.unwrap_or_else(Instant::now));
             let is_hung = queue.stalled_since.is_some_and(|since| since.elapsed() > patience);
             ensure!(!is_hung, "its backend has completed nothing for {patience:?}");

@@ -6,14 +6,13 @@
 mod attached;
 mod backend;
 mod control;
+mod guard;
 mod kind;
 mod memory;
-mod meter;
 mod peer;
 mod port;
 mod process;
 mod reconcile;
-mod refusal;
 mod relay;
 mod retry;
 mod sandbox;

@@ -5,26 +5,26 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use anyhow::{Context, Result};
+use backends::relay::PrivateRing;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use sel4_virt_sys::{MAX_QUEUES, Ring, Window, feature};
+use sel4_virt_sys::{Ring, Window};
 use vhost::VhostUserMemoryRegionInfo;
-use virtio_queue::{Queue, QueueState};
 use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap};
 
 /// Where the index lies in an available or a used ring.
 const INDEX_OFFSET: u64 = 2;
-/// Holds the largest available ring in its first quarter, and the largest used ring in the rest.
-const RING_BYTES: u64 = 512 << 10;
 
 pub struct Memory {
     pub window: Window,
+    pub window_file: File,
+    private_rings: Option<File>,
     pub guest: Arc<GuestMemoryMmap>,
     /// A backend's memory table: the window, and then any relays' rings.
     pub regions: Vec<VhostUserMemoryRegionInfo>,
 }
 
 impl Memory {
-    pub fn map(file: &File, window: Window, is_relayed: bool) -> Result<Self> {
+    pub fn map(file: &File, window: Window, relayed_queues: usize) -> Result<Self> {
         let map = |file, base, size: u64| -> Result<_> {
             Ok(GuestRegionMmap::from_range(
                 GuestAddress(base),
@@ -35,45 +35,30 @@ impl Memory {
         let mut mappings = vec![
             map(file.try_clone()?, window.base, window.size).context("cannot map the window")?,
         ];
-        if is_relayed {
-            let (rings, size) = (
-                File::from(memfd_create("rings", MFdFlags::MFD_CLOEXEC)?),
-                MAX_QUEUES as u64 * RING_BYTES,
-            );
+        let mut private_rings = None;
+        if relayed_queues != 0 {
+            let rings = File::from(memfd_create("rings", MFdFlags::MFD_CLOEXEC)?);
+            let size = relayed_queues as u64 * PrivateRing::BYTES;
             rings.set_len(size)?;
-            mappings.push(map(rings, window.base + window.size, size)?);
+            mappings.push(map(rings.try_clone()?, window.base + window.size, size)?);
+            private_rings = Some(rings);
         }
         let regions = mappings
             .iter()
             .map(VhostUserMemoryRegionInfo::from_guest_region)
             .collect::<Result<_, _>>()?;
-        Ok(Self { window, guest: Arc::new(GuestMemoryMmap::from_regions(mappings)?), regions })
+        let guest = Arc::new(GuestMemoryMmap::from_regions(mappings)?);
+        Ok(Self { window, window_file: file.try_clone()?, private_rings, guest, regions })
     }
 
-    /// An empty ring outside the window, over the descriptors of the guest's.
-    pub fn private_ring(&self, queue: usize, guest: &Ring) -> Result<Ring> {
-        let available = self.window.base + self.window.size + queue as u64 * RING_BYTES;
-        let ring = Ring { available, used: available + RING_BYTES / 4, ..*guest };
-        [ring.available, ring.used]
-            .into_iter()
-            .try_for_each(|part| self.guest.write_obj(0u32, GuestAddress(part)))?;
-        Ok(ring)
-    }
-
-    /// The device's side of a ring that has been checked, from its first outstanding request.
-    pub fn queue(&self, ring: &Ring, features: u64) -> Result<Queue> {
-        let (size, next) = (ring.size.try_into()?, self.used_index(ring)?);
-        Ok(Queue::try_from(QueueState {
-            max_size: size,
-            next_avail: next,
-            next_used: next,
-            event_idx_enabled: features & feature::EVENT_IDX != 0,
-            size,
-            ready: true,
-            desc_table: ring.descriptors,
-            avail_ring: ring.available,
-            used_ring: ring.used,
-        })?)
+    /// An empty ring outside the window, with its file and its offset in that.
+    pub fn private_ring(&self, queue: usize, size: u32) -> Result<(&File, u64, Ring)> {
+        let offset = queue as u64 * PrivateRing::BYTES;
+        let ring = PrivateRing::layout(self.window.base + self.window.size + offset, size);
+        for part in [ring.available, ring.used] {
+            self.guest.write_obj(0u32, GuestAddress(part))?;
+        }
+        Ok((self.private_rings.as_ref().context("the device is not relayed")?, offset, ring))
     }
 
     /// Translates an address in a ring that has been checked.

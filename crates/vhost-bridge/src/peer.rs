@@ -23,10 +23,11 @@ pub struct Peer<'a> {
 
 impl<'a> Peer<'a> {
     pub fn new(label: &'a str, port: &'a impl Port) -> Result<Self> {
-        // Even if we fail, a running guest keeps the config space that an earlier bridge gave it.
-        let config = port.link().front_end().read().map_or([0; _], |earlier| earlier.config);
+        // Even if we fail, a running guest keeps what an earlier bridge gave it.
+        let Offer { config, memo, .. } =
+            port.link().front_end().read().unwrap_or(Offer::new_zeroed());
         Ok(Self {
-            offer: Offer { config, ..Offer::new_zeroed() },
+            offer: Offer { config, memo, ..Offer::new_zeroed() },
             session: None,
             link: port.link().bridge_end(),
             control: Signal::bind(port, CONTROL)?,

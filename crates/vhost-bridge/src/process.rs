@@ -1,19 +1,21 @@
 //! A child process that cannot outlive its owner.
 
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use crate::{Settings, sys};
 
-/// Dropping it returns only when the process has exited.
+/// Dropping it returns only when the process, and all of its group, have exited.
 pub struct Process {
     pub name: String,
     child: Child,
@@ -21,26 +23,20 @@ pub struct Process {
     pid: Pid,
     exited: OwnedFd,
     exit_deadline: Duration,
-    kill_deadline: Duration,
 }
 
 impl Process {
     pub fn spawn(mut command: Command, input: Stdio, settings: &Settings) -> Result<Self> {
         let name = command.get_program().display().to_string();
+        // A daemon that sandboxes itself serves from a child, which we have to be able to wait for.
+        set_child_subreaper(true)?;
         sys::end_with_this_thread(command.stdin(input).stdout(io::stderr()).process_group(0));
         let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
         let pid = Pid::from_raw(child.id().cast_signed());
         let exited = sys::open_pidfd(pid)
             .inspect_err(|_| drop(child.kill().and_then(|()| child.wait())))
             .with_context(|| format!("cannot watch {name}"))?;
-        Ok(Self {
-            name,
-            child,
-            pid,
-            exited,
-            exit_deadline: settings.exit_deadline,
-            kill_deadline: settings.reply_deadline,
-        })
+        Ok(Self { name, child, pid, exited, exit_deadline: settings.exit_deadline })
     }
 
     /// Runs a tool to its end.
@@ -88,10 +84,7 @@ impl Drop for Process {
         let _ = killpg(self.pid, Signal::SIGKILL);
         let _ = self.child.kill();
         let _ = self.child.wait();
-        // A daemon that sandboxes itself serves from a child, which is not ours to wait for.
-        let deadline = Instant::now() + self.kill_deadline;
-        while killpg(self.pid, None).is_ok() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
+        // With no deadline, as one that is stuck in the kernel may yet write to the window.
+        while let Ok(_) | Err(Errno::EINTR) = waitid(Id::PGid(self.pid), WaitPidFlag::WEXITED) {}
     }
 }

@@ -17,10 +17,11 @@ use crate::control::Control;
 use crate::kind::{self, Kind, Recovery};
 use crate::memory::Memory;
 use crate::peer::Peer;
+use crate::relay::{Account, GuestQueue, Relay};
 use crate::retry::Retry;
 use crate::sandbox::Sandbox;
 use crate::signals::Signal;
-use crate::{Port, Settings, refusal};
+use crate::{Port, Settings};
 
 const AWAIT_LIMIT: Duration = Duration::from_secs(8);
 /// How often the rings of an idle device, and of a busy one, are looked at.
@@ -61,7 +62,8 @@ fn prepare(
     let window = Window { base: device.window_base, size: device.window_size };
     let (sandbox, queues) = (Sandbox::new(device, settings)?, queues.collect::<Result<_>>()?);
     let control = Control::listen(&DeviceRequest::socket(&settings.run_directory, &device.label))?;
-    Ok((Memory::map(port.window(), window, kind::is_relayed(device))?, sandbox, queues, control))
+    let relayed_queues = if kind::is_relayed(device) { device.queue_sizes.len() } else { 0 };
+    Ok((Memory::map(port.window(), window, relayed_queues)?, sandbox, queues, control))
 }
 
 /// Why the backend does not match the session.
@@ -81,6 +83,7 @@ impl From<anyhow::Error> for Trouble {
 struct Bridge<'a> {
     site: Site<'a>,
     queues: &'a [Signal],
+    accounts: [Account; MAX_QUEUES],
     front: Peer<'a>,
     control: Control,
     kind: Box<dyn Kind + 'a>,
@@ -102,6 +105,7 @@ impl<'a> Bridge<'a> {
         Self {
             site,
             queues,
+            accounts: Default::default(),
             front,
             control,
             kind: kind::of(site.device),
@@ -149,20 +153,18 @@ impl<'a> Bridge<'a> {
 
     /// Sleeps until there is something to reconcile. Returns why, if the backend hangs.
     fn watch(&mut self) -> Result<Option<anyhow::Error>> {
-        let mut others = self.attached.as_ref().map_or(Vec::new(), |it| it.backend.watched());
+        let mut others = self
+            .attached
+            .as_ref()
+            .map_or(Vec::new(), |it| [it.backend.watched(), self.kind.watched()].concat());
         others.push(self.control.as_raw_fd());
         let is_started = self.attached.as_ref().is_some_and(|it| it.features.is_some());
+        // They end with this wait, so none is left by the time that a reset is answered.
+        let _refusals = self.refuse_requests().map_err(|error| self.front.log(&error));
         let mut is_busy = false;
         loop {
-            let kicks = if is_started { Vec::new() } else { self.refuse_requests() };
             let tick = is_started.then_some(TICKS[usize::from(is_busy)]);
-            if self
-                .front
-                .wait(&[&others[..], &kicks].concat(), tick)?
-                .iter()
-                .take(1 + others.len())
-                .any(|&is_ready| is_ready)
-            {
+            if self.front.wait(&others, tick)?.contains(&true) {
                 return Ok(None);
             }
             is_busy = self.note_progress();
@@ -177,24 +179,29 @@ impl<'a> Bridge<'a> {
         }
     }
 
-    /// Fails the requests of a disk that is out of service. Returns the kicks to wait for.
-    fn refuse_requests(&self) -> Vec<std::os::fd::RawFd> {
+    /// Fails the requests of a disk that is out of service, for as long as the result is kept.
+    fn refuse_requests(&self) -> Result<Vec<Relay>> {
         let is_dead = |session: &Session| {
             session.status & status::DRIVER_OK != 0 && (self.failed || !session.is_running())
         };
         let Some(session) =
             self.front.session.filter(is_dead).filter(|_| kind::is_disk(self.site.device))
         else {
-            return Vec::new();
+            return Ok(Vec::new());
         };
-        let (memory, sizes) = (self.site.memory, &self.site.device.queue_sizes);
-        let queues = session.rings.iter().zip(self.queues).zip(sizes);
+        let (window, sizes) = (self.site.memory.window, &self.site.device.queue_sizes);
+        let queues = self.queues.iter().zip(session.rings).enumerate();
         queues
-            .filter(|((ring, _), max)| ring.is_live() && ring.check(**max, memory.window).is_ok())
-            .filter(|((ring, signal), _)| {
-                refusal::fail_requests(memory, ring, session.features, signal).is_ok()
+            .map(|(index, (signal, ring))| GuestQueue {
+                index,
+                ring,
+                features: session.features,
+                signal,
             })
-            .map(|((_, signal), _)| signal.kick.as_raw_fd())
+            .filter(|queue| {
+                queue.ring.is_live() && queue.ring.check(sizes[queue.index], window).is_ok()
+            })
+            .map(|queue| Relay::refuse(queue, self.site))
             .collect()
     }
 
@@ -240,6 +247,13 @@ impl<'a> Bridge<'a> {
             self.inherit();
         }
         let was_reset = before.is_some_and(|resets| resets != session.resets);
+        if was_reset || !session.is_running() {
+            self.front.offer.memo = Default::default();
+        }
+        if was_reset && self.config_serial != 0 {
+            // The backend may show what the last driver wrote to its config space.
+            self.detach();
+        }
         if was_reset {
             self.retry = Retry::default();
             (self.failed, self.owes_call, self.config_serial) = (false, false, 0);
@@ -269,6 +283,9 @@ impl<'a> Bridge<'a> {
         };
         let mut config_is_stale = attached.backend.poll()? || is_new;
         let session = self.front.session.unwrap_or_else(Session::new_zeroed);
+        if let Some(remark) = self.kind.attend(&mut self.front.offer.memo)? {
+            self.front.log(&anyhow!(remark));
+        }
 
         let write = session.config_write;
         // Noted first, so that a write which kills one backend is not sent to the next.
@@ -289,7 +306,12 @@ impl<'a> Bridge<'a> {
         }
 
         let sizes = check(&session, &self.front.offer, self.site).map_err(Trouble::Session)?;
-        let started = attached.follow((&session, sizes), self.queues, &*self.kind, self.site)?;
+        let started = attached.follow(
+            (&session, sizes),
+            (self.queues, &self.accounts),
+            &*self.kind,
+            self.site,
+        )?;
         if std::mem::take(&mut self.owes_call) {
             for signal in started {
                 signal.call.write(1).context("cannot call the driver")?;

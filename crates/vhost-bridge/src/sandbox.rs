@@ -68,6 +68,11 @@ impl Sandbox {
         Ok(target)
     }
 
+    /// Makes `command` run as the backend's user, without its device files.
+    pub fn drop_privileges(&self, command: &mut Command) {
+        self.user.into_iter().for_each(|user| sys::run_as(command, user, Vec::new(), None));
+    }
+
     /// Makes `command` run as the backend's user. One that `keeps_owners` of files for its guest
     /// is root over its own range of users, and nobody outside it.
     pub fn confine(

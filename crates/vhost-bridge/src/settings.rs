@@ -8,6 +8,7 @@ pub struct Settings {
     pub run_directory: PathBuf,
     /// Holds `trestle-block` and `trestle-net`. If empty, they are looked up in `PATH`.
     pub program_directory: PathBuf,
+    pub relay_program: PathBuf,
     /// How long a backend may take to listen, or to answer.
     pub reply_deadline: Duration,
     /// How long a backend may leave requests unanswered. It doubles with each failure in a row.
@@ -22,6 +23,7 @@ impl Default for Settings {
         Self {
             run_directory: service_manifest::RUN_DIRECTORY.into(),
             program_directory: PathBuf::new(),
+            relay_program: "trestle-relay".into(),
             reply_deadline: Duration::from_secs(30),
             stall_deadline: Duration::from_secs(3),
             exit_deadline: Duration::from_secs(1),

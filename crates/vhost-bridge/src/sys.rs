@@ -1,7 +1,7 @@
 //! The system calls that no dependency wraps safely.
 #![expect(
     unsafe_code,
-    reason = "ioctls, a device mapping, pidfds, namespaces and hooks before exec"
+    reason = "ioctls, a device mapping, pidfds, packet sockets, namespaces and hooks before exec"
 )]
 
 use std::fs::File;
@@ -15,6 +15,7 @@ use std::process::Command;
 use std::ptr::NonNull;
 use std::time::Duration;
 
+use interfaces::Instruction;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
@@ -216,9 +217,46 @@ pub fn poll(fds: impl Iterator<Item = RawFd>, timeout: Option<Duration>) -> nix:
     }
 }
 
-/// When this thread wakes, it waits for the one that is running to sleep or use up its turn.
-pub fn stop_preempting() {
-    let priority: libc::c_int = 0;
-    // SAFETY: the kernel reads one int, which is all of its `sched_param`.
-    unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_BATCH, &priority) };
+/// When the command wakes, it waits for whatever is running to sleep or use up its turn.
+pub fn never_preempt(command: &mut Command) {
+    let hook = || {
+        let priority: libc::c_int = 0;
+        // SAFETY: the kernel reads one int, which is all of its `sched_param`.
+        unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_BATCH, &priority) };
+        Ok(())
+    };
+    // SAFETY: the hook makes only a system call, which is safe after a fork.
+    unsafe { command.pre_exec(hook) };
+}
+
+/// From now on the socket gets only what a classic BPF program accepts.
+pub fn attach_filter(socket: &impl AsRawFd, program: &[Instruction]) -> nix::Result<()> {
+    let len = program.len().try_into().map_err(|_| Errno::E2BIG)?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    let (value, size) = ((&raw const program).cast(), length_of::<libc::sock_fprog>());
+    // SAFETY: the kernel only copies the program, whose instructions are laid out as its own.
+    Errno::result(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, size)
+    })
+    .map(drop)
+}
+
+/// Makes a packet socket see what an interface sends and receives.
+pub fn watch_interface(socket: &OwnedFd, index: u32) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET.try_into().map_err(io::Error::other)?,
+        sll_protocol: u16::try_from(libc::ETH_P_ALL).map_err(io::Error::other)?.to_be(),
+        sll_ifindex: index.cast_signed(),
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; _],
+    };
+    let (value, size) = ((&raw const address).cast(), length_of::<libc::sockaddr_ll>());
+    // SAFETY: the kernel only copies the address.
+    Ok(Errno::result(unsafe { libc::bind(socket.as_raw_fd(), value, size) }).map(drop)?)
+}
+
+fn length_of<T>() -> libc::socklen_t {
+    size_of::<T>().try_into().expect("it is a small structure")
 }

@@ -8,7 +8,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use libc::{c_int, iovec};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+use vm_memory::{
+    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileSlice,
+};
 
 /// The most segments that Linux takes in one call.
 pub const MAX_SEGMENTS: usize = 1024;
@@ -77,6 +79,16 @@ impl Buffers {
     /// Forgets the first `count` segments.
     pub fn drop_front(&mut self, count: usize) {
         self.len -= self.segments.drain(..count).map(|segment| segment.iov_len).sum::<usize>();
+    }
+
+    /// The guest's address and length of each segment, if the mapping is one region.
+    pub fn guest_ranges(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.memory.iter().take(1).flat_map(|region| {
+            self.segments.iter().map(|segment| {
+                let offset = segment.iov_base.addr() - region.as_ptr().addr();
+                (region.start_addr().0 + offset as u64, segment.iov_len)
+            })
+        })
     }
 
     /// The segments that hold `range`, as far as it exists.

@@ -10,6 +10,7 @@ mod contiguous;
 mod daemon;
 mod device;
 mod net;
+pub mod relay;
 mod ring;
 mod seccomp;
 

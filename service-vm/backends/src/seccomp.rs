@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-const SYSTEM_CALLS: [i64; 18] = [
+const SYSTEM_CALLS: [i64; 19] = [
     // The conversation with the front end
     libc::SYS_recvmsg,
     libc::SYS_sendmsg,
@@ -17,6 +17,7 @@ const SYSTEM_CALLS: [i64; 18] = [
     // A hash set in the vhost library
     libc::SYS_getrandom,
     // Events
+    libc::SYS_clock_gettime,
     libc::SYS_epoll_ctl,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_epoll_wait,

@@ -1,8 +1,11 @@
 //! Network interfaces, by name. A VM needs no `ip` program for any of this.
 
+mod filter;
+
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+pub use filter::{Instruction, admit_only, close};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{
@@ -30,7 +33,7 @@ fn ask(request: Message, flags: u16) -> Result<()> {
     }
 }
 
-fn index(name: &str) -> Result<u32> {
+pub fn index(name: &str) -> Result<u32> {
     nix::net::if_::if_nametoindex(name).with_context(|| format!("there is no interface {name}"))
 }
 
@@ -76,9 +79,14 @@ pub fn pin_mac(port: &str, mac: [u8; 6]) -> Result<()> {
     ask(Message::NewNeighbour(entry), NLM_F_CREATE).with_context(|| format!("interface {port}"))
 }
 
-/// The bridge drops what comes from this port under any address that is not pinned to it.
+/// The bridge drops what comes from this port under any address that is not pinned to it, and
+/// sends the port no other's frames.
 pub fn lock(port: &str) -> Result<()> {
-    let settings = vec![InfoBridgePort::Learning(false), InfoBridgePort::Locked(true)];
+    let settings = vec![
+        InfoBridgePort::Learning(false),
+        InfoBridgePort::Locked(true),
+        InfoBridgePort::UnicastFlood(false),
+    ];
     let info = vec![
         LinkInfo::PortKind(InfoPortKind::Bridge),
         LinkInfo::PortData(InfoPortData::BridgePort(settings)),

@@ -43,7 +43,7 @@ pub fn kvm_with_qemu(builder: &Builder, plan: &Plan, peripherals: &Peripherals) 
     for device in plan.served_devices(0) {
         let Kind::Custom(daemon) = device.kind else { continue };
         let run = format!("/run/trestle/{}", device.label);
-        let folder = daemon.folder.map_or(run.clone(), |folder| folder.display().to_string());
+        let folder = daemon.folder.map_or(run.clone(), |folder| folder.path.display().to_string());
         let fill = |word: &String| {
             word.replace("{socket}", "{run}/vhost-user")
                 .replace("{run}", &run)

@@ -14,6 +14,12 @@ pub enum Address {
     Static(Ipv4Addr, u8),
 }
 
+impl Address {
+    pub fn fixed(self) -> Option<Ipv4Addr> {
+        if let Self::Static(host, _) = self { Some(host) } else { None }
+    }
+}
+
 impl TryFrom<String> for Address {
     type Error = String;
 

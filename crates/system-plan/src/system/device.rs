@@ -49,6 +49,7 @@ impl Deref for Block {
 pub struct Nic {
     pub mac: Option<Spanned<[u8; 6]>>,
     pub allows_any_mac: bool,
+    pub allows_any_ip: bool,
     /// None for its service VM's default one.
     pub network: Option<usize>,
     pub address: Address,
@@ -123,6 +124,7 @@ impl Device {
                     "backend",
                     "mac",
                     "any_mac",
+                    "any_ip",
                     "network",
                     "address",
                     "bytes_per_second",
@@ -239,9 +241,17 @@ fn read_nic(system: &System, table: &file::Device) -> Result<Nic, Error> {
         ));
     }
     let network = table.network.as_ref().map(|name| system.find_network(name)).transpose()?;
+    if let Some(any_ip) = table.any_ip.as_ref().filter(|_| backend == NetBackend::Passt) {
+        return Err(source.at(any_ip, "a NIC with passt is on no network, so it has no `any_ip`"));
+    }
+    let allows_any_mac = file::value(&table.any_mac);
+    if let Some(any_ip) = table.any_ip.as_ref().filter(|it| allows_any_mac && !*it.get_ref()) {
+        return Err(source.at(any_ip, "a NIC with `any_mac` carries others' IP addresses too"));
+    }
     Ok(Nic {
         mac: mac.transpose()?,
-        allows_any_mac: file::value(&table.any_mac),
+        allows_any_mac,
+        allows_any_ip: allows_any_mac || file::value(&table.any_ip),
         network,
         address,
         backend,

@@ -149,6 +149,7 @@ device! {
     mac: String,
     address: Address,
     any_mac: bool,
+    any_ip: bool,
     network: String,
     bytes_per_second: Size,
     requests_per_second: NonZeroU64,

@@ -14,7 +14,8 @@ use crate::status::Step;
 
 const LINUX_PACKAGES: [&str; 6] =
     ["trestlectl", "irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
-const LINUX_PROGRAMS: [&str; 8] = [
+const LINUX_PROGRAMS: [&str; 9] = [
+    "trestle-relay",
     "trestlectl",
     "trestle-card",
     "irq-latency",

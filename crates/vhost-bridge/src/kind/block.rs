@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use backends::relay::Traffic;
 use serde_json::json;
 use service_manifest::{Block, BlockBackend, Device, DiskChange, ImageFormat};
 use virtio_bindings::virtio_blk::{
@@ -13,11 +14,9 @@ use virtio_bindings::virtio_blk::{
 
 use super::{Kind, Recovery, attachment, image};
 use crate::backend::{Backend, Config, Daemon, Launch, Site};
-use crate::relay::Traffic;
 
 /// The config space up to the write-zeroes fields. Older daemons refuse to give more.
 const CONFIG_LEN: u32 = 60;
-const HEADER_AND_STATUS: u32 = 17;
 const SIZE_MAX_OFFSET: usize = 8;
 const SEG_MAX_OFFSET: usize = 12;
 
@@ -80,7 +79,7 @@ impl Kind for Block {
     }
 
     fn traffic(&self, _queue: usize, _features: u64) -> Traffic {
-        Traffic::Requests { overhead: HEADER_AND_STATUS }
+        Traffic::DiskRequests
     }
 
     fn wait_until_idle(&self, site: Site) {

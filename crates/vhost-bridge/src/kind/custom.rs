@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Error, Result};
-use service_manifest::{BridgeOptions, Custom};
+use service_manifest::{BridgeOptions, Custom, Folder};
 
 use super::{Kind, image, share};
 use crate::backend::{Backend, Daemon, Launch, Site};
@@ -11,9 +11,9 @@ use crate::backend::{Backend, Daemon, Launch, Site};
 impl Kind for Custom {
     fn launch(&mut self, site: Site) -> Result<Box<dyn Backend>> {
         let mut paths = vec![("{socket}", site.socket()), ("{run}", site.folder())];
-        if let Some(folder) = &self.folder {
+        if let Some(Folder { path: folder, read_only }) = &self.folder {
             share::prepare(folder).with_context(|| format!("folder {}", folder.display()))?;
-            paths.push(("{folder}", site.sandbox.expose(folder, false)?));
+            paths.push(("{folder}", site.sandbox.expose(folder, *read_only)?));
         }
         if let Some(image) = &self.image {
             paths.push((

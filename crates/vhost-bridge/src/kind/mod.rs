@@ -8,14 +8,16 @@ mod net;
 mod share;
 mod tap;
 
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
+use backends::relay::Traffic;
+use sel4_virt_sys::Memo;
 use service_manifest::{Device, DiskChange, Kind as Manifest, Limits};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_RNG, VIRTIO_ID_SCSI};
 
 use crate::backend::{Backend, Config, Site, VhostVsock};
-use crate::relay::Traffic;
 
 /// The defaults suit a backend that needs no help, and of which nothing is known.
 pub trait Kind {
@@ -52,7 +54,17 @@ pub trait Kind {
     }
 
     fn traffic(&self, _queue: usize, _features: u64) -> Traffic {
-        Traffic::Requests { overhead: 0 }
+        Traffic::Other
+    }
+
+    /// Descriptors that become readable when [`attend`](Self::attend) has work.
+    fn watched(&self) -> Vec<RawFd> {
+        Vec::new()
+    }
+
+    /// Looks after what it has set up beside the backend. Returns anything to log.
+    fn attend(&mut self, _memo: &mut Memo) -> Result<Option<String>> {
+        Ok(None)
     }
 
     /// Returns once no I/O of a backend that has exited is left in the kernel.

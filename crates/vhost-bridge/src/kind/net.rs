@@ -1,10 +1,12 @@
 //! Network interfaces.
 
 use std::fs::{self, File};
+use std::os::fd::RawFd;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use sel4_virt_sys::feature;
+use backends::relay::Traffic;
+use sel4_virt_sys::{Memo, feature};
 use service_manifest::{Device, Mac, Net, NetBackend};
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
@@ -14,7 +16,7 @@ use virtio_bindings::virtio_net::{
 
 use super::{Kind, Recovery, tap};
 use crate::backend::{Backend, Config, Daemon, Launch, Site, VhostNet};
-use crate::relay::Traffic;
+use crate::guard::Guard;
 use crate::sys;
 
 /// What the tap does, given the header.
@@ -40,11 +42,12 @@ pub struct Nic<'a> {
     mac: [u8; 6],
     /// Kept across backends, so that the Linux bridge never sees the port go.
     tap: Option<File>,
+    guard: Option<Guard<'a>>,
 }
 
 impl<'a> Nic<'a> {
     pub fn new(net: &'a Net) -> Self {
-        Self { net, mac: [0; 6], tap: None }
+        Self { net, mac: [0; 6], tap: None, guard: None }
     }
 }
 
@@ -53,8 +56,10 @@ impl Kind for Nic<'_> {
         let Net { tap: name, mac, backend, .. } = self.net;
         self.mac = address(mac, &site.device.label)?;
         if self.tap.is_none() && *backend != NetBackend::Passt {
-            self.tap =
-                Some(tap::create(self.net, self.mac).with_context(|| format!("tap {name}"))?);
+            let tap = tap::create(self.net, self.mac).with_context(|| format!("tap {name}"))?;
+            self.guard =
+                Some(Guard::new(self.net, self.mac).context("cannot guard its addresses")?);
+            self.tap = Some(tap);
         }
         let (tap, socket) = (self.tap.as_ref().map(File::try_clone).transpose()?, site.socket());
         match (backend, tap) {
@@ -111,13 +116,19 @@ impl Kind for Nic<'_> {
     }
 
     fn traffic(&self, queue: usize, features: u64) -> Traffic {
-        let header = tap::HEADER_SIZE.into();
         match queue {
-            TRANSMIT_QUEUE => Traffic::Requests { overhead: header },
-            _ => {
-                Traffic::Received { header, is_merged: features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0 }
-            }
+            TRANSMIT_QUEUE => Traffic::SentPackets,
+            _ if features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0 => Traffic::MergedPackets,
+            _ => Traffic::ReceivedPackets,
         }
+    }
+
+    fn watched(&self) -> Vec<RawFd> {
+        self.guard.iter().flat_map(Guard::watched).collect()
+    }
+
+    fn attend(&mut self, memo: &mut Memo) -> Result<Option<String>> {
+        self.guard.as_mut().map_or(Ok(None), |guard| guard.attend(memo))
     }
 }
 

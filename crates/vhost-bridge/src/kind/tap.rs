@@ -9,7 +9,7 @@ use service_manifest::Net;
 use crate::sys;
 
 /// The size of `virtio_net_hdr` under VERSION_1.
-pub const HEADER_SIZE: u8 = 12;
+const HEADER_SIZE: u8 = 12;
 /// A Linux bridge takes the lowest address among its ports, so this one never changes it.
 const ADDRESS: [u8; 6] = [0xfe, 0xff, 0xff, 0xff, 0xff, 0xff];
 

@@ -29,6 +29,9 @@ fn started_nic() -> (Rig, Fake) {
         bridge,
         mac: Mac::Fixed(MAC),
         allows_any_mac: false,
+        allows_any_ip: false,
+        address: None,
+        others_addresses: Vec::new(),
         backend: NetBackend::TrestleNet,
     };
     let (mut rig, fake) =

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use sel4_virt_sys::feature;
 use service_manifest::{Block, BlockBackend, ImageFormat, Kind};
 use tempfile::TempDir;
@@ -10,7 +11,7 @@ use vhost::vhost_user::message::FrontendReq::{self, *};
 use virtio_mmio_front::register as reg;
 
 use crate::support::fake::{self, Fake, PROTOCOL_FEATURES, custom, stand_in};
-use crate::support::{MIB, PATIENCE, Rig, disk, scratch};
+use crate::support::{MIB, PATIENCE, PROGRAMS, Rig, disk, scratch};
 
 const SHORT_DEADLINE: Duration = Duration::from_secs(1);
 
@@ -148,4 +149,18 @@ fn a_new_bridge_does_not_guess_at_a_backends_state() {
     let (mut rig, _fake) = file_server();
     rig.serve(stand_in(8), PATIENCE);
     rig.expect_failure();
+}
+
+#[test]
+fn a_reset_waits_for_the_children_of_a_backend_too() {
+    let script = format!(
+        "(trap '' TERM; exec sleep 600) & echo $! >>{{run}}/children; exec {PROGRAMS}/stand-in --socket {{socket}}"
+    );
+    let (mut rig, _fake) = fake::device_with(custom(&["sh", "-c", &script], 8), |_| {});
+    rig.start();
+    let children = std::fs::read_to_string(rig.directory.path().join("run/guest.0/children"));
+    let child = Pid::from_raw(children.unwrap().lines().last().unwrap().parse().unwrap());
+    assert!(kill(child, None).is_ok());
+    rig.reset();
+    assert!(kill(child, None).is_err());
 }

@@ -1,5 +1,6 @@
 //! The guest's side of a split virtqueue (virtio 1.2, 2.7), for tests and benchmarks.
 
+pub mod relay_rig;
 pub mod rigs;
 
 use std::fs::File;
@@ -15,7 +16,7 @@ pub const NEXT: u16 = 1;
 pub const WRITE: u16 = 2;
 pub const INDIRECT: u16 = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buffer {
     pub address: u64,
     pub len: u32,

@@ -4,3 +4,4 @@ mod durability;
 mod hostile;
 mod net;
 mod polled;
+mod relay;

@@ -115,6 +115,7 @@ impl Rig {
         let settings = Settings {
             run_directory: self.directory.path().join("run"),
             program_directory: PROGRAMS.into(),
+            relay_program: env!("CARGO_BIN_EXE_trestle-relay").into(),
             reply_deadline,
             stall_deadline: self.stall_deadline,
             exit_deadline: Duration::from_secs(1),

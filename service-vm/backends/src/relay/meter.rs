@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use service_manifest::Limits;
 
-/// What an idle queue may save up. It also covers the time for which the bridge was not scheduled.
+/// What an idle queue may save up. It also covers the time for which the relay was not scheduled.
 const BURST: Duration = Duration::from_millis(100);
 
 pub struct Meter {
@@ -14,11 +14,12 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(limits: Limits, now: Instant) -> Self {
-        Self { limits, paid_at: [now; 2] }
+    /// It has nothing saved up at `start`.
+    pub fn new(limits: Limits, start: Instant) -> Self {
+        Self { limits, paid_at: [start; 2] }
     }
 
-    /// How long the next request has to wait, if at all.
+    /// How long until all that has been charged is paid for, if it is not.
     pub fn debt(&self, now: Instant) -> Option<Duration> {
         self.paid_at.iter().max()?.checked_duration_since(now).filter(|debt| !debt.is_zero())
     }
