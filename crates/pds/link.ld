@@ -3,7 +3,7 @@ ENTRY(_start)
 
 SECTIONS {
     . = PROGRAM_BASE;
-    .text : { *(.text .text.*) }
+    .text : { *(.text._start) *(.text .text.*) }
     .rodata ALIGN(4096) : { *(.rodata .rodata.*) }
     .data ALIGN(4096) : { *(.got .data .data.*) }
     .bss ALIGN(4096) : { *(.bss .bss.*) }

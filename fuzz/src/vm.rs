@@ -4,8 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use console_wire::Stream;
 use fake_guest::manager::{self, managed, order};
+use fake_guest::paging::{self, KERNEL_PAGE, MDSCR, PROGRAM_PAGE};
 use fake_guest::{
-    Guest, KERNEL, LOAD, Machine, RAM, SMC, STORE, TICKS_PER_SECOND, WFI, driver_writes, gicd, psci,
+    Guest, KERNEL, LOAD, Machine, RAM, SMC, STORE, TICKS_PER_SECOND, WFI, driver_writes, gicd,
+    psci, register_write,
 };
 use sel4_virt_sys::feature;
 use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
@@ -27,9 +29,11 @@ pub fn run(bytes: &[u8]) {
     let mut stores = vec![machine.new_store(); MOST_VMMS];
     let mut stores = stores.iter_mut();
     let mut guest = Guest::start(&machine, stores.next().unwrap());
+    guest.vm.kernel.refuses_active_slots = input.one_in(2);
     while !input.is_empty() {
         match input.below::<u8>(64) {
-            0..32 => run_vcpu(input, &mut guest),
+            0..29 => run_vcpu(input, &mut guest),
+            29..32 => debug(input, &mut guest),
             32..41 => be_bridge(input, &mut guest),
             41..49 if machine.desk.is_some() => be_manager(input, &mut guest),
             41..63 => be_board(input, &mut guest),
@@ -44,6 +48,10 @@ pub fn run(bytes: &[u8]) {
     guest.wait(LONGEST_SHUTDOWN);
     assert!(guest.running().is_empty(), "the VM outlives a shutdown");
     assert!(!guest.cpu(0).is_demoted, "an idle VM stays demoted");
+    // A slot is wiped only once its bridge has answered.
+    offer(&mut Input(&[]), &machine.link);
+    guest.bridge_signals(0);
+    guest.wait(LONGEST_SHUTDOWN);
     assert!(machine.desk.is_none() || guest.state() == State::Off);
 }
 
@@ -99,7 +107,12 @@ fn run_vcpu(input: &mut Input, guest: &mut Guest) {
             guest.write_gic(vcpu, gicd::CONTROL, 3);
             return guest.enable(vcpu, input.below(128));
         }
-        19..22 => Exit::Trap { syndrome: input.mostly(&[WFI, WFI | 1, SMC]) },
+        19..22 => Exit::Trap {
+            syndrome: {
+                let register = register_write([0; 5]) | input.any::<u32>() & 0x3f_ffff;
+                input.mostly(&[WFI, WFI | 1, SMC, register])
+            },
+        },
         22 | 23 => {
             Exit::Hypercall { pc, number: input.mostly(&[HYPERCALL_DOORBELL, HYPERCALL_WAIT]) }
         }
@@ -124,6 +137,33 @@ fn run_vcpu(input: &mut Input, guest: &mut Guest) {
         _ => return start_device(guest),
     };
     guest.exit(vcpu, exit);
+}
+
+/// Steps through any code, behind any page tables.
+fn debug(input: &mut Input, guest: &mut Guest) {
+    use SystemRegister::*;
+    let Some(&vcpu) = guest.running().first() else { return };
+    match input.below::<u8>(8) {
+        0 => guest.switch_mmu_on(vcpu),
+        1 => {
+            let register = input.pick(&[Tcr, Ttbr0, Ttbr1, Elr, Spsr]);
+            guest.cpu(vcpu).system.insert(register, input.mostly(&[0, 1 << 21, RAM.base]));
+        }
+        2 => {
+            _ = guest
+                .vm
+                .kernel
+                .memory
+                .insert(RAM.base + 0x1000 * input.below::<u64>(7), input.any())
+        }
+        3 | 4 => {
+            let address = input.pick(&[KERNEL_PAGE, PROGRAM_PAGE]) + 4 * input.below::<u64>(8);
+            guest.put_code(address, &[input.mostly(&[paging::ERET, paging::NOP, 0x1400_0000])]);
+        }
+        5 => guest.write_debug_control(vcpu, input.mostly(&[1, 1, 0])),
+        6 => _ = guest.run_to_tripwire(vcpu),
+        _ => guest.exit(vcpu, Exit::Trap { syndrome: register_write(MDSCR) | 1 }),
+    }
 }
 
 /// As far as the first vCPU gets before something stops it.

@@ -1,8 +1,8 @@
 fn main() {
     println!("cargo::rerun-if-changed=guest.ld");
-    println!(
-        "cargo::rustc-link-arg-bin=hostile-guest=--script={}/guest.ld",
-        env!("CARGO_MANIFEST_DIR")
-    );
-    println!("cargo::rustc-link-arg-bin=hostile-guest=--oformat=binary");
+    let folder = env!("CARGO_MANIFEST_DIR");
+    for guest in ["hostile-guest", "register-guest"] {
+        println!("cargo::rustc-link-arg-bin={guest}=--script={folder}/guest.ld");
+        println!("cargo::rustc-link-arg-bin={guest}=--oformat=binary");
+    }
 }

@@ -2,10 +2,9 @@
 
 use core::arch::global_asm;
 
-use crate::Channel;
-use crate::ipc::{self, FAST_WORDS, Message};
+use crate::ipc::{self, Message};
+use crate::{Channel, abi};
 
-const BADGE_IS_CALL: u64 = 1 << 63;
 const BADGE_IS_FAULT: u64 = 1 << 62;
 
 // The tool puts the IPC buffer one guard page above the stack, and patches the `microkit_`
@@ -33,14 +32,6 @@ global_asm!(
     "patched microkit_ioports, 8",
     buffer = sym ipc::BUFFER,
 );
-
-/// Where a parent may start this PD again.
-pub fn entry_point() -> u64 {
-    unsafe extern "C" {
-        safe fn _start() -> !;
-    }
-    _start as *const () as u64
-}
 
 /// Makes the value of `$init`, a [`Handler`], the PD's program.
 #[macro_export]
@@ -82,11 +73,14 @@ impl Fault {
     fn decode(message: &Message) -> Self {
         let [first, second, _, fourth] = message.fast;
         match message.label() {
-            2 => Self::UnknownSyscall { pc: message.word(8), number: message.word(7) },
-            6 => Self::Memory { pc: first, address: second, syndrome: fourth },
-            7 => Self::VgicMaintenance { slot: first },
-            8 => Self::Vcpu { syndrome: first },
-            9 => Self::VirtualPpi,
+            abi::UNKNOWN_SYSCALL => Self::UnknownSyscall {
+                pc: message.word(abi::SYSCALL_PC_WORD),
+                number: message.word(abi::SYSCALL_NUMBER_WORD),
+            },
+            abi::MEMORY_FAULT => Self::Memory { pc: first, address: second, syndrome: fourth },
+            abi::VGIC_MAINTENANCE => Self::VgicMaintenance { slot: first },
+            abi::VCPU_FAULT => Self::Vcpu { syndrome: first },
+            abi::VIRTUAL_PPI => Self::VirtualPpi,
             _ => Self::Other { pc: first },
         }
     }
@@ -96,16 +90,11 @@ pub enum Reply {
     /// Leave the sender blocked. The next receive cancels its wait.
     None,
     Empty,
-    Words([u64; FAST_WORDS]),
 }
 
 pub trait Handler {
     /// `channels` has one bit for each channel that was signalled.
     fn notified(&mut self, channels: u64);
-
-    fn called(&mut self, _channel: Channel, _label: u64, _argument: u64) -> Reply {
-        Reply::Empty
-    }
 
     fn faulted(&mut self, _child: usize, _fault: Fault) -> Reply {
         Reply::None
@@ -120,11 +109,8 @@ pub trait Handler {
 pub fn run(mut handler: impl Handler) -> ! {
     let mut message = ipc::receive();
     loop {
-        let sender = (message.badge & 0x3f) as usize;
-        let reply = if message.badge & BADGE_IS_CALL != 0 {
-            handler.called(Channel(sender), message.label(), message.fast[0])
-        } else if message.badge & BADGE_IS_FAULT != 0 {
-            handler.faulted(sender, Fault::decode(&message))
+        let reply = if message.badge & BADGE_IS_FAULT != 0 {
+            handler.faulted((message.badge & 0x3f) as usize, Fault::decode(&message))
         } else {
             handler.notified(message.badge);
             Reply::None
@@ -134,11 +120,7 @@ pub fn run(mut handler: impl Handler) -> ! {
             (Reply::None, Some(channel)) => ipc::signal_and_receive(channel.notification()),
             (Reply::Empty, last) => {
                 last.into_iter().for_each(Channel::notify);
-                ipc::reply_and_receive(0, [0; _])
-            }
-            (Reply::Words(words), last) => {
-                last.into_iter().for_each(Channel::notify);
-                ipc::reply_and_receive(FAST_WORDS, words)
+                ipc::reply_and_receive()
             }
         };
     }

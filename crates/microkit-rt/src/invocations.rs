@@ -24,4 +24,6 @@ pub struct Invocations {
     pub write_system_register: u64,
     #[serde(rename = "ARMVCPUAckVPPI")]
     pub ack_vppi: u64,
+    #[serde(rename = "ARMVSpaceUnify_Instruction")]
+    pub unify_instructions: u64,
 }

@@ -4,19 +4,11 @@ use core::arch::asm;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-const CALL: i64 = -1;
-const REPLY_RECEIVE: i64 = -2;
-const SEND_RECEIVE: i64 = -3;
-const SEND: i64 = -5;
-const RECEIVE: i64 = -7;
-const YIELD: i64 = -11;
-
-const INPUT_CAP: u64 = 1;
-const REPLY_CAP: u64 = 4;
+use crate::abi::*;
 
 /// How many of a message's words travel in registers.
 pub const FAST_WORDS: usize = 4;
-pub const FIRST_CAP: usize = 121;
+pub const FIRST_CAP: usize = MESSAGE_WORDS + 1;
 /// Added to a message's length, says that it carries that capability.
 pub const WITH_CAP: usize = 1 << 7;
 
@@ -33,10 +25,6 @@ pub struct Message {
 impl Message {
     pub fn label(&self) -> u64 {
         self.info >> 12
-    }
-
-    pub fn len(&self) -> u64 {
-        self.info & 0x7f
     }
 
     pub fn word(&self, index: usize) -> u64 {
@@ -100,6 +88,6 @@ pub fn signal_and_receive(cap: u64) -> Message {
     syscall(SEND_RECEIVE, [INPUT_CAP, cap], 0, 0, [0; _])
 }
 
-pub fn reply_and_receive(len: usize, fast: [u64; FAST_WORDS]) -> Message {
-    syscall(REPLY_RECEIVE, [INPUT_CAP, 0], 0, len, fast)
+pub fn reply_and_receive() -> Message {
+    syscall(REPLY_RECEIVE, [INPUT_CAP, 0], 0, 0, [0; _])
 }

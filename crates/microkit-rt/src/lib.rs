@@ -1,11 +1,12 @@
-//! The seL4 calls and the entry point that a Microkit 2.3 protection domain (PD) needs on AArch64.
-//! This is the only crate that calls seL4. On any other target it has only [`Invocations`].
+//! The seL4 calls and the entry point that a Microkit protection domain (PD) needs on AArch64.
+//! This is the only crate that calls seL4. On any other target it has only numbers.
 #![no_std]
 #![cfg_attr(
     target_os = "none",
     expect(unsafe_code, reason = "system calls, system registers and mapped memory")
 )]
 
+pub mod abi;
 #[cfg(target_os = "none")]
 pub mod cpu;
 #[cfg(target_os = "none")]
@@ -21,7 +22,7 @@ mod objects;
 pub use invocations::Invocations;
 #[cfg(target_os = "none")]
 pub use {
-    entry::{Fault, Handler, Reply, entry_point, run},
+    entry::{Fault, Handler, Reply, run},
     ipc::yield_budget,
     objects::{Channel, Vcpu, restart_child},
 };

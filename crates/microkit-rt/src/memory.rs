@@ -2,7 +2,7 @@
 
 use zerocopy::FromBytes;
 
-use crate::cpu;
+use crate::{Invocations, cpu, objects};
 
 /// A region that other PDs or VMs may write, seen as a `T` made only of atomics.
 ///
@@ -34,11 +34,30 @@ impl Foreign {
         Self { address, size }
     }
 
+    fn checked(&self, offset: u64, len: u64) -> u64 {
+        assert!(offset <= self.size && len <= self.size - offset);
+        self.address + offset
+    }
+
+    pub fn read_word(&self, offset: u64) -> u64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: it is aligned, and inside the region.
+        unsafe { (self.checked(offset, 8) as *const u64).read_volatile() }
+    }
+
+    /// The kernel does the cache maintenance, as only it can reach every alias of an instruction.
+    pub fn write_instruction(&mut self, offset: u64, instruction: u32, labels: &Invocations) {
+        assert!(offset.is_multiple_of(4));
+        let target = self.checked(offset, 4);
+        // SAFETY: it is aligned, and inside the region.
+        unsafe { (target as *mut u32).write_volatile(instruction) };
+        objects::unify_instructions(target, 4, labels);
+    }
+
     /// Copies `bytes` in, and all the way to memory.
     pub fn write_through(&mut self, offset: u64, bytes: &[u8]) {
         let len = bytes.len() as u64;
-        assert!(offset <= self.size && len <= self.size - offset);
-        let target = self.address + offset;
+        let target = self.checked(offset, len);
         // SAFETY: the range is inside the region.
         unsafe { (target as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         cpu::clean_and_invalidate(target, len);
@@ -51,6 +70,12 @@ impl Foreign {
             (self.address + offset..).step_by(16).take(usize::try_from(len / 16).unwrap_or(0));
         // SAFETY: each is inside the region.
         words.for_each(|address| unsafe { (address as *mut [u64; 2]).write_volatile([0; 2]) });
+        self.clean(offset, len)
+    }
+
+    /// Empties the caches of as much of the range as the region has. False if that is none.
+    pub fn clean(&mut self, offset: u64, len: u64) -> bool {
+        let len = len.min(self.size.saturating_sub(offset));
         cpu::clean_and_invalidate(self.address + offset, len);
         len != 0
     }

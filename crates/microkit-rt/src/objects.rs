@@ -1,16 +1,10 @@
-//! The kernel objects that Microkit gives a PD, at the slots that `microkit.h` lists.
+//! The kernel objects that Microkit gives a PD.
 
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::Invocations;
+use crate::abi::*;
 use crate::ipc::{self, FAST_WORDS, Message};
-
-const NOTIFICATION_CAPS: u64 = 10;
-const ENDPOINT_CAPS: u64 = 74;
-const IRQ_CAPS: u64 = 138;
-const CHILD_THREAD_CAPS: u64 = 202;
-const VCPU_THREAD_CAPS: u64 = 266;
-const VCPU_CAPS: u64 = 330;
 
 /// Invokes a kernel object. It fails only if the PD and its system description disagree.
 #[track_caller]
@@ -36,12 +30,11 @@ impl Channel {
     pub fn ack_irq(self, labels: &Invocations) {
         invoke(IRQ_CAPS + self.0 as u64, labels.ack_irq, 0, [0; _]);
     }
+}
 
-    /// Calls the PD at the other end. None if its reply is empty.
-    pub fn call(self, label: u64, argument: u64) -> Option<[u64; FAST_WORDS]> {
-        let reply = ipc::call(ENDPOINT_CAPS + self.0 as u64, label, 1, [argument, 0, 0, 0]);
-        (reply.len() != 0).then_some(reply.fast)
-    }
+/// Makes instructions that this PD has stored, within one page, the ones that are fetched.
+pub(crate) fn unify_instructions(address: u64, len: u64, labels: &Invocations) {
+    invoke(ADDRESS_SPACE_CAP, labels.unify_instructions, 2, [address, address + len, 0, 0]);
 }
 
 /// Runs a child PD from `entry` on an empty stack, which lies where this PD's own does.
@@ -109,7 +102,7 @@ impl Vcpu<'_> {
         invoke(self.cap(), self.labels.write_system_register, 2, [register, value, 0, 0]);
     }
 
-    /// False if the kernel holds that list register to be active.
+    /// False if seL4 16 holds that list register to be active.
     pub fn inject(self, slot: usize, id: u16, priority: u8, group: u8) -> bool {
         let word = u64::from(id)
             | u64::from(priority) << 16

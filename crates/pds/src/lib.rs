@@ -3,6 +3,7 @@
 #![cfg(target_os = "none")]
 
 pub mod mapped;
+pub mod timer_page;
 
 use core::fmt::Write;
 use core::panic::PanicInfo;
@@ -15,6 +16,10 @@ use vm_config::pd::{Setup, channel};
 /// Starts the heap and reads what the plan wrote for this PD.
 pub fn start<T: DeserializeOwned>() -> (Invocations, T) {
     mapped::start_heap();
+    start_without_heap()
+}
+
+pub fn start_without_heap<T: DeserializeOwned>() -> (Invocations, T) {
     let Setup { invocations, program } =
         postcard::from_bytes(mapped::setup()).expect("the plan and the PDs are built together");
     (invocations, program)

@@ -7,11 +7,14 @@ use core::mem::MaybeUninit;
 use console_wire::Port;
 use linked_list_allocator::{Heap, LockedHeap};
 use microkit_rt::memory::{self, Foreign, Registers};
+use vm_config::PAGE;
 use vm_config::pd::{FACT_BYTES, VmmSetup, address};
 use vm_control::Desk;
 use vmm::boot::Images;
 use vmm::devices::VirtioPages;
 use vmm::{Events, Slot};
+
+use crate::timer_page::TimerPage;
 
 const HEAP_BYTES: usize = 512 << 10;
 const _: () = assert!(size_of::<Port>() as u64 <= address::PORT_SIZE);
@@ -36,6 +39,11 @@ pub(crate) fn setup() -> &'static [u8] {
 pub fn port(index: usize) -> &'static Port {
     // SAFETY: the plan maps it, and a port is all atomics.
     unsafe { memory::shared(address::port(index)) }
+}
+
+pub fn timer_page(index: usize) -> &'static TimerPage {
+    // SAFETY: the plan maps it, and it is all atomics.
+    unsafe { memory::shared(address::timer_page(index)) }
 }
 
 pub fn virtio(device: usize) -> VirtioPages<'static> {
@@ -86,6 +94,18 @@ pub fn images(setup: &VmmSetup) -> Images<'static> {
 pub fn ram(setup: &VmmSetup) -> Foreign {
     // SAFETY: the plan maps the VM's RAM there, and no Rust object lives in it.
     unsafe { Foreign::new(address::RAM, setup.memory_bytes) }
+}
+
+core::arch::global_asm!(include_str!("stub.s"), lines = const vm_config::INTERRUPT_LINES);
+
+/// Fills the page of code that each vCPU starts in.
+pub fn write_stub() {
+    // SAFETY: `stub.s` defines it, with that size, among the constants.
+    unsafe extern "C" {
+        safe static VCPU_STUB: [u8; 512];
+    }
+    // SAFETY: the plan maps the page there, and no Rust object lives in it.
+    unsafe { Foreign::new(address::STUB, PAGE) }.write_through(0, &VCPU_STUB);
 }
 
 pub fn device(physical: u64) -> Registers {

@@ -26,6 +26,7 @@ impl Plan {
                 window: desk,
                 peer: self.vms[service].peer_number(guest),
                 shares_core: false,
+                is_device: false,
             };
             self.vms[service].config.served.push(link);
             self.vms[service].managed.push(guest);

@@ -12,7 +12,8 @@ impl FreeMemory {
     /// All of `banks` but the first `reserved` bytes.
     pub fn new(banks: &[Range], reserved: u64) -> Self {
         let mut banks = banks.to_vec();
-        banks[0] = Range { base: banks[0].base + reserved, size: banks[0].size - reserved };
+        banks[0] =
+            Range { base: banks[0].base + reserved, size: banks[0].size.saturating_sub(reserved) };
         Self(banks)
     }
 

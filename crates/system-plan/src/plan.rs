@@ -6,7 +6,7 @@ use vm_config::{
 };
 use vm_control::Desk;
 
-use crate::board::{self, Board, Interrupt};
+use crate::board::{self, Board, Interrupt, KernelMemory};
 use crate::microkit::ImageFile;
 use crate::placement::{FreeMemory, LARGE_PAGE};
 use crate::system::{Device, Member, SharedMemory, System, Vm};
@@ -60,10 +60,15 @@ impl Plan {
         Self::with_images(system, board, TYPICAL_IMAGES + own_bytes as u64)
     }
 
-    /// Plans again, now that the kernels and initrds have been built.
-    pub fn refit<'a>(&self, images: impl Iterator<Item = &'a ImageFile>) -> Result<Self, Error> {
+    /// Plans again, now that the kernels and initrds have been built and the SDK is known.
+    pub fn refit<'a>(
+        &self,
+        images: impl Iterator<Item = &'a ImageFile>,
+        memory: &KernelMemory,
+    ) -> Result<Self, Error> {
         let image_bytes = images.map(|file| (file.len as u64).next_multiple_of(LARGE_PAGE)).sum();
-        Self::with_images(self.system.clone(), self.board.clone(), image_bytes)
+        let board = self.board.under(memory).map_err(|why| self.system.source.error(None, why))?;
+        Self::with_images(self.system.clone(), board, image_bytes)
     }
 
     /// Checks that a VM can boot from these.
@@ -83,7 +88,7 @@ impl Plan {
             components.flat_map(|it| it.data.iter().map(|(_, bytes)| bytes).chain([&it.program]));
         let image_bytes = (image_bytes + programs.map(|bytes| bytes.len() as u64).sum::<u64>())
             .next_multiple_of(LARGE_PAGE);
-        let room = board.load_address - board.ram[0].base - KERNEL_RESERVE / 2;
+        let room = board.load_address.saturating_sub(board.ram[0].base + KERNEL_RESERVE / 2);
         if image_bytes > room {
             let (needed, room) = (Size(image_bytes), Size(room / LARGE_PAGE * LARGE_PAGE));
             let message = format!(
@@ -287,6 +292,7 @@ impl Plan {
                     window: self.window(guest, number).0,
                     peer: self.vms[service].peer_number(guest),
                     shares_core: vm.core == self.system.vms[service].core,
+                    is_device: true,
                 };
                 self.vms[guest].config.virtio[number].peer = self.vms[guest].peer_number(service);
                 self.vms[service].config.served.push(link);

@@ -18,7 +18,7 @@ impl fmt::Display for Plan {
         boxes.iter().try_for_each(|rows| draw_box(f, rows, width.unwrap_or(0)))?;
         writeln!(
             f,
-            "\nWho trusts whom (all trust seL4, their own VMM, the console and the timer)"
+            "\nWho trusts whom (all trust seL4, their own VMM and supervisor, the console and the timer)"
         )?;
         vms.iter().try_for_each(|&vm| self.write_trust(f, vm))?;
         writeln!(f, "\nDMA (there is no IOMMU)")?;
@@ -130,6 +130,15 @@ impl Plan {
         }
     }
 
+    fn may_redirect(&self, router: usize, guest: usize) -> bool {
+        self.system.vms[router].devices.iter().any(|device| match &device.kind {
+            DeviceKind::Net(nic) if nic.allows_any_ip => {
+                self.nics_on(device.service, nic.network).any(|(owner, _)| owner == guest)
+            }
+            _ => false,
+        })
+    }
+
     fn write_trust(&self, f: &mut fmt::Formatter, index: usize) -> fmt::Result {
         let (vm, name) = (&self.system.vms[index], self.name(index));
         let mut lines = Vec::new();
@@ -141,6 +150,11 @@ impl Plan {
             let mut can = |what: &str| lines.push(format!("{} can {what}", self.name(other)));
             if !devices.is_empty() {
                 can(&format!("read, change or stall the I/O of {}", devices.join(", ")));
+            }
+            if self.may_redirect(other, index) {
+                can(
+                    "draw its network traffic to itself, as a NIC beside it may use any IP address",
+                );
             }
             if self.system.manager(index) == Some(other) {
                 can(match (&vm.lifecycle.image_room, vm.lifecycle.key) {

@@ -2,8 +2,12 @@ use system_plan::microkit::{Description, ImageFile, Permissions, VmImages};
 use system_plan::{Access, Board, DEFAULT_SYSTEM, Plan, System};
 
 fn describe(text: &str) -> (Plan, Description) {
+    describe_on(Board::real("qemu-virt", None).unwrap(), text)
+}
+
+fn describe_on(board: Board, text: &str) -> (Plan, Description) {
     let system = System::parse("s.toml", text, None).unwrap();
-    let plan = Plan::new(system, Board::real("qemu-virt", None).unwrap()).unwrap();
+    let plan = Plan::new(system, board).unwrap();
     let file = ImageFile { name: "image".into(), len: 1 };
     let images = vec![VmImages { kernel: file.clone(), initrd: file }; plan.vms.len()];
     let description = plan.microkit(&images, Default::default(), Access::AsDeclared);
@@ -26,7 +30,15 @@ fn with_the_window_a_service_vm_maps_no_other_guest_memory() {
     let names: Vec<_> = reach(&description, "io").into_iter().map(|(name, _)| name).collect();
     assert_eq!(
         names,
-        ["events-io", "link-guest.0", "link-guest.1", "ram-io", "window-guest.0", "window-guest.1"]
+        [
+            "events-io",
+            "link-guest.0",
+            "link-guest.1",
+            "ram-io",
+            "stub-io",
+            "window-guest.0",
+            "window-guest.1"
+        ]
     );
 }
 
@@ -34,7 +46,10 @@ fn with_the_window_a_service_vm_maps_no_other_guest_memory() {
 fn sharing_all_maps_the_guests_ram_once() {
     let (_, description) = describe(&DEFAULT_SYSTEM.replace("= \"window\"", "= \"all\""));
     let names: Vec<_> = reach(&description, "io").into_iter().map(|(name, _)| name).collect();
-    assert_eq!(names, ["events-io", "link-guest.0", "link-guest.1", "ram-guest", "ram-io"]);
+    assert_eq!(
+        names,
+        ["events-io", "link-guest.0", "link-guest.1", "ram-guest", "ram-io", "stub-io"]
+    );
 }
 
 #[test]
@@ -45,6 +60,7 @@ fn a_guest_can_only_read_its_registers_and_cannot_see_its_links() {
         ("ram-guest", WriteExecute),
         ("registers-guest.0", Read),
         ("registers-guest.1", Read),
+        ("stub-guest", Execute),
         ("window-guest.0", Write),
         ("window-guest.1", Write),
     ];
@@ -78,4 +94,56 @@ fn an_image_has_a_shell_and_an_agent_only_where_the_file_asks() {
         (init.shell, init.agent.is_some(), plan.vm_config(vm, Access::AsDeclared).has_agent)
     });
     assert_eq!(open, [(false, false, false), (true, true, true)]);
+}
+
+#[test]
+fn no_two_vmms_share_an_endpoint() {
+    let (_, description) = describe(DEFAULT_SYSTEM);
+    let vmms = description.pds.iter().filter(|pd| pd.vm.is_some());
+    let parents: Vec<_> = vmms.map(|pd| pd.parent.as_deref()).collect();
+    assert_eq!(parents, [Some("supervisor-io"), Some("supervisor-guest")]);
+    assert_eq!(description.pds.iter().filter(|pd| pd.parent.is_some()).count(), 2);
+    assert!(!description.to_string().contains(" pp="));
+}
+
+#[test]
+fn only_the_timer_and_one_vmm_map_the_page_of_a_seed() {
+    let (_, description) = describe(DEFAULT_SYSTEM);
+    let users = description.pds.iter().filter(|pd| {
+        let maps = pd.maps.iter().chain(pd.vm.iter().flat_map(|vm| &vm.maps));
+        maps.map(|map| &description.regions[map.region].name).any(|name| name == "timer-guest")
+    });
+    assert!(users.map(|pd| &pd.name).eq(["timer", "vmm-guest"]));
+}
+
+#[test]
+fn the_console_runs_ahead_of_every_vmm() {
+    let (_, description) =
+        describe(&DEFAULT_SYSTEM.replace("[service.io]", "[service.io]\npriority = 20"));
+    let console = description.pds.iter().find(|pd| pd.name == "console").unwrap();
+    let mut vmms = description.pds.iter().filter(|pd| pd.vm.is_some());
+    assert!(vmms.all(|pd| pd.priority < console.priority));
+}
+
+#[test]
+fn a_gic_with_large_frames_is_mapped_where_its_two_pages_meet() {
+    for (gic_frame_size, base) in [(None, 0x0804_0000), (Some(0x1_0000), 0x0804_f000)] {
+        let board = Board { gic_frame_size, ..Board::real("qemu-virt", None).unwrap() };
+        let (plan, description) = describe_on(board, DEFAULT_SYSTEM);
+        let mut maps = description.pds.iter().flat_map(|pd| &pd.vm).flat_map(|vm| &vm.maps);
+        let map = maps.find(|map| map.address == plan.vms[0].config.map.cpu_interface()).unwrap();
+        let region = &description.regions[map.region];
+        assert_eq!((region.physical, region.size), (Some(base), 0x2000));
+    }
+}
+
+#[test]
+fn check_says_who_can_draw_a_guests_traffic() {
+    let report = |key| {
+        let router = format!("[vm.router]\nmemory = '64M'\ndevice = [{{ type = 'net', {key} }}]");
+        describe(&format!("{DEFAULT_SYSTEM}\n{router}")).0.to_string()
+    };
+    let counts = ["any_ip = false", "any_ip = true", "any_mac = true"]
+        .map(|key| report(key).matches("can draw its network traffic").count());
+    assert_eq!(counts, [0, 1, 1]);
 }

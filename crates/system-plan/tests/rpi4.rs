@@ -1,5 +1,7 @@
+use system_plan::board::KernelMemory;
 use system_plan::microkit::{ImageFile, VmImages};
 use system_plan::{Access, Board, DEFAULT_SYSTEM, Plan, System};
+use vm_config::Range;
 use vm_config::pd::FACT_BYTES;
 
 const GIB: u64 = 1 << 30;
@@ -94,4 +96,23 @@ fn every_board_loads_with_no_more_interrupts_than_a_vm_can_take() {
         let interrupts = board.unwrap().devices.into_values().flat_map(|device| device.interrupts);
         assert!(interrupts.count() <= vm_config::MAX_PASSTHROUGH_INTERRUPTS);
     }
+}
+
+#[test]
+fn the_processor_is_not_left_at_its_idle_clock() {
+    let config = plan("4", DEFAULT_SYSTEM).unwrap().firmware_config();
+    assert!(config.lines().any(|line| line == "force_turbo=1"));
+}
+
+#[test]
+fn vms_get_only_ram_that_the_sdks_kernel_has() {
+    let refit = |start: u64, end: u64| {
+        let banks = vec![Range { base: start, size: end - start }];
+        let memory = KernelMemory { banks, kernel_base: start, loader_base: start + (256 << 20) };
+        let plan = plan("4", "[vm.a]\nmemory = '64M'").unwrap().refit([].iter(), &memory);
+        plan.map(|plan| (plan.board.ram[0].base, plan.vms[0].ram.end()))
+    };
+    assert_eq!(refit(2 << 20, 512 << 20).unwrap(), (16 << 20, 496 << 20));
+    assert_eq!(refit(64 << 20, 640 << 20).unwrap(), (64 << 20, 624 << 20));
+    assert!(refit(0, 512 << 20).unwrap_err().to_string().contains("firmware leaves at 0x800"));
 }

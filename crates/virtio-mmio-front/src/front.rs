@@ -71,6 +71,8 @@ pub struct Front<'a> {
     /// One bit for each ring that the backend has been given.
     live_rings: u32,
     waiting: bool,
+    /// From DRIVER_OK until the bridge has answered a reset, a backend may be using the window.
+    is_lent: bool,
     faulted: bool,
     owes_kick: bool,
 }
@@ -89,7 +91,8 @@ impl<'a> Front<'a> {
         // After a VMM's restart, a backend may still be at work on the session of the last.
         let earlier = link.bridge_end().read().unwrap_or_else(|_| Session::new_zeroed());
         // That one may also have died while it waited for a reset.
-        let is_behind = link.front_end().read().is_ok_and(|it| it.applied != earlier.generation);
+        let applied = link.front_end().read().map_or(0, |offer| offer.applied);
+        let is_lent = applied != earlier.generation || earlier.status & status::DRIVER_OK != 0;
         let front = Self {
             device,
             page,
@@ -97,11 +100,7 @@ impl<'a> Front<'a> {
             session: Session {
                 generation: earlier.generation,
                 resets: earlier.resets,
-                status: if is_behind {
-                    status::DRIVER_OK
-                } else {
-                    earlier.status & status::DRIVER_OK
-                },
+                status: if is_lent { status::DRIVER_OK } else { 0 },
                 ..Session::new_zeroed()
             },
             offer: Offer::new_zeroed(),
@@ -112,6 +111,7 @@ impl<'a> Front<'a> {
             config_generation: 0,
             live_rings: 0,
             waiting: false,
+            is_lent,
             faulted: false,
             owes_kick: false,
         };
@@ -134,7 +134,11 @@ impl<'a> Front<'a> {
         self.link.is_peer_dozing()
     }
 
-    /// True if the backend may be using the guest's memory.
+    /// True if a backend may be using the window.
+    pub fn is_lent(&self) -> bool {
+        self.is_lent
+    }
+
     pub fn is_started(&self) -> bool {
         self.session.status & status::DRIVER_OK != 0
     }
@@ -200,13 +204,29 @@ impl<'a> Front<'a> {
         self.kick(self.live_rings.checked_ilog2().filter(|_| is_owed).map_or(0, |last| 1 << last))
     }
 
-    /// Ends a wait that has passed its deadline.
+    /// Fails the device, as a wait has passed its deadline. The wait goes on while a backend may
+    /// write to the guest's RAM. A pool is only this device's, so there the guest can go on without it.
     pub fn give_up(&mut self) -> Outcome {
-        self.waiting = false;
-        self.fail(Fault::Unanswered)
+        self.waiting &= self.is_lent && !self.device.bounced;
+        let fault = self.fail(Fault::Unanswered).fault;
+        // Once more, in case a service VM overwrote the link as it crashed.
+        Outcome { fault, ..self.publish() }
     }
 
-    pub fn reset(&mut self) -> Outcome {
+    /// True while [`Self::give_up`] is due at a deadline.
+    pub fn expects_answer(&self) -> bool {
+        self.waiting || self.is_lent && !self.is_started()
+    }
+
+    /// Leaves nothing of this driver for the next. It waits only if the backend has heard from it.
+    pub fn stop(&mut self) -> Outcome {
+        let hold = self.is_lent || self.session.config_write.serial != 0;
+        let outcome = self.reset();
+        self.waiting = hold;
+        Outcome { hold, ..outcome }
+    }
+
+    fn reset(&mut self) -> Outcome {
         self.session = Session {
             generation: self.session.generation,
             resets: self.session.resets.wrapping_add(1),
@@ -256,7 +276,9 @@ impl<'a> Front<'a> {
 
     fn check_features(&self) -> Result<(), Fault> {
         let accepted = self.session.features;
-        if accepted & !self.offered_features() != 0 || accepted & feature::VERSION_1 == 0 {
+        if self.is_lent {
+            Err(Fault::Unanswered)
+        } else if accepted & !self.offered_features() != 0 || accepted & feature::VERSION_1 == 0 {
             Err(Fault::Features(accepted))
         } else if self.device.bounced && accepted & feature::ACCESS_PLATFORM == 0 {
             Err(Fault::WindowUnused)
@@ -330,6 +352,7 @@ impl<'a> Front<'a> {
             return Outcome::default();
         }
         self.waiting = false;
+        self.is_lent = self.is_started();
         if offer.health == Health::SERVING { Outcome::default() } else { self.fail(Fault::Backend) }
     }
 
@@ -352,6 +375,7 @@ impl<'a> Front<'a> {
     fn publish(&mut self) -> Outcome {
         // Also after a fault, as the bridge then answers requests with errors.
         let running = self.is_started();
+        self.is_lent |= running;
         self.live_rings = (0..MAX_QUEUES)
             .filter(|&queue| running && self.session.rings[queue].is_live())
             .fold(0, |bits, queue| bits | 1 << queue);

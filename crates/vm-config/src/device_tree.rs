@@ -3,7 +3,7 @@
 use alloc::format;
 use alloc::vec::Vec;
 
-use vm_fdt::{Error, FdtReserveEntry, FdtWriter};
+use vm_fdt::{Error, FdtWriter};
 
 use crate::{BootLayout, DeviceMap, Line, Node, PAGE, Range, VmConfig, interrupt_parent};
 
@@ -15,7 +15,7 @@ const FIRST_POOL: u32 = 0x10;
 type Result<T = ()> = core::result::Result<T, Error>;
 
 pub fn device_tree(vm: &VmConfig, layout: &BootLayout, seed: Option<[u8; 32]>) -> Result<Vec<u8>> {
-    let mut fdt = FdtWriter::new_with_mem_reserv(&[FdtReserveEntry::new(layout.stub, PAGE)?])?;
+    let mut fdt = FdtWriter::new()?;
     node(&mut fdt, "", |fdt| {
         fdt.property_string("compatible", "trestle,vm")?;
         fdt.property_string("model", "Trestle virtual machine")?;
@@ -254,7 +254,7 @@ mod tests {
     use crate::{Served, Virtio};
 
     fn tree(vm: &VmConfig) -> Vec<u8> {
-        let layout = BootLayout { device_tree: 0, stub: PAGE, kernel: 0, initrd: Range::default() };
+        let layout = BootLayout { device_tree: 0, kernel: 0, initrd: Range::default() };
         device_tree(vm, &layout, None).unwrap()
     }
 
@@ -288,6 +288,7 @@ mod tests {
             window: Range { base: PAGE, size: PAGE },
             peer: 0,
             shares_core: true,
+            is_device: true,
         };
         let bytes = tree(&VmConfig { served: vec![link.clone(), link], ..VmConfig::default() });
         let tree = fdt::Fdt::new(&bytes).unwrap();

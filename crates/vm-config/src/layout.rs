@@ -1,6 +1,6 @@
 //! Where a kernel, its initrd and its device tree go in RAM (Linux's arm64 `booting.rst`).
 
-use crate::{PAGE, Range};
+use crate::Range;
 
 const ALIGNMENT: u64 = 2 << 20;
 
@@ -15,8 +15,6 @@ pub enum BootError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BootLayout {
     pub device_tree: u64,
-    /// A reserved page for code that a vCPU runs before the guest's own.
-    pub stub: u64,
     pub kernel: u64,
     pub initrd: Range,
 }
@@ -45,8 +43,6 @@ impl BootLayout {
         }
         Ok(Self {
             device_tree: ram.base,
-            // U-Boot keeps its first stack and early console output in the second MiB.
-            stub: ram.base + ALIGNMENT / 2 - PAGE,
             kernel: ram.base + kernel,
             initrd: Range { base: ram.base + initrd, size: initrd_len },
         })

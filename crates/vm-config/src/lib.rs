@@ -9,6 +9,7 @@ mod device_tree;
 mod layout;
 mod machine;
 pub mod pd;
+mod system_register;
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -17,6 +18,7 @@ pub use device_tree::device_tree;
 pub use layout::{BootError, BootLayout};
 pub use machine::*;
 use serde::{Deserialize, Serialize};
+pub use system_register::{RegisterNumbers, SystemRegister};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Range {
@@ -112,6 +114,8 @@ pub struct Served {
     pub peer: usize,
     /// Whether the guest runs on the service VM's core.
     pub shares_core: bool,
+    /// False for a link that carries a manager's orders.
+    pub is_device: bool,
 }
 
 /// A device tree node of a real device.

@@ -46,6 +46,11 @@ impl DeviceMap {
         self.base + 0x1_0000
     }
 
+    /// A read-only page of code that each vCPU runs before the guest's own.
+    pub fn stub(self) -> u64 {
+        self.base + 0x2_0000
+    }
+
     pub fn console(self) -> u64 {
         self.base + 0x100_0000
     }

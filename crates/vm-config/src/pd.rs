@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 pub use microkit_rt::Invocations;
 use serde::{Deserialize, Serialize};
 
-use crate::{MAX_PEERS, PAGE, VmConfig};
+use crate::{MAX_PEERS, PAGE, RegisterNumbers, VmConfig};
 
 /// Where regions are mapped in a PD.
 pub mod address {
@@ -19,6 +19,7 @@ pub mod address {
     pub const EVENTS: u64 = 0x3300_0000;
     pub const CONTROL_LINK: u64 = 0x3400_0000;
     pub const DESK: u64 = 0x3420_0000;
+    pub const STUB: u64 = 0x3600_0000;
     pub const STORE: u64 = 0x8_0000_0000;
     pub const KERNEL: u64 = 0x10_0000_0000;
     pub const INITRD: u64 = 0x20_0000_0000;
@@ -40,6 +41,11 @@ pub mod address {
 
     pub const fn served_link(index: usize) -> u64 {
         0x3200_0000 + index as u64 * PAGE
+    }
+
+    /// A VMM's own is number 0. The timer PD has them all.
+    pub const fn timer_page(index: usize) -> u64 {
+        0x3500_0000 + index as u64 * PAGE
     }
 
     /// Where a PD sees a board's physical address.
@@ -66,18 +72,18 @@ pub mod channel {
     pub const fn passthrough(index: usize) -> usize {
         MAX_PEERS + index
     }
+
+    /// In the console PD, after the ports of the VMs and of the timer PD.
+    pub const fn supervisor(vm: usize) -> usize {
+        MAX_PEERS + 1 + vm
+    }
 }
 
-/// Labels of calls to the timer PD.
-pub mod timer_call {
-    /// Notify the caller once the system counter reaches the argument. Replaces its last alarm.
-    pub const SET_ALARM: u64 = 0;
-    /// Returns the seconds since 1970, or nothing.
-    pub const WALL_CLOCK: u64 = 1;
-    /// Returns four words that no other call returns, or nothing.
-    pub const SEED: u64 = 2;
-    /// Restart the caller at the argument if it faults. The reply is empty unless it has done so.
-    pub const SUPERVISE: u64 = 3;
+/// The numbers that differ between builds of seL4, as the SDK gives them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KernelNumbers {
+    pub invocations: Invocations,
+    pub registers: RegisterNumbers,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,6 +103,10 @@ pub struct VmmSetup {
     pub vcpu_priority: u8,
     /// How much is mapped at [`address::RAM`].
     pub memory_bytes: u64,
+    pub registers: RegisterNumbers,
+    pub rtc: Option<Rtc>,
+    /// Guests can reach the physical timer of this core, and the timer PD is on another.
+    pub has_spare_physical_timer: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -132,9 +142,8 @@ pub struct ConsoleSetup {
 
 #[derive(Serialize, Deserialize)]
 pub struct TimerSetup {
-    pub vms: Vec<String>,
+    pub vms: usize,
     pub alarm: Alarm,
-    pub rtc: Option<Rtc>,
     pub entropy: Option<Entropy>,
 }
 

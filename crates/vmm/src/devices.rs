@@ -230,17 +230,21 @@ impl<'a> Devices<'a> {
         matches!(target, Target::Virtio(index) if self.virtio[index].front.is_waiting())
     }
 
-    /// Resets every device that may be using the guest's memory.
+    /// Resets every device.
     pub fn stop(&mut self, host: &mut (impl Clock + Signals)) {
         self.watchdog = Watchdog::default();
         for index in 0..self.virtio.len() {
-            if self.virtio[index].front.is_started() {
-                let outcome = self.virtio[index].front.reset();
-                self.follow(index, outcome, host);
-            }
+            let outcome = self.virtio[index].front.stop();
+            self.follow(index, outcome, host);
         }
     }
 
+    /// True if a backend may be using one of the guest's windows.
+    pub(crate) fn are_lent(&self) -> bool {
+        self.virtio.iter().any(|slot| slot.front.is_lent())
+    }
+
+    /// True once no backend can be using the guest's RAM.
     pub fn have_stopped(&self) -> bool {
         self.virtio.iter().all(|slot| !slot.front.is_waiting())
     }
@@ -272,7 +276,7 @@ impl<'a> Devices<'a> {
 
     /// When [`Self::tick`] next has something to do.
     pub fn deadline(&self, clock: &impl Clock) -> u64 {
-        let waits = self.virtio.iter().filter(|slot| slot.front.is_waiting());
+        let waits = self.virtio.iter().filter(|slot| slot.front.expects_answer());
         let rtc = self.rtc.alarm.map(|uptime| uptime.saturating_mul(clock.ticks_per_second()));
         waits
             .map(|slot| slot.answer_by)
@@ -293,7 +297,8 @@ impl<'a> Devices<'a> {
         }
         for index in 0..self.virtio.len() {
             let slot = &mut self.virtio[index];
-            if slot.front.is_waiting() && slot.answer_by <= now {
+            if slot.front.expects_answer() && slot.answer_by <= now {
+                slot.answer_by = now + ANSWER_SECONDS * host.ticks_per_second();
                 let outcome = slot.front.give_up();
                 self.follow(index, outcome, host);
             }

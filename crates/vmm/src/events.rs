@@ -9,8 +9,9 @@
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use sel4_virt_sys::{EventPage, Link};
+use sel4_virt_sys::{CONTROL, EventPage, Health, Link, Offer};
 use vm_config::Served;
+use zerocopy::FromZeros;
 
 use crate::{Kernel, set_bits};
 
@@ -127,6 +128,19 @@ impl<'a> Events<'a> {
             self.unmask_finished(kernel);
         }
         set_bits(self.called_peers()).for_each(|peer| kernel.wake_peer_last(peer));
+    }
+
+    /// In place of a bridge that has gone for good, answers each device that has stopped running.
+    pub(crate) fn confirm_resets(&self, kernel: &mut impl Kernel) {
+        for (link, served) in self.links.iter().filter(|(_, served)| served.is_device) {
+            let bridge = link.bridge_end();
+            bridge.take();
+            let Some(session) = bridge.read().ok().filter(|it| !it.is_running()) else { continue };
+            let applied = session.generation;
+            bridge.publish(&Offer { applied, health: Health::FAILED, ..Offer::new_zeroed() });
+            bridge.raise(1 << CONTROL);
+            kernel.wake_peer(served.peer);
+        }
     }
 
     fn unmask_finished(&mut self, kernel: &mut impl Kernel) {

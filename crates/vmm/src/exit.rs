@@ -1,20 +1,25 @@
 //! Exception syndromes (Arm ARM, ESR_EL2): decoding the guest's, and making those it is sent.
 
+use crate::trapped_register::RegisterAccess;
 use crate::{Frame, Kernel, SystemRegister, low32};
 
 const CLASS_WAIT: u32 = 0x01;
 const CLASS_SMC: u32 = 0x17;
+const CLASS_SYSTEM_REGISTER: u32 = 0x18;
 const CLASS_FETCH_ABORT: u32 = 0x20;
 const CLASS_DATA_ABORT: u32 = 0x24;
+const CLASS_STEP: u32 = 0x32;
 const INSTRUCTION_IS_32_BITS: u32 = 1 << 25;
 const SYNDROME_IS_VALID: u32 = 1 << 24;
 const FAR_IS_INVALID: u32 = 1 << 10;
 const DURING_TABLE_WALK: u32 = 1 << 7;
 const IS_WRITE: u32 = 1 << 6;
 const EXTERNAL_ABORT: u32 = 0x10;
+const DEBUG_EXCEPTION: u32 = 0x22;
 
 const PSTATE_MODE: u64 = 0x1f;
 const PSTATE_AARCH32: u64 = 0x10;
+const EL0: u64 = 0;
 const EL1T: u64 = 4;
 const EL1H: u64 = 5;
 /// EL1 on its own stack, with every exception masked.
@@ -32,7 +37,8 @@ pub fn instruction_len(syndrome: u32) -> u64 {
 pub enum Trap {
     WaitForInterrupt,
     WaitForEvent,
-    SecureCall,
+    SecureCall { immediate: u32 },
+    SystemRegister(RegisterAccess),
     Other,
 }
 
@@ -41,7 +47,8 @@ impl Trap {
         match class(syndrome) {
             CLASS_WAIT if syndrome & 1 == 0 => Self::WaitForInterrupt,
             CLASS_WAIT => Self::WaitForEvent,
-            CLASS_SMC => Self::SecureCall,
+            CLASS_SMC => Self::SecureCall { immediate: syndrome & 0xffff },
+            CLASS_SYSTEM_REGISTER => Self::SystemRegister(RegisterAccess::decode(syndrome)),
             _ => Self::Other,
         }
     }
@@ -62,11 +69,10 @@ impl Access {
     /// None for what the syndrome does not describe: pairs, write-back, vectors and fetches.
     pub fn decode(syndrome: u32) -> Option<Self> {
         let described = syndrome & (SYNDROME_IS_VALID | DURING_TABLE_WALK) == SYNDROME_IS_VALID;
-        let register = (syndrome >> 16 & 31) as usize;
         (class(syndrome) == CLASS_DATA_ABORT && described).then(|| Self {
             is_write: syndrome & IS_WRITE != 0,
             size: 1 << (syndrome >> 22 & 3),
-            register: (register != 31).then(|| Frame::x(register)),
+            register: Frame::operand(syndrome >> 16),
             sign_extends: syndrome & 1 << 21 != 0,
             is_64_bit: syndrome & 1 << 15 != 0,
         })
@@ -90,9 +96,16 @@ pub(crate) fn is_aarch32(frame: &Frame) -> bool {
     frame.0[Frame::PSTATE] & PSTATE_AARCH32 != 0
 }
 
+/// True for the state of a 64-bit program, as against its kernel's.
+pub(crate) fn is_program(pstate: u64) -> bool {
+    pstate & PSTATE_MODE == EL0
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Exception {
     Undefined,
+    /// A program that is being stepped has run one instruction.
+    Step,
     /// What hardware raises for an address where nothing answers.
     ExternalAbort {
         address: u64,
@@ -118,6 +131,7 @@ pub(crate) fn raise(kernel: &mut impl Kernel, vcpu: usize, exception: Exception)
     }
     let syndrome = match exception {
         Exception::Undefined => INSTRUCTION_IS_32_BITS,
+        Exception::Step => CLASS_STEP << 26 | INSTRUCTION_IS_32_BITS | DEBUG_EXCEPTION,
         Exception::ExternalAbort { address, syndrome } => {
             // seL4 reports only the guest-physical address, so FAR is marked as not valid.
             kernel.write_system_register(vcpu, SystemRegister::Far, address);

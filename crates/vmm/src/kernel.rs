@@ -1,5 +1,7 @@
 //! The seam between the VMM and the kernel that runs its vCPUs.
 
+use vm_config::SystemRegister;
+
 /// Why a vCPU stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -48,20 +50,11 @@ impl Frame {
             _ => register - 14,
         }
     }
-}
 
-/// Numbered as in `seL4_VCPUReg`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum SystemRegister {
-    Sctlr = 0,
-    Esr = 11,
-    Far = 12,
-    Vbar = 14,
-    Mpidr = 16,
-    Elr = 18,
-    Spsr = 19,
-    TimerControl = 20,
-    TimerDeadline = 21,
+    /// The index of the register in an instruction's five bits, or none for the zero register.
+    pub(crate) fn operand(field: u32) -> Option<usize> {
+        Some(field as usize & 31).filter(|&register| register != 31).map(Self::x)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,8 +92,8 @@ pub trait Kernel: Clock + Signals {
     fn read_system_register(&mut self, vcpu: usize, register: SystemRegister) -> u64;
     fn write_system_register(&mut self, vcpu: usize, register: SystemRegister, value: u64);
 
-    /// Overwrites a list register with a pending interrupt. False if the kernel refuses, which it
-    /// may when the register holds an active one.
+    /// Overwrites a list register with a pending interrupt. False if the kernel refuses, which
+    /// seL4 16 may when the register holds an active one.
     fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool;
     fn unmask_timer(&mut self, vcpu: usize);
     fn unmask_passthrough(&mut self, index: usize);
@@ -116,6 +109,14 @@ pub trait Kernel: Clock + Signals {
     fn load(&mut self, address: u64, bytes: &[u8]);
     /// Zeroes a piece of the guest's RAM and windows, taken as one range. False past its end.
     fn wipe(&mut self, offset: u64, len: u64) -> bool;
+    /// The same, but it only writes the piece back from the caches to memory.
+    fn clean(&mut self, offset: u64, len: u64) -> bool;
+    /// Reads the eight bytes at an aligned address in the guest's RAM.
+    fn peek(&mut self, address: u64) -> u64;
+    /// Replaces an instruction in the RAM of a guest that has its caches on.
+    fn patch(&mut self, address: u64, instruction: u32);
+    /// Clears the physical timer, on boards where seL4 lets guests reach it.
+    fn clear_physical_timer(&mut self);
     /// Makes the VM's real devices leave memory alone.
     fn stop_dma(&mut self);
     /// A demoted vCPU runs only when the others of its priority are idle.

@@ -8,6 +8,7 @@
 extern crate alloc;
 
 pub mod boot;
+mod branch;
 mod counters;
 pub mod devices;
 mod events;
@@ -19,13 +20,16 @@ mod pl031;
 mod psci;
 mod share;
 mod slot;
+mod translation;
+mod trapped_register;
 mod vm;
 mod watchdog;
 
 pub use events::Events;
-pub use kernel::{Clock, Exit, Frame, Injection, Kernel, Signals, SystemRegister};
+pub use kernel::{Clock, Exit, Frame, Injection, Kernel, Signals};
 pub use slot::Slot;
 pub use vm::{Notifications, Parts, Resume, Vm};
+pub use vm_config::SystemRegister;
 
 #[expect(clippy::cast_possible_truncation, reason = "taking 32 bits is the point")]
 fn low32(value: u64) -> u32 {

@@ -1,5 +1,8 @@
 #![no_std]
 
+#[cfg(target_os = "none")]
+pub mod machine;
+
 /// Xorshift, so that every run misbehaves in the same way.
 pub struct Random(pub u64);
 

@@ -4,8 +4,6 @@ use std::fs;
 
 use anyhow::Result;
 use system_plan::{Access, Plan};
-use trestle::host::process::CommandOutcome;
-use trestle::host::tools::{LINUX_TARGET, PD_TARGET};
 
 use super::load::{DiskLoad, TcpLoad};
 use super::time::seconds_for_work;
@@ -16,34 +14,24 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_hostile_guest_harms_no_neighbours_data),
         case!(Sel4, a_hostile_guest_takes_no_more_than_its_share),
         case!(Sel4, a_service_vm_that_scribbles_on_its_links_harms_nobody_else),
-        case!(Sel4, a_guest_cannot_use_anothers_mac_address),
+        case!(Sel4, no_call_on_a_window_hangs_the_service_vm),
         case!(Sel4, a_backend_reaches_only_its_own_files),
         case!(Sel4, a_minimal_service_vm_is_small_and_serves),
     ]
 }
 
-/// Builds one of the `hostile` package's programs into the lab's folder.
-fn build(lab: &Lab, program: &str, target: &str, feature: &str) -> Result<()> {
-    let (folder, _lock) = lab.builder.cache.workshop("hostile-build")?;
-    let mut cargo = crate::cargo();
-    cargo.args(["build", "--locked", "--profile=board", "--package=hostile", "--bin", program]);
-    cargo.args(["--features", feature, "--target", target, "--target-dir"]).arg(&folder);
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Clinker=rust-lld").read()?;
-    Ok(fs::copy(folder.join(target).join("board").join(program), lab.path(program)).map(drop)?)
-}
-
-const NEIGHBOUR: &str = "packages = ['fio']
+pub const NEIGHBOUR: &str = "packages = ['fio']
     device = [{ type = 'block', image = 'guest.img', size = '16M', service = 'io' }, { type = 'net', service = 'io' }]\n";
 
 fn with_hostile_guest(lab: &Lab, neighbour: &str) -> Result<Plan> {
-    build(lab, "hostile-guest", PD_TARGET, "bare-metal")?;
+    lab.build_guest("hostile-guest")?;
     let hostile = "[vm.hostile]\nmemory = '16M'\nkernel = 'hostile-guest'\nshared_memory = 'all'\nrestart = 'never'
         device = [{ type = 'block', image = 'a.img', size = '1M' }, { type = 'net', backend = 'trestle-net' },
                   { type = 'net', requests_per_second = 1000000 }]";
     lab.plan(&Lab::system("window", &format!("{neighbour}{hostile}")))
 }
 
-fn assert_no_vmm_stopped(lab: &Lab) {
+pub fn assert_no_vmm_stopped(lab: &Lab) {
     assert_eq!(
         (lab.count("panicked"), lab.count("has stopped"), lab.count("io: booting")),
         (0, 0, 1)
@@ -73,10 +61,7 @@ fn a_hostile_guest_harms_no_neighbours_data(lab: &Lab) -> Result<()> {
         "{forged:?}"
     );
     machine.type_on_console("hostile", b"r")?;
-    for (text, count) in [("hostile: booting", 2), ("hostile| registers ", 2)] {
-        lab.step_until(&mut machine, text, count)?;
-    }
-    assert_eq!(lab.count("registers clean"), 2);
+    lab.step_until(&mut machine, "hostile: booting", 2)?;
     machine.shut_down()
 }
 
@@ -97,7 +82,7 @@ fn a_hostile_guest_takes_no_more_than_its_share(lab: &Lab) -> Result<()> {
 }
 
 fn a_service_vm_that_scribbles_on_its_links_harms_nobody_else(lab: &Lab) -> Result<()> {
-    build(lab, "scribbler", LINUX_TARGET, "linux")?;
+    lab.build_program("scribbler")?;
     let others = "[service.evil]\nmemory = '96M'\nmanages = ['victim']\nwatchdog = 'off'\nfiles = { '/usr/bin/scribbler' = 'scribbler' }
         [vm.victim]\nmemory = '96M'\nload_unsigned = true\ndevice = [{ type = 'net', service = 'evil' }]";
     let plan = lab.plan(&Lab::system("window", &format!("{NEIGHBOUR}{others}")))?;
@@ -118,42 +103,24 @@ fn a_service_vm_that_scribbles_on_its_links_harms_nobody_else(lab: &Lab) -> Resu
     Ok(())
 }
 
-fn a_guest_cannot_use_anothers_mac_address(lab: &Lab) -> Result<()> {
-    let guest = |name, host, rest| {
-        format!(
-            "[vm.{name}]\nmemory = '64M'\ndevice = [{{ type = 'net', address = '10.9.0.{host}/24', mac = '52:00:00:00:00:0{host}'{rest} }}]\n"
-        )
-    };
-    let guests =
-        [guest("owner", 2, ""), guest("thief", 3, ""), guest("trusted", 4, ", any_mac = true")]
-            .concat();
-    let mut machine =
-        lab.boot(&format!("[service.io]\nmemory = '96M'\naddress = '10.9.0.1/24'\n{guests}"))?;
-    let ping = "ping -c 1 -W 2 10.9.0.1";
-    let pose_as = |last| {
-        format!(
-            "ip link set eth0 down; ip link set eth0 address 52:00:00:00:00:0{last}; ip link set eth0 up; {ping}"
-        )
-    };
-    let received = "cat /sys/class/net/br0/statistics/rx_packets";
-    machine.run("thief", ping)?;
-    for vm in ["owner", "trusted"] {
-        machine.run(vm, "ip link set eth0 down")?;
-    }
-    assert_ne!(machine.capture("thief", &pose_as(9))?.status, 0);
-    let before = machine.run("io", received)?;
-    assert_ne!(machine.capture("thief", &pose_as(2))?.status, 0);
-    assert_eq!(machine.run("io", received)?, before);
-    // One that may use other addresses still does not get the owner's frames.
-    machine.run("trusted", &pose_as(8))?;
-    assert_ne!(machine.capture("trusted", &pose_as(2))?.status, 0);
-    machine.run("owner", &pose_as(2))?;
+fn no_call_on_a_window_hangs_the_service_vm(lab: &Lab) -> Result<()> {
+    lab.build_program("window-calls")?;
+    let system = Lab::system("window", NEIGHBOUR).replace(
+        "[service.io]",
+        "[service.io]\nfiles = { '/usr/bin/window-calls' = 'window-calls' }",
+    );
+    let mut machine = lab.boot(&system)?;
+    let results = machine.run("io", "window-calls /dev/sel4-virt/guest.0/window")?;
+    assert_eq!(results, "Err(TimedOut)\n0\nall returned\n");
+    DiskLoad::start(&mut machine, "")?.finish(&mut machine)?;
+    assert!(!machine.run("io", "dmesg")?.contains("Call trace"));
     machine.shut_down()
 }
 
 fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
     let devices = "device = [{ type = 'block', image = 'a.img', size = '1M' }, { type = 'block', image = 'b.qcow2', size = '1M' },
-        { type = 'net', backend = 'trestle-net' }, { type = 'fs', folder = 'f', mount = '/mnt' }]";
+        { type = 'net', backend = 'trestle-net' }, { type = 'fs', folder = 'f', mount = '/mnt' },
+        { type = 'fs', folder = 'f', tag = 'ro', read_only = true }]";
     let mut machine = lab.boot(&Lab::system("window", devices))?;
     machine.run("guest", "echo secret >/mnt/file; chown 12:34 /mnt/file")?;
     assert_eq!(
@@ -163,11 +130,23 @@ fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
     let field = |program, name| {
         format!("awk '/^{name}:/ {{ print $2 }}' /proc/$(pidof {program} | cut -d ' ' -f 1)/status")
     };
-    let programs = ["trestle-block", "qemu-storage-daemon", "trestle-net", "virtiofsd"];
+    let programs = ["trestle-block", "qemu-storage-daemon", "trestle-relay", "trestle-net"];
     let users = programs
         .map(|program| machine.run("io", &field(program, "Uid")).unwrap().trim().to_owned());
-    assert_eq!(users, ["65536", "131072", "196608", "262144"]);
-    for program in ["trestle-block", "trestle-net"] {
+    assert_eq!(users, ["65536", "131072", "131072", "196608"]);
+    let file_servers =
+        "for pid in $(pidof virtiofsd); do awk '/^Uid:/ { print $2 }' /proc/$pid/status; done";
+    assert_eq!(machine.run("io", &format!("{file_servers} | sort -u"))?, "262144\n327680\n");
+    for (user, device, error) in [(262_144, 3, ""), (327_680, 4, "Read-only file system")] {
+        let write =
+            format!("nsenter -S {user} -G {user} touch /run/trestle/guest.{device}.files/f/new");
+        let written = machine.capture("io", &write)?;
+        assert!(
+            written.errors.contains(error) && (written.status == 0) == error.is_empty(),
+            "{written:?}"
+        );
+    }
+    for program in ["trestle-block", "trestle-net", "trestle-relay"] {
         assert_eq!(machine.run("io", &field(program, "Seccomp"))?, "2\n");
     }
     for (file, may) in [

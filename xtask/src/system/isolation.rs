@@ -1,7 +1,10 @@
+use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::Result;
+use object::{Object, ObjectSegment};
 use system_plan::DEFAULT_SYSTEM;
+use system_plan::microkit::PROGRAMS;
 use trestle::host::sdk::Sdk;
 use trestle::run::Platform;
 
@@ -13,6 +16,8 @@ pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         case!(Sel4, a_bad_access_aborts_only_its_maker),
         case!(Sel4, a_panicking_pd_says_where),
+        case!(Sel4, the_trusted_programs_are_small),
+        case!(Sel4, every_boot_of_every_vm_gets_a_seed_of_its_own),
     ];
     tests.extend(
         SHARING.map(|sharing| case!(Sel4, a_service_vm_reads_only_what_is_shared, sharing)),
@@ -60,5 +65,34 @@ fn a_panicking_pd_says_where(lab: &Lab) -> Result<()> {
         lab.boot_on(&Platform::Sel4(Sdk::at(lab.path("sdk"))?), &lab.plan(DEFAULT_SYSTEM)?)?;
     assert!(machine.wait_until_up("guest").unwrap_err().to_string().contains("lost its VMM"));
     assert!(lab.console().contains("panicked at crates/microkit-rt/src/objects.rs:"));
+    Ok(())
+}
+
+fn the_trusted_programs_are_small(lab: &Lab) -> Result<()> {
+    let mut total = 0;
+    for program in PROGRAMS {
+        let bytes = fs::read(lab.builder.programs.folder().join(program))?;
+        let loaded: u64 =
+            object::File::parse(&*bytes)?.segments().map(|it| it.file_range().1).sum();
+        println!("{program} has {} KiB of code and constants", loaded.div_ceil(1 << 10));
+        total += loaded;
+    }
+    assert!((100 << 10..320 << 10).contains(&total), "{total}");
+    Ok(())
+}
+
+fn every_boot_of_every_vm_gets_a_seed_of_its_own(lab: &Lab) -> Result<()> {
+    lab.build_guest("register-guest")?;
+    let guest = |name| {
+        format!("[vm.{name}]\nmemory = '16M'\nkernel = 'register-guest'\nshared_memory = 'all'\n")
+    };
+    let mut machine = lab.boot(&[guest("a"), guest("b")].concat())?;
+    lab.step_until(&mut machine, "| all read", 2)?;
+    machine.type_on_console("a", b"r")?;
+    lab.step_until(&mut machine, "| all read", 3)?;
+    let console = lab.console();
+    let lines = console.lines().filter_map(|line| line.split_once("| seed "));
+    let seeds: BTreeSet<&str> = lines.map(|(_, seed)| seed).collect();
+    assert_eq!(seeds.len(), 3, "{seeds:?}");
     Ok(())
 }

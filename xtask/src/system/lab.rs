@@ -10,8 +10,9 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use system_plan::{Board, Plan, System};
 use tempfile::TempDir;
 use trestle::build::{Builder, sources};
-use trestle::host::process::{Background, command};
+use trestle::host::process::{Background, CommandOutcome, command};
 use trestle::host::sdk::Sdk;
+use trestle::host::tools::{LINUX_TARGET, PD_TARGET};
 use trestle::run::qemu::option_value;
 use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
@@ -65,6 +66,25 @@ impl Lab {
     pub fn example(name: &str) -> Result<&'static str> {
         let file = sources::under(&format!("images/examples/{name}.toml")).next();
         Ok(str::from_utf8(file.with_context(|| format!("there is no example {name}"))?.1)?)
+    }
+
+    /// Builds one of the `hostile` package's bare-metal guests into this folder.
+    pub fn build_guest(&self, name: &str) -> Result<()> {
+        self.build(name, PD_TARGET, "bare-metal")
+    }
+
+    /// The same for one of its Linux programs.
+    pub fn build_program(&self, name: &str) -> Result<()> {
+        self.build(name, LINUX_TARGET, "linux")
+    }
+
+    fn build(&self, name: &str, target: &str, feature: &str) -> Result<()> {
+        let (folder, _lock) = self.builder.cache.workshop("hostile-build")?;
+        let mut cargo = crate::cargo();
+        cargo.args(["build", "--locked", "--profile=board", "--package=hostile", "--bin", name]);
+        cargo.args(["--features", feature, "--target", target, "--target-dir"]).arg(&folder);
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Clinker=rust-lld").read()?;
+        Ok(fs::copy(folder.join(target).join("board").join(name), self.path(name)).map(drop)?)
     }
 
     pub fn plan(&self, text: &str) -> Result<Plan> {

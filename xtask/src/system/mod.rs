@@ -1,5 +1,6 @@
 //! System tests. Each boots a real system on QEMU.
 
+mod addresses;
 mod command_line;
 mod containment;
 mod devices;
@@ -15,8 +16,10 @@ mod processor;
 mod product;
 mod protocol;
 mod recovery;
+mod registers;
 mod rpi4;
 mod rpi4_tree;
+mod serial_line;
 mod storage;
 mod time;
 
@@ -95,6 +98,9 @@ pub fn tests() -> Vec<Test> {
         recovery::tests,
         power_loss::tests,
         containment::tests,
+        registers::tests,
+        addresses::tests,
+        serial_line::tests,
         management::tests,
         time::tests,
         command_line::tests,

@@ -223,7 +223,7 @@ fn a_dead_vmm_is_reported_and_restarted(lab: &Lab) -> Result<()> {
     let kill_vmm = |machine: &mut Machine, vm: &str| {
         debug(&[&format!("break-vmm-{vm} vm/mod.rs:{line}"), "continue", "delete", "set $pc = 0"])?;
         lab.step_until(machine, &format!("{vm}: its VMM has been restarted"), 1)?;
-        lab.step_until(machine, &format!("the VMM of {vm} has stopped"), 1)?;
+        lab.step_until(machine, &format!("{vm}: its VMM has stopped"), 1)?;
         lab.step_until(machine, &format!("{vm}: booting"), 2)
     };
     debug(&[])?;

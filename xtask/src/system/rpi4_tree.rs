@@ -99,10 +99,8 @@ fn the_rpi4_board_file_agrees_with_linuxs_device_tree(lab: &Lab) -> Result<()> {
     let system =
         System::parse("test", &format!("[vm.all]\nmemory = '64M'\npassthrough = {named:?}"), None)?;
     let plan = Plan::new(system, board.clone())?;
-    let (vm, layout) = (
-        &plan.vms[0],
-        BootLayout { device_tree: 0, stub: 4096, kernel: 0, initrd: Range::default() },
-    );
+    let (vm, layout) =
+        (&plan.vms[0], BootLayout { device_tree: 0, kernel: 0, initrd: Range::default() });
     let bytes = vm_config::device_tree(&vm.config, &layout, None)
         .map_err(|error| Error::msg(error.to_string()))?;
     let generated = Fdt::new(&bytes).map_err(Error::msg)?;

@@ -5,11 +5,13 @@
 extern crate alloc;
 
 use alloc::boxed::Box;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
 use microkit_rt::memory::Foreign;
 use microkit_rt::{Channel, Fault, Handler, Invocations, Reply, Vcpu, cpu};
 use pds::mapped;
-use vm_config::pd::{Patch, VmmSetup, channel, timer_call};
+use vm_config::pd::{Patch, Rtc, VmmSetup, channel};
 use vm_config::{Line, MAX_PEERS};
 use vmm::devices::Devices;
 use vmm::{
@@ -17,6 +19,9 @@ use vmm::{
 };
 
 const TIMER: Channel = Channel(channel::TIMER);
+
+/// A restart leaves the program's variables as they were.
+static HAS_RUN: AtomicBool = AtomicBool::new(false);
 
 microkit_rt::protection_domain!(Monitor::new());
 
@@ -30,7 +35,8 @@ struct Monitor(Vm<'static, Sel4>);
 impl Monitor {
     fn new() -> Self {
         let (labels, mut setup) = pds::start::<VmmSetup>();
-        let is_successor = TIMER.call(timer_call::SUPERVISE, microkit_rt::entry_point()).is_some();
+        let is_successor = HAS_RUN.swap(true, Relaxed);
+        mapped::write_stub();
         for Patch { node, property, address } in &setup.patches {
             let node = setup.vm.passthrough_nodes.iter_mut().find(|it| it.name == *node);
             if let Some((node, value)) = node.zip(mapped::firmware_fact(*address)) {
@@ -105,6 +111,11 @@ impl Sel4 {
     fn vcpu(&self, id: usize) -> Vcpu<'_> {
         Vcpu { id, labels: &self.labels }
     }
+
+    fn notify_last(&mut self, channel: Channel) {
+        let earlier = self.last_signal.replace(channel).filter(|&earlier| earlier != channel);
+        earlier.into_iter().for_each(Channel::notify);
+    }
 }
 
 impl Clock for Sel4 {
@@ -123,12 +134,7 @@ impl Signals for Sel4 {
     }
 
     fn wake_peer_last(&mut self, peer: usize) {
-        let channel = Channel(channel::peer(peer));
-        self.last_signal
-            .replace(channel)
-            .filter(|&earlier| earlier != channel)
-            .into_iter()
-            .for_each(Channel::notify);
+        self.notify_last(Channel(channel::peer(peer)));
     }
 
     fn wake_console(&mut self) {
@@ -154,11 +160,11 @@ impl Kernel for Sel4 {
     }
 
     fn read_system_register(&mut self, vcpu: usize, register: SystemRegister) -> u64 {
-        self.vcpu(vcpu).read_system_register(register as u64)
+        self.vcpu(vcpu).read_system_register(self.setup.registers.of(register))
     }
 
     fn write_system_register(&mut self, vcpu: usize, register: SystemRegister, value: u64) {
-        self.vcpu(vcpu).write_system_register(register as u64, value);
+        self.vcpu(vcpu).write_system_register(self.setup.registers.of(register), value);
     }
 
     fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool {
@@ -174,7 +180,8 @@ impl Kernel for Sel4 {
     }
 
     fn set_alarm(&mut self, deadline: u64) {
-        TIMER.call(timer_call::SET_ALARM, deadline);
+        mapped::timer_page(0).deadline.store(deadline, Relaxed);
+        self.notify_last(TIMER);
     }
 
     fn spin_until(&mut self, deadline: u64) {
@@ -182,12 +189,11 @@ impl Kernel for Sel4 {
     }
 
     fn wall_clock(&mut self) -> Option<u64> {
-        TIMER.call(timer_call::WALL_CLOCK, 0).map(|[seconds, ..]| seconds)
+        self.setup.rtc.map(|Rtc::Pl031 { address }| mapped::device(address).read(0).into())
     }
 
     fn fresh_seed(&mut self) -> Option<[u8; 32]> {
-        let words = TIMER.call(timer_call::SEED, 0)?;
-        words.map(u64::to_le_bytes).as_flattened().try_into().ok()
+        mapped::timer_page(0).next_seed()
     }
 
     fn load(&mut self, address: u64, bytes: &[u8]) {
@@ -196,6 +202,27 @@ impl Kernel for Sel4 {
 
     fn wipe(&mut self, offset: u64, len: u64) -> bool {
         self.ram.wipe(offset, len)
+    }
+
+    fn clean(&mut self, offset: u64, len: u64) -> bool {
+        self.ram.clean(offset, len)
+    }
+
+    fn peek(&mut self, address: u64) -> u64 {
+        self.ram.read_word(address - self.setup.vm.ram.base)
+    }
+
+    fn patch(&mut self, address: u64, instruction: u32) {
+        self.ram.write_instruction(address - self.setup.vm.ram.base, instruction, &self.labels);
+    }
+
+    fn clear_physical_timer(&mut self) {
+        if self.setup.has_spare_physical_timer {
+            cpu::set_physical_timer(None);
+        } else {
+            // The timer PD rewrites it whenever it runs.
+            TIMER.notify();
+        }
     }
 
     fn stop_dma(&mut self) {

@@ -1,14 +1,16 @@
 //! Boards, as the files in `images/boards` describe them.
 
+mod memory;
 mod tree;
 
 use std::collections::BTreeMap;
 
+pub use memory::KernelMemory;
 use serde::Deserialize;
 use toml::{Table, Value};
 pub(crate) use tree::device_nodes;
 use vm_config::pd::{Alarm, Entropy, FACT_BYTES, RegisterWrite, Rtc, Uart};
-use vm_config::{Range, Trigger};
+use vm_config::{DeviceMap, PAGE, Range, Trigger};
 
 use crate::error::choices;
 
@@ -23,9 +25,12 @@ pub struct Board {
     pub name: String,
     pub sdk_board: String,
     pub cores: u8,
+    /// The most that VMs can have. A build narrows it to what its SDK's kernel leaves.
     pub ram: Vec<Range>,
     pub load_address: u64,
     pub virtual_cpu_interface: u64,
+    /// The size of each of that interface's two frames, if it is more than a page.
+    pub gic_frame_size: Option<u64>,
     pub emulated_devices: u64,
     /// Where the boot script leaves properties of the firmware's device tree.
     pub firmware_facts: Option<u64>,
@@ -179,6 +184,12 @@ impl Board {
         }
         merge(&mut table, changes);
         table.try_into().map_err(broken)
+    }
+
+    /// A large frame repeats its one page, so the last of the first frame adjoins the second.
+    pub fn cpu_interface_pages(&self) -> Range {
+        let base = self.virtual_cpu_interface + self.gic_frame_size.unwrap_or(PAGE) - PAGE;
+        Range { base, size: DeviceMap::CPU_INTERFACE_SIZE }
     }
 
     /// Where the boot script puts each fact. The first is the firmware's random seed.

@@ -5,9 +5,6 @@ use std::fmt;
 
 use vm_config::{Range, Trigger};
 
-/// The PD that restarts the VMMs.
-pub const PARENT: &str = "timer";
-
 #[derive(Debug, Default)]
 pub struct Description {
     pub regions: Vec<Region>,
@@ -49,6 +46,7 @@ impl Region {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permissions {
     Read,
+    Execute,
     Write,
     WriteExecute,
 }
@@ -74,8 +72,8 @@ pub struct Irq {
 pub struct Pd {
     pub name: String,
     pub program: String,
-    /// Set for a child of the [`PARENT`].
-    pub child_id: Option<usize>,
+    /// The PD that receives its faults, if that is not Microkit's monitor.
+    pub parent: Option<String>,
     pub stack_bytes: u64,
     /// Without it, seL4 leaves a guest's floating-point registers in place.
     pub uses_floating_point: bool,
@@ -98,11 +96,11 @@ pub struct Vm {
     pub maps: Vec<Map>,
 }
 
+/// It carries only signals. A channel for calls would let the caller receive others' calls too.
 #[derive(Debug)]
 pub struct Channel {
     /// Each PD's name, and its number for the channel.
     pub ends: [(String, usize); 2],
-    pub first_calls: bool,
 }
 
 impl fmt::Display for Description {
@@ -114,12 +112,9 @@ impl fmt::Display for Description {
             file.as_ref().map_or(Ok(()), |file| write!(f, " prefill_path='{file}'"))?;
             writeln!(f, "/>")?;
         }
-        self.pds
-            .iter()
-            .filter(|pd| pd.child_id.is_none())
-            .try_for_each(|pd| self.write_pd(f, pd))?;
-        for Channel { ends: [(a, a_id), (b, b_id)], first_calls } in &self.channels {
-            let first = format!("<end pd='{a}' id='{a_id}' pp='{first_calls}'/>");
+        self.pds.iter().filter(|pd| pd.parent.is_none()).try_for_each(|pd| self.write_pd(f, pd))?;
+        for Channel { ends: [(a, a_id), (b, b_id)] } in &self.channels {
+            let first = format!("<end pd='{a}' id='{a_id}'/>");
             writeln!(f, "  <channel>{first}<end pd='{b}' id='{b_id}'/></channel>")?;
         }
         writeln!(f, "</system>")
@@ -139,7 +134,7 @@ impl Description {
             uses_floating_point,
             ..
         } = pd;
-        let id = pd.child_id.map(|id| format!(" id='{id}'")).unwrap_or_default();
+        let id = if pd.parent.is_some() { " id='0'" } else { "" };
         let rest = format!(
             "cpu='{core}' stack_size='{stack_bytes:#x}' fpu='{uses_floating_point}' budget='{budget}' period='{period}'{id}"
         );
@@ -157,18 +152,19 @@ impl Description {
             self.write_maps(f, "      ", maps)?;
             writeln!(f, "    </virtual_machine>")?;
         }
-        let mut children =
-            self.pds.iter().filter(|other| name == PARENT && other.child_id.is_some());
+        let mut children = self.pds.iter().filter(|other| other.parent.as_ref() == Some(name));
         children.try_for_each(|child| self.write_pd(f, child))?;
         writeln!(f, "  </protection_domain>")
     }
 
     fn write_maps(&self, f: &mut fmt::Formatter, indent: &str, maps: &[Map]) -> fmt::Result {
         maps.iter().try_for_each(|Map { region, address, permissions, symbol }| {
- let symbol = symbol.as_ref().map(|name| format!(" setvar_vaddr='{name}'")).unwrap_or_default();
+            let symbol = symbol.as_ref().map(|name| format!(" setvar_vaddr='{name}'"));
+            let symbol = symbol.unwrap_or_default();
             let Region { name, cached, .. } = &self.regions[*region];
             let perms = match permissions {
                 Permissions::Read => "r",
+Permissions::Execute => "rx",
                 Permissions::Write => "rw",
                 Permissions::WriteExecute => "rwx",
             };

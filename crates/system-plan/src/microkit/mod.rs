@@ -6,8 +6,8 @@ mod priority;
 
 pub use description::*;
 use serde::Serialize;
-use vm_config::pd::{self, Alarm, Entropy, Invocations, Rtc, Uart, address, channel};
-use vm_config::{DeviceMap, PAGE, Range, Trigger};
+use vm_config::pd::{self, Alarm, Entropy, KernelNumbers, Rtc, Uart, address, channel};
+use vm_config::{PAGE, Range, Trigger};
 
 use crate::placement::LARGE_PAGE;
 use crate::system::OwnGuest;
@@ -21,7 +21,7 @@ const TIME_SLICE_MICROSECONDS: u32 = 10_000;
 /// No PD runs for long, so a short time slice would only have the kernel's timer fire for nothing.
 const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
 
-pub const PROGRAMS: [&str; 4] = ["console-pd", "tick-pd", "timer-pd", "vmm-pd"];
+pub const PROGRAMS: [&str; 5] = ["console-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
 
 /// A file in the folder that the Microkit tool searches.
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ pub struct VmImages {
 
 struct Builder<'a> {
     plan: &'a Plan,
-    invocations: Invocations,
+    numbers: KernelNumbers,
     description: Description,
 }
 
@@ -46,10 +46,10 @@ impl Plan {
     pub fn microkit(
         &self,
         images: &[VmImages],
-        invocations: Invocations,
+        numbers: KernelNumbers,
         access: Access,
     ) -> Description {
-        let mut builder = Builder { plan: self, invocations, description: Description::default() };
+        let mut builder = Builder { plan: self, numbers, description: Description::default() };
         builder.add_console(access);
         builder.add_timer();
         builder.add_tick("tick", self.board.timer.backstop_microseconds, channel::TICK);
@@ -110,7 +110,7 @@ impl Builder<'_> {
 
     fn new_pd(&mut self, name: &str, program: &str, priority: u8, setup: impl Serialize) -> Pd {
         let file = format!("{name}.setup");
-        let setup = pd::Setup { invocations: self.invocations, program: setup };
+        let setup = pd::Setup { invocations: self.numbers.invocations, program: setup };
         let bytes = postcard::to_allocvec(&setup).expect("setups are plain data");
         self.description.files.push((file.clone(), bytes));
         let setup =
@@ -118,7 +118,7 @@ impl Builder<'_> {
         Pd {
             name: name.into(),
             program: program.into(),
-            child_id: None,
+            parent: None,
             stack_bytes: STACK_BYTES,
             uses_floating_point: false,
             priority,
@@ -131,10 +131,16 @@ impl Builder<'_> {
         }
     }
 
-    fn connect_console(&mut self, pd: &mut Pd, port: usize) {
+    fn map_timer_page(&mut self, vm: usize, address: u64) -> Map {
+        let region = Region::memory(format!("timer-{}", self.plan.name(vm)), PAGE);
+        self.map(region, address, Permissions::Write)
+    }
+
+    /// `caller` is the console PD's number for the channel.
+    fn connect_console(&mut self, pd: &mut Pd, port: usize, caller: usize) {
         pd.maps.push(self.map_port(port, address::port(0)));
-        let ends = [(pd.name.clone(), channel::CONSOLE), ("console".into(), port)];
-        self.description.channels.push(Channel { ends, first_calls: false });
+        let ends = [(pd.name.clone(), channel::CONSOLE), ("console".into(), caller)];
+        self.description.channels.push(Channel { ends });
     }
 
     fn add_console(&mut self, access: Access) {
@@ -161,23 +167,16 @@ impl Builder<'_> {
     }
 
     fn add_timer(&mut self) {
-        let timer = &self.plan.board.timer;
-        let setup = pd::TimerSetup {
-            vms: self.plan.system.vms.iter().map(|vm| vm.name.to_string()).collect(),
-            alarm: timer.alarm,
-            rtc: timer.rtc,
-            entropy: timer.entropy,
-        };
-        let mut pd = self.new_pd(PARENT, "timer-pd", priority::TIMER, setup);
-        self.connect_console(&mut pd, self.plan.vms.len());
+        let (timer, vms) = (&self.plan.board.timer, self.plan.vms.len());
+        let setup = pd::TimerSetup { vms, alarm: timer.alarm, entropy: timer.entropy };
+        let mut pd = self.new_pd("timer", "timer-pd", priority::TIMER, setup);
+        self.connect_console(&mut pd, vms, vms);
+        pd.maps.extend((0..vms).map(|vm| self.map_timer_page(vm, address::timer_page(vm))));
         if let Alarm::BcmSystemTimer { address } = timer.alarm {
             pd.maps.push(self.map_registers(address, Permissions::Write));
         }
         if let Some(Entropy::FirmwareFact { address }) = timer.entropy {
             pd.maps.push(self.map_facts(address));
-        }
-        if let Some(Rtc::Pl031 { address }) = timer.rtc {
-            pd.maps.push(self.map_registers(address, Permissions::Read));
         }
         if let Some(Entropy::DeviceTree { address: base, size }) = timer.entropy {
             let region = Region::memory("firmware-tree".into(), size).at(base);
@@ -196,8 +195,19 @@ impl Builder<'_> {
             self.new_pd(name, "tick-pd", priority::TICK, timers_channel == channel::FAST_TICK);
         (pd.budget, pd.period) = (period / 2, period);
         let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), timers_channel)];
-        self.description.channels.push(Channel { ends, first_calls: false });
+        self.description.channels.push(Channel { ends });
         self.description.pds.push(pd);
+    }
+
+    /// Returns its name. It logs through the port of its VMM, which has stopped by then.
+    fn add_supervisor(&mut self, index: usize) -> String {
+        let vm = &self.plan.system.vms[index];
+        let name = format!("supervisor-{}", vm.name);
+        let mut pd = self.new_pd(&name, "supervisor-pd", priority::supervisor(vm), ());
+        pd.core = *vm.core.get_ref();
+        self.connect_console(&mut pd, index, channel::supervisor(index));
+        self.description.pds.push(pd);
+        name
     }
 
     /// The registers that stop a VM's DMA.
@@ -266,6 +276,7 @@ impl Builder<'_> {
 
     fn add_vmm(&mut self, index: usize, images: &VmImages, access: Access) {
         let (vm, planned) = (&self.plan.system.vms[index], &self.plan.vms[index]);
+        let (timer, core) = (&self.plan.board.timer, *vm.core.get_ref());
         let facts = self.plan.board.facts().into_iter();
         let facts = facts.filter(|(_, fact)| {
             self.plan.hardware(index).any(|device| device.from_firmware.contains(fact))
@@ -279,6 +290,9 @@ impl Builder<'_> {
                 .hardware(index)
                 .flat_map(|device| device.stop.clone())
                 .collect(),
+            registers: self.numbers.registers,
+            rtc: timer.rtc,
+            has_spare_physical_timer: matches!(timer.alarm, Alarm::ArmPhysical) && core != 0,
             vcpu_priority: priority::vcpu(&vm.schedule),
             memory_bytes: planned.ram.size
                 + planned
@@ -297,11 +311,16 @@ impl Builder<'_> {
         };
         let facts = setup.patches.first().map(|patch| self.map_facts(patch.address));
         let mut pd = self.new_pd(&self.vmm_name(index), "vmm-pd", priority::vmm(vm), setup);
-        (pd.core, pd.child_id) = (*vm.core.get_ref(), Some(index));
+        (pd.core, pd.parent) = (core, Some(self.add_supervisor(index)));
         pd.maps.extend(facts);
-        self.connect_console(&mut pd, index);
+        self.connect_console(&mut pd, index, index);
         let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), index)];
-        self.description.channels.push(Channel { ends, first_calls: true });
+        self.description.channels.push(Channel { ends });
+        pd.maps.push(self.map_timer_page(index, address::timer_page(0)));
+        if let Some(Rtc::Pl031 { address }) = timer.rtc {
+            pd.maps.push(self.map_registers(address, Permissions::Read));
+        }
+        pd.maps.push(self.map(self.stub(index), address::STUB, Permissions::Write));
 
         for (file, address) in
             [(&images.kernel, address::KERNEL), (&images.initrd, address::INITRD)]
@@ -340,7 +359,7 @@ impl Builder<'_> {
             let theirs = self.plan.vms[guest].peers.iter().position(|&peer| peer == index);
             let theirs = channel::peer(theirs.expect("peers know each other"));
             let ends = [(pd.name.clone(), channel::peer(number)), (self.vmm_name(guest), theirs)];
-            self.description.channels.push(Channel { ends, first_calls: false });
+            self.description.channels.push(Channel { ends });
         }
         let each = |microseconds: u32| microseconds / u32::try_from(vm.vcpus).unwrap_or(1);
         let turn = each(TIME_SLICE_MICROSECONDS);
@@ -364,11 +383,11 @@ impl Builder<'_> {
     fn stage_two(&mut self, index: usize) -> Vec<Map> {
         let plan = self.plan;
         let config = &plan.vms[index].config;
-        let gic =
-            Range { base: plan.board.virtual_cpu_interface, size: DeviceMap::CPU_INTERFACE_SIZE };
+        let gic = plan.board.cpu_interface_pages();
         let mut maps = vec![
             self.map(self.ram(index), config.ram.base, Permissions::WriteExecute),
             self.map(Region::device(gic), config.map.cpu_interface(), Permissions::Write),
+            self.map(self.stub(index), config.map.stub(), Permissions::Execute),
         ];
         for (device, virtio) in config.virtio.iter().enumerate() {
             maps.push(self.map(
@@ -420,6 +439,11 @@ impl Builder<'_> {
     fn ram(&self, vm: usize) -> Region {
         let ram = self.plan.vms[vm].ram;
         Region::memory(format!("ram-{}", self.plan.name(vm)), ram.size).at(ram.base)
+    }
+
+    /// Not in RAM, where a guest could replace it before it starts a vCPU.
+    fn stub(&self, vm: usize) -> Region {
+        Region::memory(format!("stub-{}", self.plan.name(vm)), PAGE)
     }
 
     fn window(&self, guest: usize, device: usize) -> Region {

@@ -76,7 +76,7 @@ impl Builder<'_> {
             maps,
             irqs,
             vm: None,
-            child_id: None,
+            parent: None,
         });
     }
 
@@ -103,7 +103,7 @@ impl Builder<'_> {
                 }
             };
             let ends = region.users.map(end);
-            self.description.channels.push(Channel { ends, first_calls: false });
+            self.description.channels.push(Channel { ends });
         }
     }
 }

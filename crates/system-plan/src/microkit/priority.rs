@@ -3,7 +3,7 @@
 
 use crate::system::{Schedule, System, Vm};
 
-/// A PD can call only one of higher priority.
+/// Above every band, as each of them waits for its alarms.
 pub const TIMER: u8 = 254;
 pub const TICK: u8 = 253;
 
@@ -16,7 +16,11 @@ pub fn vmm(vm: &Vm) -> u8 {
     vcpu(&vm.schedule) + 3 + u8::from(vm.is_service)
 }
 
-/// Above every vCPU, as Linux spins until its console has room.
+pub fn supervisor(vm: &Vm) -> u8 {
+    vcpu(&vm.schedule) + 5
+}
+
+/// Above every VMM, as one can run for longer than a UART's FIFO holds its input.
 pub fn console(system: &System) -> u8 {
-    system.vms.iter().map(|vm| vcpu(&vm.schedule)).max().unwrap_or(0) + 2
+    system.vms.iter().map(supervisor).max().unwrap_or(0) + 1
 }

@@ -39,6 +39,8 @@ const MAX_NAME_BYTES: usize = 24;
 const MAX_NETWORKS: usize = 64;
 /// With the VMMs and Trestle's own, Microkit takes 63 protection domains.
 const MAX_COMPONENTS: usize = 32;
+/// Microkit has 63 PDs, less the console, the timer and two ticks. A VM takes two of them.
+const FREE_PDS: usize = 59;
 const MIN_BUILT_IN_MEMORY: Size = Size(64 << 20);
 
 #[derive(Clone, Debug)]
@@ -112,6 +114,11 @@ impl System {
                     "a system has at most {MAX_NETWORKS} networks and {MAX_COMPONENTS} components"
                 ),
             ));
+        }
+        let spare_pds = FREE_PDS - 2 * (services.len() + guests.len());
+        if let Some(name) = file.pd.keys().nth(spare_pds) {
+            let message = format!("these VMs leave room for at most {spare_pds} components");
+            return Err(source.at(name, message));
         }
 
         let (vms, networks, components, regions) = Default::default();

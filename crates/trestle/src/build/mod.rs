@@ -9,6 +9,7 @@ mod excerpt;
 pub mod initramfs;
 pub mod inputs;
 pub mod linux;
+pub mod loader;
 pub mod lock;
 pub mod programs;
 mod sel4;

@@ -3,18 +3,16 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use system_plan::microkit::{ImageFile, Region, VmImages};
 use system_plan::{Access, Plan};
 
+use super::loader::LoaderImage;
 use super::{Builder, Output};
 use crate::host::process::CommandOutcome;
 use crate::host::sdk::Sdk;
 
-const LOADER_MAGIC: u64 = 0x5e14_dead_14de_5ead;
-const LARGE_PAGE: u64 = 2 << 20;
-/// More than the IPC buffer and the boot information, which seL4 maps after the initial task.
-const TAIL_BYTES: u64 = 16 << 10;
+const LINKED: &str = "linked.img";
 /// Not zeroes, which would take no room.
 const PADDING: &[u8] = &[0xa5; 64 << 10];
 
@@ -45,9 +43,10 @@ impl Builder {
     /// Writes [`Output::SEL4_IMAGE`].
     pub fn sel4_image(&self, sdk: &Sdk, plan: &Plan, access: Access) -> Result<Output> {
         let config = if plan.is_smp() { "smp-release" } else { "release" };
-        let invocations = sdk.invocations(&plan.board.sdk_board, config)?;
+        let kernel = sdk.kernel(&plan.board.sdk_board, config)?;
+        let numbers = kernel.numbers()?;
         let mut output = self.output()?;
-        output.inputs.insert(sdk.input(&plan.board.sdk_board, config)?);
+        output.inputs.insert(kernel.input()?);
 
         // VMs with the same kernel share one copy of it.
         let mut files: BTreeMap<Vec<u8>, ImageFile> = BTreeMap::new();
@@ -59,8 +58,8 @@ impl Builder {
             });
             images.push(VmImages { kernel, initrd });
         }
-        let plan = plan.refit(files.values())?;
-        let mut description = plan.microkit(&images, invocations, access);
+        let plan = plan.refit(files.values(), &kernel.memory()?)?;
+        let mut description = plan.microkit(&images, numbers, access);
         let setups = description.files.iter().map(|(name, bytes)| (name, bytes));
         for (name, bytes) in files.iter().map(|(bytes, file)| (&file.name, bytes)).chain(setups) {
             fs::write(output.path(name), bytes)?;
@@ -74,40 +73,20 @@ impl Builder {
         let link = |xml: String| {
             fs::write(output.path("system.xml"), xml)?;
             let mut microkit = sdk.tool();
-            microkit.current_dir(output.path("")).args([
-                "system.xml",
-                "--output",
-                Output::SEL4_IMAGE,
-            ]);
+            microkit.current_dir(output.path("")).args(["system.xml", "--output", LINKED]);
             microkit.args(["--board", &plan.board.sdk_board, "--config", config]);
             microkit.arg("--search-path").arg(self.programs.folder()).read()?;
-            would_start(&fs::read(output.path(Output::SEL4_IMAGE))?)
+            LoaderImage::new(fs::read(output.path(LINKED))?, &kernel)
         };
-        if !link(description.to_string())? {
+        let mut image = link(description.to_string())?;
+        if !image.would_start()? {
             fs::write(output.path("padding"), PADDING)?;
             description.regions.push(Region::file("padding", PADDING.len() as u64));
-            ensure!(link(description.to_string())?, "Microkit cannot start an image of this size");
+            image = link(description.to_string())?;
+            ensure!(image.would_start()?, "Microkit cannot start an image of this size");
         }
+        fs::remove_file(output.path(LINKED))?;
+        fs::write(output.path(Output::SEL4_IMAGE), image.bytes)?;
         self.cache.pins.check(&output.inputs).map(|()| output)
     }
-}
-
-/// Microkit's initial task takes the 2 MiB after its own end for scratch space, and forgets its IPC
-/// buffer. If it ends just short of such a boundary, it stops without a word.
-fn would_start(image: &[u8]) -> Result<bool> {
-    let words = image.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-    let header: Vec<u64> = words.skip_while(|&word| word != LOADER_MAGIC).take(6).collect();
-    let [.., physical_end, offset]: [u64; 6] =
-        header.try_into().ok().context("Microkit's image has no header")?;
-    let end = physical_end.wrapping_sub(offset);
-    Ok(end.next_multiple_of(LARGE_PAGE) - end > TAIL_BYTES)
-}
-
-#[test]
-fn an_initial_task_may_not_end_just_short_of_a_large_page() {
-    let starts = |end: u64| {
-        let header = [0, LOADER_MAGIC, 0x101_dc74, 0x80_6000_0000, 0x6024_2000, end, 0x6004_2000];
-        would_start(header.map(u64::to_le_bytes).as_flattened()).unwrap()
-    };
-    assert_eq!([0x6103_0000, 0x6104_1000, 0x6105_1000].map(starts), [true, false, true]);
 }

@@ -9,7 +9,7 @@ use system_plan::DEFAULT_SYSTEM;
 
 use crate::build::programs::Programs;
 use crate::host::cache::{Cache, remove_folder};
-use crate::host::sdk::{self, Release, Sdk};
+use crate::host::sdk::{Release, Sdk};
 use crate::host::tools::{self, BUILD_TOOLS, RUN_TOOLS};
 use crate::status::say;
 
@@ -37,9 +37,9 @@ pub fn doctor() -> Result<bool> {
         Err(error) => Err(error.to_string()),
     };
     let sdk = match Sdk::find(&cache) {
-        Some(sdk) => {
-            sdk.map(|sdk| sdk.folder().display().to_string()).map_err(|error| format!("{error:#}"))
-        }
+        Some(sdk) => sdk
+            .map(|sdk| format!("{}, in {}", sdk.version(), sdk.folder().display()))
+            .map_err(|error| format!("{error:#}")),
         None => Err(format!(
             "run-qemu downloads it, and `--hypervisor kvm` runs without it. By hand:\n{}",
             Release::for_this_machine().instructions(&cache)
@@ -65,7 +65,8 @@ pub fn clean(with_sdk: bool) -> Result<()> {
     cache.claim()?;
     for entry in fs::read_dir(cache.root())? {
         let entry = entry?;
-        let is_kept = entry.file_name() == "locks" || entry.file_name() == sdk::FOLDER && !with_sdk;
+        let is_kept =
+            entry.file_name() == "locks" || Sdk::is_folder_name(&entry.file_name()) && !with_sdk;
         if !is_kept && entry.file_type()?.is_dir() {
             remove_folder(&entry.path())?;
         }

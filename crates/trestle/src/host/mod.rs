@@ -1,6 +1,7 @@
 //! The machine that the tool runs on: its programs, its cache and the Microkit SDK.
 
 pub mod cache;
+pub mod cross_compiler;
 pub mod process;
 pub mod sdk;
 pub mod tools;

@@ -38,11 +38,17 @@ pub mod psci {
 }
 
 pub const WFI: u32 = 0x0600_0000;
+pub const WFE: u32 = WFI | 1;
 pub const SMC: u32 = 0x5e00_0000;
 /// `ldr w1` and `str w1`, and `strb w1`.
 pub const LOAD: u32 = 0x9381_0007;
 pub const STORE: u32 = 0x9381_0047;
 const STORE_BYTE: u32 = 0x9301_0047;
+
+/// The syndrome of `msr` from x1. With its lowest bit set, it is that of `mrs`.
+pub const fn register_write([op0, op1, crn, crm, op2]: [u32; 5]) -> u32 {
+    0x6200_0020 | op0 << 20 | op2 << 17 | op1 << 14 | crn << 10 | crm << 1
+}
 
 /// The interrupt ID of a passed-through line.
 pub fn passthrough(index: usize) -> u16 {

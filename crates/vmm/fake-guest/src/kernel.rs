@@ -62,6 +62,13 @@ pub struct FakeKernel {
     pub loads: Vec<(u64, Vec<u8>)>,
     /// RAM from this offset up may hold something of a guest's.
     pub clean_bytes: u64,
+    /// RAM from this offset up may have lines in the caches.
+    pub uncached_bytes: u64,
+    pub ticks_per_clean: u64,
+    /// The words of RAM that the VMM can read. The others are zero.
+    pub memory: BTreeMap<u64, u64>,
+    /// As seL4 16 may, and seL4 17 never does.
+    pub refuses_active_slots: bool,
     /// How many things had been loaded each time that DMA was stopped.
     pub dma_stops: Vec<usize>,
     pub woken_peers: Vec<usize>,
@@ -93,6 +100,10 @@ impl Default for FakeKernel {
             ticks_per_load: 0,
             ticks_per_wipe: 0,
             clean_bytes: RAM.size,
+            uncached_bytes: RAM.size,
+            ticks_per_clean: 0,
+            memory: BTreeMap::new(),
+            refuses_active_slots: true,
             dma_stops: Vec::new(),
             woken_peers: Vec::new(),
             unmasked_passthrough: Vec::new(),
@@ -126,6 +137,9 @@ impl Kernel for FakeKernel {
     fn write_registers(&mut self, vcpu: usize, registers: &[u64], run: bool) {
         self.vcpus[vcpu].frame.0[..registers.len()].copy_from_slice(registers);
         self.vcpus[vcpu].is_running |= run;
+        if run {
+            self.uncached_bytes = 0;
+        }
         self.now += self.ticks_per_write;
     }
 
@@ -147,7 +161,7 @@ impl Kernel for FakeKernel {
 
     fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool {
         let slots = &mut self.vcpus[vcpu].slots;
-        if slots[slot].is_some_and(|listed| listed.is_active) {
+        if self.refuses_active_slots && slots[slot].is_some_and(|listed| listed.is_active) {
             return false;
         }
         slots[slot] = Some(Listed { interrupt, is_active: false });
@@ -181,6 +195,7 @@ impl Kernel for FakeKernel {
     fn load(&mut self, address: u64, bytes: &[u8]) {
         self.assert_stopped();
         assert!(address >= RAM.base && address + bytes.len() as u64 <= RAM.end());
+        assert_eq!(self.uncached_bytes, RAM.size, "a guest boots under the last one's cache lines");
         self.loads.push((address, bytes.into()));
         self.now += self.ticks_per_load;
         self.clean_bytes = 0;
@@ -192,8 +207,31 @@ impl Kernel for FakeKernel {
         if offset <= self.clean_bytes {
             self.clean_bytes = (offset + len).clamp(self.clean_bytes, RAM.size);
         }
+        self.clean(offset, len)
+    }
+
+    fn clean(&mut self, offset: u64, len: u64) -> bool {
+        self.assert_stopped();
+        self.now += self.ticks_per_clean;
+        if offset <= self.uncached_bytes {
+            self.uncached_bytes = (offset + len).clamp(self.uncached_bytes, RAM.size);
+        }
         offset < RAM.size
     }
+
+    fn peek(&mut self, address: u64) -> u64 {
+        assert!(address.is_multiple_of(8) && (RAM.base..RAM.end()).contains(&address));
+        self.memory.get(&address).copied().unwrap_or(0)
+    }
+
+    fn patch(&mut self, address: u64, instruction: u32) {
+        assert!(address.is_multiple_of(4));
+        let (word, shift) = (self.peek(address & !7), 8 * (address & 4));
+        let word = word & !(0xffff_ffff << shift) | u64::from(instruction) << shift;
+        self.memory.insert(address & !7, word);
+    }
+
+    fn clear_physical_timer(&mut self) {}
 
     fn stop_dma(&mut self) {
         self.dma_stops.push(self.loads.len());

@@ -4,6 +4,7 @@ mod guest;
 mod kernel;
 mod machine;
 pub mod manager;
+pub mod paging;
 
 pub use guest::*;
 pub use kernel::{FakeKernel, TICKS_PER_SECOND};

@@ -35,6 +35,7 @@ pub fn config(vcpus: usize) -> VmConfig {
             window: Range { base: RAM.end(), size: 2 << 20 },
             peer: CLIENT,
             shares_core: true,
+            is_device: true,
         }],
         passthrough_interrupts: [vec![Trigger::Edge; LEVEL], vec![Trigger::Level]].concat(),
         watchdog_seconds: Some(10),

@@ -79,6 +79,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
     }
 
     fn park(&mut self, vcpu: usize) {
+        self.end_step();
         self.vcpus[vcpu] = Vcpu::Parked { until: self.timer_deadline(vcpu) };
         self.devices.flush(&mut self.kernel);
     }
@@ -93,7 +94,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         }
     }
 
-    fn raise(&mut self, vcpu: usize, exception: Exception) {
+    pub(super) fn raise(&mut self, vcpu: usize, exception: Exception) {
         if !exit::raise(&mut self.kernel, vcpu, exception) {
             self.devices.log("its exception vector faults", &mut self.kernel);
             self.crash();
@@ -189,11 +190,15 @@ impl<'a, K: Kernel> Vm<'a, K> {
                 self.step_over(vcpu, syndrome, alone);
                 if !alone {
                     let pause = self.kernel.ticks_per_second() / YIELDS_PER_SECOND;
-                    self.vcpus[vcpu] = Vcpu::Parked { until: self.kernel.now() + pause };
+                    self.vcpus[vcpu] = Vcpu::Yielding { until: self.kernel.now() + pause };
                 }
             }
-            Trap::SecureCall => {
-                self.secure_call(vcpu);
+            Trap::SystemRegister(access) => {
+                self.access_register(vcpu, access);
+                return Counter::OtherExits;
+            }
+            Trap::SecureCall { immediate } => {
+                self.secure_call(vcpu, immediate);
                 return Counter::OtherExits;
             }
             Trap::Other => {

@@ -1,5 +1,6 @@
 //! One VM: its vCPUs, its interrupt controller and its devices, driven by events.
 
+mod debug;
 mod exits;
 mod orders;
 mod power;
@@ -46,6 +47,10 @@ enum Vcpu {
     Parked {
         until: u64,
     },
+    /// It spins on a lock, and has stepped aside so that the holder runs.
+    Yielding {
+        until: u64,
+    },
     /// Stopped until a device's bridge has answered.
     Held(Target),
 }
@@ -76,6 +81,11 @@ pub struct Vm<'a, K> {
     vcpus: [Vcpu; MAX_VCPUS],
     /// Where a vCPU that sleeps in a hypercall goes on. Setting that when it wakes saves a call.
     resume_at: Option<u64>,
+    /// Each vCPU's `MDSCR_EL1`.
+    debug_controls: [u32; MAX_VCPUS],
+    step: Option<debug::Step>,
+    /// The log says, for this boot, that the breakpoint registers do nothing.
+    has_warned: bool,
     power: Power,
     is_paused: bool,
     /// The deadline of a shutdown that was asked for, and what follows it.
@@ -117,6 +127,9 @@ impl<'a, K: Kernel> Vm<'a, K> {
             gic: Gic::new(config.vcpus, config.lines()),
             vcpus: [Vcpu::Off; MAX_VCPUS],
             resume_at: None,
+            debug_controls: [0; MAX_VCPUS],
+            step: None,
+            has_warned: false,
             power: Power::Off,
             alarm: u64::MAX,
             lateness: 0,
@@ -188,6 +201,9 @@ impl<'a, K: Kernel> Vm<'a, K> {
             self.serve_console();
         }
         self.advance_power();
+        if peers != 0 {
+            self.answer_for_bridge();
+        }
         self.gic.set_levels(self.devices.levels());
         self.settle(began);
     }
@@ -247,7 +263,8 @@ impl<'a, K: Kernel> Vm<'a, K> {
     fn settle(&mut self, began: u64) {
         let mut deadline = self.devices.deadline(&self.kernel).min(self.power_deadline());
         for vcpu in 0..self.config.vcpus {
-            if self.vcpus[vcpu] == Vcpu::Off || self.is_paused {
+            let waits_for_step = self.step.is_some_and(|step| step.vcpu != vcpu);
+            if self.vcpus[vcpu] == Vcpu::Off || self.is_paused || waits_for_step {
                 continue;
             }
             let injected = self.gic.deliver(vcpu, |slot, irq| self.kernel.inject(vcpu, slot, irq));
@@ -260,8 +277,12 @@ impl<'a, K: Kernel> Vm<'a, K> {
                         deadline = deadline.min(until - self.lateness);
                     }
                 }
+                // Never early: spinning here would keep the holder from its turn.
+                Vcpu::Yielding { until } if injected == 0 && until > self.kernel.now() => {
+                    deadline = deadline.min(until)
+                }
                 Vcpu::Held(target) if self.devices.is_waiting(target) => {}
-                state @ (Vcpu::Parked { .. } | Vcpu::Held(_)) => {
+                state @ (Vcpu::Parked { .. } | Vcpu::Yielding { .. } | Vcpu::Held(_)) => {
                     if let (Vcpu::Parked { until: until @ 1.. }, 0) = (state, injected) {
                         self.kernel.spin_until(until);
                     }

@@ -3,8 +3,8 @@
 use vm_config::{BootLayout, Range, VmConfig};
 use vm_control::{Order, Refusal, Report, State, Verb};
 
+use super::Vm;
 use super::power::{After, Power};
-use super::{Vcpu, Vm};
 use crate::{Kernel, low32};
 
 impl<K: Kernel> Vm<'_, K> {
@@ -85,11 +85,6 @@ impl<K: Kernel> Vm<'_, K> {
 
     fn pause(&mut self) {
         self.is_paused = true;
-        for vcpu in 0..self.config.vcpus {
-            if self.vcpus[vcpu] == Vcpu::Running {
-                self.kernel.suspend(vcpu);
-                self.vcpus[vcpu] = Vcpu::Parked { until: 0 };
-            }
-        }
+        (0..self.config.vcpus).for_each(|vcpu| self.halt(vcpu));
     }
 }

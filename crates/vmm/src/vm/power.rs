@@ -17,8 +17,10 @@ const LOADING_PART: u64 = 4;
 /// Small, as an emulator takes a thousand times longer over memory that has held code.
 const WIPE_BYTES: u64 = 32 << 10;
 const WIPES_IN_A_TURN: usize = 64;
-/// A turn at wiping also ends after a 200th of a second. Others then get as long as it took.
-const WIPE_TURNS_PER_SECOND: u64 = 200;
+const CLEAN_BYTES: u64 = 256 << 10;
+const CLEANS_IN_A_TURN: usize = 1024;
+/// A turn at either also ends after a 200th of a second. Others then get as long as it took.
+const TURNS_PER_SECOND: u64 = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum After {
@@ -35,17 +37,16 @@ pub(super) enum Power {
     Off,
     /// `unscrubbed` has a bit for each vCPU that has yet to run the stub in this boot.
     On {
-        stub: u64,
         unscrubbed: u8,
     },
     /// Waiting for the backends to let go of the guest's memory.
     Stopping(After),
-    Wiping {
+    /// Going over its memory in turns. A slot's is wiped for the next occupant. Any other is cleaned
+    /// from the caches, or the last boot's lines could land on what the next stores with its MMU off.
+    Scrubbing {
         offset: u64,
         next: u64,
         after: After,
-        /// The log already says that the VM has powered off.
-        is_announced: bool,
     },
     Resting {
         until: u64,
@@ -71,8 +72,9 @@ impl<K: Kernel> Vm<'_, K> {
         };
         self.devices.log(event::BOOTING, &mut self.kernel);
         self.counters.add(Counter::Boots, 1);
-        (self.power, self.booted_at) =
-            (Power::On { stub: layout.stub, unscrubbed: !0 }, self.kernel.now());
+        (self.power, self.booted_at) = (Power::On { unscrubbed: !0 }, self.kernel.now());
+        self.has_warned = false;
+        self.kernel.clear_physical_timer();
         self.next_load = began + LOADING_PART * (self.booted_at - began);
         (0..self.config.passthrough_interrupts.len())
             .for_each(|index| self.kernel.unmask_passthrough(index));
@@ -93,16 +95,17 @@ impl<K: Kernel> Vm<'_, K> {
 
     /// Presses the power button, and stops the VM by force if it is still on after `grace` seconds.
     pub(super) fn shut_down(&mut self, grace: u32, after: After) {
-        match &mut self.power {
+        match self.power {
             Power::On { .. } => {
                 let deadline =
                     self.kernel.now() + u64::from(grace) * self.kernel.ticks_per_second();
                 (self.shutdown, self.is_paused) = (Some((deadline, after)), false);
                 self.gic.pulse(Line::PowerButton);
             }
-            Power::Stopping(planned) | Power::Wiping { after: planned, .. } => *planned = after,
-            Power::Resting { .. } => self.power = Power::Stopping(after),
-            Power::Off => {}
+            Power::Off | Power::Scrubbing { after: After::Off, .. } => {}
+            Power::Stopping(_) | Power::Scrubbing { .. } | Power::Resting { .. } => {
+                self.power = Power::Stopping(after)
+            }
         }
     }
 
@@ -123,7 +126,9 @@ impl<K: Kernel> Vm<'_, K> {
     pub(super) fn power_deadline(&self) -> u64 {
         match self.power {
             Power::On { .. } => self.shutdown.map_or(u64::MAX, |(deadline, _)| deadline),
-            Power::Wiping { next: deadline, .. } | Power::Resting { until: deadline } => deadline,
+            Power::Scrubbing { next: deadline, .. } | Power::Resting { until: deadline } => {
+                deadline
+            }
             Power::Off | Power::Stopping(_) => u64::MAX,
         }
     }
@@ -141,17 +146,16 @@ impl<K: Kernel> Vm<'_, K> {
         let deadline = self.power_deadline();
         match self.power {
             Power::Stopping(_) if !self.devices.have_stopped() => {}
-            Power::Stopping(after @ (After::Off | After::Fresh)) if self.slot.is_some() => {
+            // A backend could put the last occupant's data back in a window.
+            Power::Stopping(after) if self.is_wiped_for(after) && self.devices.are_lent() => {}
+            Power::Stopping(after) => {
                 if after == After::Off {
                     self.devices.log(event::POWERED_OFF, &mut self.kernel);
                 }
-                self.wipe(0, after, after == After::Off)
+                self.scrub(0, after)
             }
-            Power::Stopping(after) => self.go_on(after),
             _ if deadline == u64::MAX || deadline > self.kernel.now() => {}
-            Power::Wiping { offset, after, is_announced, .. } => {
-                self.wipe(offset, after, is_announced)
-            }
+            Power::Scrubbing { offset, after, .. } => self.scrub(offset, after),
             Power::Resting { .. } => self.boot(),
             Power::On { .. } | Power::Off => {
                 self.devices.log(event::FORCED, &mut self.kernel);
@@ -160,28 +164,48 @@ impl<K: Kernel> Vm<'_, K> {
         }
     }
 
-    fn wipe(&mut self, mut offset: u64, after: After, is_announced: bool) {
+    fn is_wiped_for(&self, after: After) -> bool {
+        self.slot.is_some() && matches!(after, After::Off | After::Fresh)
+    }
+
+    fn scrub(&mut self, mut offset: u64, after: After) {
+        let (work, bytes, count): (fn(&mut K, u64, u64) -> bool, _, _) = match after {
+            _ if self.is_wiped_for(after) => (K::wipe, WIPE_BYTES, WIPES_IN_A_TURN),
+            After::Off => return self.go_on(after),
+            _ => (K::clean, CLEAN_BYTES, CLEANS_IN_A_TURN),
+        };
         let (began, second) = (self.kernel.now(), self.kernel.ticks_per_second());
         let mut now = began;
-        for _ in 0..WIPES_IN_A_TURN {
-            if !self.kernel.wipe(offset, WIPE_BYTES) {
-                return if is_announced { self.power = Power::Off } else { self.go_on(after) };
+        for _ in 0..count {
+            if !work(&mut self.kernel, offset, bytes) {
+                return self.go_on(after);
             }
-            (offset, now) = (offset + WIPE_BYTES, self.kernel.now());
-            if now - began >= second / WIPE_TURNS_PER_SECOND {
+            (offset, now) = (offset + bytes, self.kernel.now());
+            if now - began >= second / TURNS_PER_SECOND {
                 break;
             }
         }
         let next = now + (now - began).max(second / 1000);
-        self.power = Power::Wiping { offset, next, after, is_announced };
+        self.power = Power::Scrubbing { offset, next, after };
+    }
+
+    /// A service VM that is off has no backends, which its guests are waiting to hear.
+    pub(super) fn answer_for_bridge(&mut self) {
+        if let (Power::Off, Some(events)) = (self.power, &self.events) {
+            events.confirm_resets(&mut self.kernel);
+        }
     }
 
     pub(super) fn go_on(&mut self, after: After) {
         match after {
             After::Fresh if !self.config.waits_for_manager => self.boot(),
-            After::Off | After::Fresh => {
+            After::Fresh => {
                 self.power = Power::Off;
                 self.devices.log(event::POWERED_OFF, &mut self.kernel);
+            }
+            After::Off => {
+                self.power = Power::Off;
+                self.answer_for_bridge();
             }
             After::Reboot if self.kernel.now() >= self.next_load => self.boot(),
             After::Reboot => self.power = Power::Resting { until: self.next_load },

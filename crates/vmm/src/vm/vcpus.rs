@@ -18,11 +18,11 @@ impl<K: Kernel> Vm<'_, K> {
         frame.0[Frame::PC] = entry;
         frame.0[Frame::PSTATE] = PSTATE_ENTRY;
         frame.0[Frame::x(0)] = argument;
-        if let Power::On { stub, unscrubbed } = &mut self.power
+        if let Power::On { unscrubbed } = &mut self.power
             && *unscrubbed & 1 << vcpu != 0
         {
             *unscrubbed &= !(1 << vcpu);
-            frame.0[Frame::PC] = *stub;
+            frame.0[Frame::PC] = self.config.map.stub();
             frame.0[Frame::x(1)] = self.config.map.cpu_interface();
             frame.0[Frame::x(2)] = entry;
         }
@@ -34,23 +34,35 @@ impl<K: Kernel> Vm<'_, K> {
         ] {
             self.kernel.write_system_register(vcpu, register, value);
         }
-        self.vcpus[vcpu] = Vcpu::Running;
+        (self.vcpus[vcpu], self.debug_controls[vcpu]) = (Vcpu::Running, 0);
         self.kernel.write_registers(vcpu, &frame.0, true);
+    }
+
+    /// Takes a vCPU off the core. It goes on as soon as [`Self::settle`] lets it.
+    pub(super) fn halt(&mut self, vcpu: usize) {
+        if self.vcpus[vcpu] == Vcpu::Running {
+            self.kernel.suspend(vcpu);
+            self.vcpus[vcpu] = Vcpu::Parked { until: 0 };
+        }
     }
 
     pub(super) fn stop_vcpu(&mut self, vcpu: usize) {
         self.kernel.suspend(vcpu);
+        self.end_step();
         self.resume_at = None;
         self.gic.withdraw(vcpu, !0, |slot, irq| self.kernel.inject(vcpu, slot, irq));
         self.vcpus[vcpu] = Vcpu::Off;
     }
 
-    pub(super) fn secure_call(&mut self, vcpu: usize) {
+    pub(super) fn secure_call(&mut self, vcpu: usize, immediate: u32) {
+        self.end_step();
         let mut registers = [0; Frame::x(3) + 1];
         self.kernel.read_registers(vcpu, &mut registers);
         let exists = |&index: &usize| index < self.occupant.vcpus;
         let find = |mpidr: u64| usize::try_from(mpidr).ok().filter(exists);
         let result = match Call::decode([0, 1, 2, 3].map(|x| registers[Frame::x(x)])) {
+            // The calling convention reserves every other immediate.
+            _ if immediate != 0 => psci::NOT_SUPPORTED,
             Call::Answer(result) => result,
             Call::AffinityInfo { target } => match find(target).map(|index| self.vcpus[index]) {
                 None => psci::INVALID_PARAMETERS,

@@ -1,5 +1,5 @@
-use fake_guest::{Guest, TICKS_PER_SECOND, TIMER, gicd, passthrough};
-use vmm::SystemRegister;
+use fake_guest::{Guest, TICKS_PER_SECOND, TIMER, WFE, gicd, passthrough};
+use vmm::{Exit, Notifications, SystemRegister};
 
 const ENABLED: u64 = 1;
 const MASKED: u64 = 2;
@@ -84,4 +84,23 @@ fn a_vcpu_with_an_interrupt_pending_steps_over_the_wait() {
     let pc = guest.cpu(0).pc();
     guest.wait_for_interrupt(0);
     assert_eq!((guest.running(), guest.cpu(0).pc()), (vec![0], pc + 4));
+}
+
+#[test]
+fn a_vcpu_that_spins_on_a_lock_leaves_the_holder_its_whole_pause_though_alarms_are_late() {
+    let mut guest = Guest::new(2);
+    for _ in 0..50 {
+        let deadline = guest.vm.kernel.now + 1000;
+        sleep_until(&mut guest, 0, ENABLED, deadline);
+        guest.vm.kernel.now = guest.vm.kernel.alarm.take().unwrap() + 150;
+        guest.vm.handle_notifications(Notifications { alarm: true, ..Default::default() });
+        guest.advance_to(deadline);
+    }
+    let began = guest.vm.kernel.now;
+    guest.exit(0, Exit::Trap { syndrome: WFE });
+    assert_eq!((guest.running(), guest.vm.kernel.now), (vec![1], began));
+    guest.advance_to(began + 49);
+    assert_eq!(guest.running(), [1]);
+    guest.advance_to(began + 50);
+    assert_eq!(guest.running(), [0, 1]);
 }

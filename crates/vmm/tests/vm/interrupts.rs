@@ -138,3 +138,20 @@ fn the_configuration_registers_agree_with_the_device_tree_whatever_is_written() 
         }
     }
 }
+
+#[test]
+fn a_kernel_that_never_refuses_a_list_register_loses_and_repeats_no_interrupt() {
+    let mut guest = Guest::new(1);
+    guest.vm.kernel.refuses_active_slots = false;
+    guest.start_virtio();
+    for _ in 0..10 {
+        guest.bridge_signals(1);
+        assert_eq!(guest.cpu(0).acknowledge(), Some(fake_guest::VIRTIO));
+        // The line falls while its interrupt is active, and so that is overwritten.
+        guest.write_virtio(virtio_mmio_front::register::INTERRUPT_ACK, 1u32);
+        assert_eq!(
+            (guest.cpu(0).slot_of(fake_guest::VIRTIO), guest.cpu(0).acknowledge()),
+            (None, None)
+        );
+    }
+}

@@ -30,7 +30,7 @@ fn with_grace(verb: Verb) -> Order {
 
 /// The device tree, the kernel and the initrd of the last boot.
 fn booted<'a>(guest: &'a Guest) -> [&'a [u8]; 3] {
-    let [tree, _stub, kernel, initrd] = guest.vm.kernel.loads.last_chunk().unwrap();
+    let [tree, kernel, initrd] = guest.vm.kernel.loads.last_chunk().unwrap();
     [&tree.1, &kernel.1, &initrd.1]
 }
 

@@ -75,12 +75,23 @@ fn a_reboot_loads_nothing_until_the_bridge_has_answered_the_reset() {
 }
 
 #[test]
-fn a_mute_bridge_delays_a_reboot_only_until_a_deadline() {
+fn all_of_ram_is_cleaned_from_the_caches_in_turns_before_a_reboot() {
     let mut guest = Guest::new(1);
-    guest.start_virtio();
+    guest.vm.kernel.ticks_per_clean = TICKS_PER_SECOND / 1000;
     guest.call(0, [psci::SYSTEM_RESET]);
-    guest.advance_to(1000 * TICKS_PER_SECOND);
+    assert!(guest.running().is_empty() && guest.vm.kernel.now <= TICKS_PER_SECOND / 200);
+    // The fake kernel refuses a load while any line is left.
+    guest.wait(TICKS_PER_SECOND);
     assert_eq!(guest.running(), [0]);
+}
+
+#[test]
+fn each_vcpu_of_each_boot_starts_in_the_stub() {
+    let mut guest = Guest::new(2);
+    guest.call(0, [psci::SYSTEM_RESET]);
+    guest.call(0, [psci::CPU_ON, 1, RAM.base]);
+    let stub = guest.machine.config.map.stub();
+    assert_eq!([guest.cpu(1).pc(), guest.cpu(1).x(2)], [stub, RAM.base]);
 }
 
 #[test]

@@ -1,17 +1,14 @@
-//! Owns the board's timer, clock and source of entropy, and serves the VMMs with them. It is also
-//! their parent.
+//! Owns the board's timer and source of entropy, and serves the VMMs with them.
 #![no_std]
 #![no_main]
 
 mod alarm;
-mod seeds;
-mod supervisor;
 
-use microkit_rt::{Channel, Fault, Handler, Invocations, Reply, cpu};
+use core::sync::atomic::Ordering::Relaxed;
+
+use microkit_rt::{Channel, Handler, Invocations, cpu};
 use pds::mapped;
-use seeds::Seeds;
-use supervisor::Supervisor;
-use vm_config::pd::{Alarm, Rtc, TimerSetup, channel, timer_call};
+use vm_config::pd::{Alarm, Entropy, TimerSetup, channel};
 
 microkit_rt::protection_domain!(Timer::new());
 
@@ -23,7 +20,6 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
 struct Timer {
     labels: Invocations,
     setup: TimerSetup,
-    seeds: Option<Seeds>,
     /// One bit for each VMM that has an alarm set.
     waiting: u64,
     deadlines: [u64; 64],
@@ -31,22 +27,30 @@ struct Timer {
     armed: Option<u64>,
     /// A guest has touched the alarm, so the fast tick has taken its place.
     is_alarm_lost: bool,
-    supervisor: Supervisor,
+}
+
+fn read_entropy(source: Entropy) -> Option<&'static [u8]> {
+    match source {
+        Entropy::FirmwareFact { address } => mapped::firmware_fact(address),
+        Entropy::DeviceTree { address, size } => {
+            let tree = fdt::Fdt::new(mapped::firmware_data(address, size)).ok()?;
+            Some(tree.find_node("/chosen")?.property("rng-seed")?.value)
+        }
+    }
 }
 
 impl Timer {
     fn new() -> Self {
         let (labels, setup) = pds::start::<TimerSetup>();
-        let seeds = setup.entropy.and_then(Seeds::new);
+        let entropy = setup.entropy.and_then(read_entropy);
+        (0..setup.vms).for_each(|vm| mapped::timer_page(vm).give_key(entropy, vm));
         let mut timer = Self {
             labels,
             setup,
-            seeds,
             waiting: 0,
             deadlines: [0; _],
             armed: None,
             is_alarm_lost: false,
-            supervisor: Supervisor::default(),
         };
         alarm::set(timer.setup.alarm, None);
         timer.notified(1 << channel::INTERRUPT);
@@ -59,49 +63,28 @@ impl Timer {
             self.waiting &= !(1 << vmm);
             Channel(vmm).notify();
         }
-        if self.is_alarm_lost {
-            return;
-        } else if matches!(self.setup.alarm, Alarm::ArmPhysical)
-            && cpu::physical_timer() != self.armed
-        {
+        let is_shared = matches!(self.setup.alarm, Alarm::ArmPhysical);
+        if is_shared && !self.is_alarm_lost && cpu::physical_timer() != self.armed {
             pds::log("a guest has set the physical timer; a 1 ms tick takes its place");
             self.is_alarm_lost = true;
-            return Channel(channel::FAST_TICK).notify();
+            Channel(channel::FAST_TICK).notify();
         }
-        self.armed = vmm::set_bits(self.waiting).map(|vmm| self.deadlines[vmm]).min();
+        // A lost alarm is still cleared each time, so that it keeps nothing of a guest's.
+        let earliest = vmm::set_bits(self.waiting).map(|vmm| self.deadlines[vmm]).min();
+        self.armed = earliest.filter(|_| !self.is_alarm_lost);
         alarm::set(self.setup.alarm, self.armed);
     }
 }
 
 impl Handler for Timer {
     fn notified(&mut self, channels: u64) {
+        for vmm in vmm::set_bits(channels).take_while(|&channel| channel < self.setup.vms) {
+            self.waiting |= 1 << vmm;
+            self.deadlines[vmm] = mapped::timer_page(vmm).deadline.load(Relaxed);
+        }
         self.ring_and_rearm();
         if channels >> channel::INTERRUPT & 1 != 0 && !self.is_alarm_lost {
             Channel(channel::INTERRUPT).ack_irq(&self.labels);
         }
-    }
-
-    fn faulted(&mut self, vmm: usize, fault: Fault) -> Reply {
-        self.supervisor.restart(vmm, &self.setup.vms[vmm], fault, &self.labels);
-        Reply::None
-    }
-
-    fn called(&mut self, Channel(vmm): Channel, label: u64, argument: u64) -> Reply {
-        let words = match label {
-            timer_call::SET_ALARM => {
-                self.waiting |= 1 << vmm;
-                self.deadlines[vmm] = argument;
-                self.ring_and_rearm();
-                None
-            }
-            timer_call::WALL_CLOCK => self
-                .setup
-                .rtc
-                .map(|Rtc::Pl031 { address }| [mapped::device(address).read(0).into(), 0, 0, 0]),
-            timer_call::SEED => self.seeds.as_mut().map(Seeds::next),
-            timer_call::SUPERVISE => self.supervisor.adopt(vmm, argument).then_some([0; _]),
-            _ => None,
-        };
-        words.map_or(Reply::Empty, Reply::Words)
     }
 }

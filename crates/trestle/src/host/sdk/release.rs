@@ -1,20 +1,16 @@
-//! Finding the Microkit SDK, or downloading it as released.
+//! Downloading the default Microkit SDK, as released.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use sha2::{Digest, Sha256};
-use vm_config::pd::Invocations;
 
-use super::cache::{Cache, key};
-use super::process::{CommandOutcome, command};
-use super::tools;
-use crate::build::inputs::Input;
+use super::{FOLDER, VERSION};
+use crate::host::cache::Cache;
+use crate::host::process::{CommandOutcome, command};
+use crate::host::tools;
 use crate::status::Step;
-
-pub const VERSION: &str = "2.3.0";
-pub const FOLDER: &str = "microkit-sdk-2.3.0";
 
 /// A published archive.
 pub struct Release {
@@ -76,63 +72,5 @@ impl Release {
         curl.args(["--fail", "--location", "--silent", "--show-error", "--connect-timeout", "20"]);
         curl.args(["--speed-limit", "1", "--speed-time", "60", "--output"]).arg(target);
         curl.arg("--url").arg(&self.url).read().map(|_| target)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Sdk(PathBuf);
-
-impl Sdk {
-    /// The SDK that is on this machine already, if any.
-    pub fn find(cache: &Cache) -> Option<Result<Self>> {
-        let named = std::env::var_os("MICROKIT_SDK").filter(|folder| !folder.is_empty());
-        let cached = || Some(cache.root().join(FOLDER)).filter(|folder| folder.exists());
-        named.map(PathBuf::from).or_else(cached).map(Self::at)
-    }
-
-    pub fn get(cache: &Cache) -> Result<Self> {
-        Self::find(cache).unwrap_or_else(|| Self::at(Release::for_this_machine().install(cache)?))
-    }
-
-    pub fn at(folder: PathBuf) -> Result<Self> {
-        let version = fs::read_to_string(folder.join("VERSION"))
-            .with_context(|| format!("{} is not a Microkit SDK", folder.display()))?;
-        let version = version.trim();
-        ensure!(version == VERSION, "{} is Microkit {version}, not {VERSION}", folder.display());
-        Ok(Self(folder.canonicalize()?))
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.0
-    }
-
-    pub fn tool(&self) -> std::process::Command {
-        let mut tool = command(self.0.join("bin/microkit"));
-        tool.env("MICROKIT_SDK", &self.0);
-        tool
-    }
-
-    /// The part of it that a build uses. Its version ends in a hash of that.
-    pub fn input(&self, board: &str, config: &str) -> Result<Input> {
-        let programs =
-            walkdir::WalkDir::new(self.0.join(format!("board/{board}/{config}/elf"))).min_depth(1);
-        let programs =
-            programs.sort_by_file_name().into_iter().map(|file| Ok(fs::read(file?.path())?));
-        let version = key(VERSION, programs.collect::<Result<Vec<_>>>()?);
-        let licences = "GPL-2.0-only for seL4; BSD-2-Clause";
-        Ok(Input::new([
-            &format!("microkit-sdk/{board}/{config}"),
-            &version,
-            licences,
-            "https://github.com/seL4/microkit",
-        ]))
-    }
-
-    pub fn invocations(&self, board: &str, config: &str) -> Result<Invocations> {
-        let file = self.0.join("board").join(board).join(config).join("invocations_all.json");
-        let json = fs::read(file).with_context(|| {
-            format!("the SDK in {} has no {config} kernel for {board}", self.0.display())
-        })?;
-        Ok(serde_json::from_slice(&json)?)
     }
 }

@@ -2,12 +2,9 @@
 //! in the way that the last key on its console names.
 #![no_std]
 #![no_main]
-#![expect(unsafe_code, reason = "it is all instructions that a guest should not run")]
-
-mod machine;
 
 use hostile::Random;
-use machine::*;
+use hostile::machine::*;
 
 const PAGE: u64 = 0x1000;
 const DEVICES: [u64; 3] = [VIRTIO, VIRTIO + PAGE, VIRTIO + 2 * PAGE];
@@ -16,30 +13,14 @@ const OTHER_PAGES: [u64; 7] =
 const NOTIFY: u64 = 0x50;
 const STATUS: u64 = 0x70;
 const RING_SIZE: u64 = 16;
-/// CPU_OFF, SYSTEM_OFF and the two resets, after which there would be nothing left to test.
-const FINAL_CALLS: [u64; 4] = [2, 8, 9, 18];
 
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {
-        secure_call(0x8400_0008, 0);
-    }
-}
-
+#[expect(unsafe_code, reason = "the entry point calls it by name")]
+#[unsafe(no_mangle)]
 extern "C" fn main() -> ! {
-    print(if swap_registers(0x5ec7e7) == 0 { b"registers clean\n" } else { b"registers dirty\n" });
     let mut random = Random(1);
     for page in DEVICES.into_iter().chain(OTHER_PAGES) {
         misuse_registers(page, &mut random);
         odd_instructions(page + 0x200);
-    }
-    for function in (0..32).filter(|function| !FINAL_CALLS.contains(function)) {
-        for service in (0x80..0x88).chain(0xc0..0xc8) {
-            secure_call(service << 24 | function, random.value());
-        }
-    }
-    for number in (-64..64).chain(0x7470..0x7478) {
-        hypercall(i64::cast_unsigned(number), random.value() % 512);
     }
     for round in 0..6 {
         DEVICES.into_iter().for_each(|device| misuse_rings(device, round, &mut random));

@@ -1,4 +1,5 @@
 //! The least that a guest needs: an entry point, vectors that skip whatever faults, and a UART.
+#![expect(unsafe_code, reason = "it is all instructions that a guest should not run")]
 
 use core::arch::{asm, global_asm};
 
@@ -10,6 +11,22 @@ pub const VIRTIO: u64 = 0x0a00_0000;
 /// RAM that the program does not use.
 pub const SCRATCH: u64 = 0x4080_0000;
 
+/// What the registers that [`main`] cannot see held at the entry point: x1 to x30 together, the
+/// stack pointer, the vector base, and the four that an exception writes.
+pub const ENTRY_STATE: u64 = 0x4040_0000;
+pub const ENTRY_STATE_WORDS: u64 = 7;
+
+unsafe extern "C" {
+    safe fn main() -> !;
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {
+        secure_call(0x8400_0008, 0);
+    }
+}
+
 global_asm!(
     ".section .header, \"ax\"",
     ".global _start",
@@ -17,8 +34,17 @@ global_asm!(
     ".skip 52",
     ".ascii \"ARM\\x64\"",
     ".skip 4",
-    "1:  mov x0, #0x40400000",
+    "1:  mov x0, #{state}",
+    ".irp n, 2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30",
+    "    orr x1, x1, x\\n",
+    ".endr",
+    "    mov x2, sp",
     "    mov sp, x0",
+    "    stp x1, x2, [x0], #16",
+    ".irp register, vbar_el1, elr_el1, spsr_el1, esr_el1, far_el1",
+    "    mrs x1, \\register",
+    "    str x1, [x0], #8",
+    ".endr",
     "    adr x0, 2f",
     "    msr vbar_el1, x0",
     "    b {main}",
@@ -35,7 +61,8 @@ global_asm!(
     "    msr elr_el1, x0",
     "    ldr x0, [sp], #16",
     "    eret",
-    main = sym crate::main,
+    main = sym main,
+    state = const ENTRY_STATE,
 );
 
 /// The vectors change the flags, which these blocks say by not preserving them.
@@ -65,32 +92,19 @@ pub fn read(address: u64, width: u64) -> u64 {
     value
 }
 
-/// Puts `value` in a vector register and in a thread's, and returns what they held.
-pub fn swap_registers(value: u64) -> u64 {
-    let (vector, thread): (u64, u64);
-    // SAFETY: the program uses neither.
-    unsafe {
-        asm!(
-            ".arch_extension fp",
-            "msr cpacr_el1, {enable}",
-            "isb",
-            "fmov {vector}, d31",
-            "fmov d31, {value}",
-            "mrs {thread}, tpidr_el0",
-            "msr tpidr_el0, {value}",
-            enable = in(reg) 3u64 << 20,
-            value = in(reg) value,
-            vector = out(reg) vector,
-            thread = out(reg) thread,
-        );
-    }
-    vector | thread
-}
-
 pub fn print(text: &[u8]) {
     for &byte in text {
         while read(UART + 0x18, 4) & 1 << 5 != 0 {}
         write(UART, 4, byte.into());
+    }
+}
+
+pub struct Console;
+
+impl core::fmt::Write for Console {
+    fn write_str(&mut self, text: &str) -> core::fmt::Result {
+        print(text.as_bytes());
+        Ok(())
     }
 }
 
@@ -102,6 +116,24 @@ pub fn secure_call(function: u64, argument: u64) {
     // SAFETY: a call changes only registers that a function may.
     unsafe {
         asm!("smc #0", in("x0") function, in("x1") argument, in("x2") argument, clobber_abi("C"))
+    };
+}
+
+/// The same with other immediates, which the calling convention reserves.
+pub fn odd_calls(function: u64) {
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            ".irp immediate, 1, 0x4a48, 0xffff",
+            "mov x0, x20",
+            "smc #\\immediate",
+            "mov x0, x20",
+            "mov x7, x20",
+            "hvc #\\immediate",
+            ".endr",
+            in("x20") function,
+            clobber_abi("C"),
+        )
     };
 }
 
@@ -142,8 +174,6 @@ pub fn odd_instructions(address: u64) {
             "ldr w1, [x0], #4",
             "str w1, [x0, #4]!",
             "dc isw, xzr",
-            "mrs x1, pmcr_el0",
-            "msr mdscr_el1, xzr",
             "wfe",
             inout("x0") address => _,
             clobber_abi("C"),

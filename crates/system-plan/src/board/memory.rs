@@ -1,0 +1,50 @@
+//! Fitting a board's RAM to one build of seL4.
+
+use vm_config::Range;
+use vm_config::pd::Entropy;
+
+use super::Board;
+use crate::placement::LARGE_PAGE;
+
+/// seL4 puts its first objects at the end of its last bank.
+const FIRST_OBJECTS_BYTES: u64 = 16 << 20;
+
+/// Physical addresses, as an SDK gives them.
+#[derive(Clone, Debug)]
+pub struct KernelMemory {
+    /// All that seL4 treats as RAM, and so clears.
+    pub banks: Vec<Range>,
+    pub kernel_base: u64,
+    pub loader_base: u64,
+}
+
+impl Board {
+    pub(crate) fn under(&self, memory: &KernelMemory) -> Result<Self, String> {
+        let firmware_tree = self.timer.entropy.and_then(|entropy| match entropy {
+            Entropy::DeviceTree { address, size } => Some(Range { base: address, size }),
+            Entropy::FirmwareFact { .. } => None,
+        });
+        let facts = self.firmware_facts.map(|base| Range { base, size: 1 });
+        let is_cleared = |range: &Range| memory.banks.iter().any(|bank| bank.overlaps(*range));
+        if let Some(Range { base, .. }) = facts.into_iter().chain(firmware_tree).find(is_cleared) {
+            return Err(format!(
+                "this SDK's seL4 would erase what the firmware leaves at {base:#x}"
+            ));
+        }
+        let top = memory.banks.last().map_or(0, |bank| bank.end());
+        let usable_end = top.saturating_sub(FIRST_OBJECTS_BYTES);
+        let common = |ours: &Range, theirs: &Range| {
+            let base = ours.base.max(theirs.base).max(memory.kernel_base);
+            let base = base.next_multiple_of(LARGE_PAGE);
+            let end = ours.end().min(theirs.end()).min(usable_end);
+            (base < end).then(|| Range { base, size: end - base })
+        };
+        let ram: Vec<Range> = (self.ram.iter())
+            .flat_map(|ours| memory.banks.iter().filter_map(move |theirs| common(ours, theirs)))
+            .collect();
+        if ram.is_empty() {
+            return Err(format!("this SDK's seL4 has none of the RAM of {}", self.name));
+        }
+        Ok(Self { ram, load_address: memory.loader_base, ..self.clone() })
+    }
+}
