@@ -19,6 +19,7 @@ pub use daemon::{Options, serve};
 pub use device::{Device, Progress};
 pub use net::Net;
 pub use ring::{MAX_QUEUE_SIZE, Ring};
+pub use seccomp::confine;
 
 /// Like `eprintln!`, but a closed log is no reason to stop serving.
 fn log(message: std::fmt::Arguments) {

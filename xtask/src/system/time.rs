@@ -10,11 +10,15 @@ use trestle::run::Machine;
 use super::network::LOOPBACK;
 use super::{Lab, Test, case};
 
+/// The register's offset in virtio-mmio.
+const QUEUE_READY: u64 = 0x44;
+
 pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, a_budget_caps_a_guest),
         case!(Sel4, a_real_time_guest_does_not_wait_for_others),
         case!(Sel4, limits_hold_and_spare_the_neighbour),
+        case!(Sel4, a_guest_cannot_renew_its_limit),
     ]
 }
 
@@ -91,5 +95,22 @@ fn limits_hold_and_spare_the_neighbour(lab: &Lab) -> Result<()> {
     let slowdown = seconds_for_work(&mut machine, "neighbour")? / alone;
     println!("beside a flood the neighbour takes {slowdown:.2} times as long");
     assert!(slowdown < 1.1, "{slowdown}");
+    machine.shut_down()
+}
+
+fn a_guest_cannot_renew_its_limit(lab: &Lab) -> Result<()> {
+    let disk =
+        "device = [{ type = 'block', image = 'a.img', size = '1M', bytes_per_second = '64K' }]";
+    let plan = lab.plan(&Lab::system("window", disk))?;
+    let queue_ready = plan.vms[1].config.map.virtio(0) + QUEUE_READY;
+    let mut machine = lab.boot_counted(&plan)?;
+    let read = "dd if=/dev/vda of=/dev/null bs=64k count=1 iflag=direct || exit";
+    let restart_queue = format!("devmem {queue_ready} 32 0; devmem {queue_ready} 32 1");
+    let rebind = "cd /sys/bus/virtio/drivers/virtio_blk; echo virtio0 >unbind; echo virtio0 >bind";
+    for renewal in [&restart_queue, rebind] {
+        let script = format!("for second in 1 2 3 4; do {read}; {renewal}; done");
+        let seconds = seconds_for(&mut machine, "guest", &script)?;
+        assert!(seconds > 3.6, "{renewal}: {seconds}");
+    }
     machine.shut_down()
 }
