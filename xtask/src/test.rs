@@ -29,8 +29,8 @@ pub struct Arguments {
     /// Add the system tests that take minutes each
     #[arg(long)]
     long: bool,
-    /// Run only the system tests whose names contain this
-    filter: Option<String>,
+    /// Run only the system tests whose names contain one of these
+    filters: Vec<String>,
 }
 
 #[derive(Default)]
@@ -48,7 +48,8 @@ impl Arguments {
             Err(error) if self.require_sel4 => return Err(error),
             sdk => sdk,
         };
-        if self.filter.is_none() {
+        let is_all = self.filters.is_empty();
+        if is_all {
             let mut cargo = crate::cargo();
             cargo.args(["test", "--workspace", "--all-targets", "--locked"]);
             // The ignored tests make a tap in a network namespace, which not every machine allows.
@@ -65,10 +66,10 @@ impl Arguments {
         for (hypervisor, platform) in &platforms {
             let tally = Arc::new(Tally::default());
             let wanted = system::tests().into_iter().filter(|test| test.tier.runs_on(*hypervisor));
-            let wanted = wanted.filter(|test| !test.is_long || self.long || self.filter.is_some());
+            let wanted = wanted.filter(|test| !test.is_long || self.long || !is_all);
             let named = wanted.map(|test| (format!("{hypervisor}::{}", test.name), test));
             let chosen: Vec<_> = named
-                .filter(|(name, _)| name.contains(self.filter.as_deref().unwrap_or("")))
+                .filter(|(name, _)| is_all || self.filters.iter().any(|text| name.contains(text)))
                 .collect();
             tallies.push((tally.clone(), chosen.len()));
             for (name, test) in chosen {
