@@ -27,6 +27,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "0,0"),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "1"),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "0"),
+        case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "3").long(),
         case!(Sel4, gdb_breaks_steps_and_watches).long(),
     ]
 }
