@@ -1,5 +1,8 @@
 //! The interfaces of built-in VMs, and the bridges of service VMs.
 
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
 use service_manifest::{NetBackend, Step};
 
 use crate::software::argv;
@@ -13,8 +16,20 @@ pub(crate) fn bridge_name(network: Option<usize>) -> String {
     format!("br{}", network.map_or(0, |index| index + 1))
 }
 
+/// A service VM's address on a network where it is the DHCP server.
+fn server_address(service: usize, network: Option<usize>) -> Ipv4Addr {
+    let subnet = network.map_or(100 + service, |index| 150 + index);
+    Ipv4Addr::new(192, 168, subnet.try_into().expect("VMs and networks are few"), 1)
+}
+
 pub(crate) fn lease_file(interface: &str) -> String {
     format!("/run/lease-{interface}")
+}
+
+/// What a service VM's DHCP server hands out: the server's /24, without the fixed addresses.
+struct Pool {
+    server: Ipv4Addr,
+    fixed: BTreeSet<Ipv4Addr>,
 }
 
 impl Software {
@@ -35,13 +50,13 @@ impl Software {
         }
     }
 
-    /// `subnet` is the third number of the addresses that the VM hands out, if it has to.
-    fn add_network(&mut self, bridge: &str, port: Option<String>, address: Address, subnet: usize) {
+    /// The VM hands out addresses from `pool`, if it has to.
+    fn add_network(&mut self, bridge: &str, port: Option<String>, address: Address, pool: &Pool) {
         self.init.setup.push(Step::AddBridge(bridge.into()));
         let has_port = port.is_some();
         self.init.setup.extend(port.map(|port| Step::Join { port, bridge: bridge.into() }));
         match address {
-            Address::Dhcp if !has_port => self.serve_addresses(bridge, subnet.to_le_bytes()[0]),
+            Address::Dhcp if !has_port => self.serve_addresses(bridge, pool),
             // Linux would still answer there: on IPv6, and for its other interfaces' addresses.
             Address::None => {
                 self.set(&format!("/proc/sys/net/ipv4/conf/{bridge}/rp_filter"), "1");
@@ -54,15 +69,18 @@ impl Software {
     }
 
     /// Without an uplink nobody else would, so the service VM hands out addresses.
-    fn serve_addresses(&mut self, bridge: &str, subnet: u8) {
-        let (net, config) =
-            (format!("192.168.{subnet}"), format!("/etc/trestle/udhcpd-{bridge}.conf"));
-        let range = format!("start {net}.10\nend {net}.250\noption subnet 255.255.255.0\n");
-        self.write(
-            &config,
-            format!("interface {bridge}\nlease_file /run/leases-{bridge}\n{range}"),
-        );
-        self.configure(bridge, Address::Static([192, 168, subnet, 1].into(), 24));
+    fn serve_addresses(&mut self, bridge: &str, pool: &Pool) {
+        let [a, b, c, _] = pool.server.octets();
+        let leased = Ipv4Addr::new(a, b, c, 10)..=Ipv4Addr::new(a, b, c, 250);
+        let mut text = format!("interface {bridge}\nlease_file /run/leases-{bridge}\n");
+        text += &format!("start {}\nend {}\n", leased.start(), leased.end());
+        text += "option subnet 255.255.255.0\n";
+        // udhcpd has no other way to leave an address out. No NIC has this MAC address.
+        let reserved = pool.fixed.range(leased);
+        text.extend(reserved.map(|address| format!("static_lease 00:00:00:00:00:00 {address}\n")));
+        let config = format!("/etc/trestle/udhcpd-{bridge}.conf");
+        self.write(&config, text);
+        self.configure(bridge, Address::Static(pool.server, 24));
         // Nothing else is on this network, so there is no need to wait for ARP replies.
         self.init.daemons.push(argv(["udhcpd", "-f", "-a", "1", &config]));
     }
@@ -85,7 +103,55 @@ impl Plan {
                 return Err(self.system.source.at(port, message));
             }
         }
+        self.check_fixed_addresses()
+    }
+
+    /// A guest may use its NIC's `address`, so two VMs with the same one could draw each other's traffic.
+    fn check_fixed_addresses(&self) -> Result<(), Error> {
+        for (guest, vm) in self.system.vms.iter().enumerate() {
+            for device in &vm.devices {
+                let DeviceKind::Net(nic) = &device.kind else { continue };
+                let is_held_to_it = !nic.allows_any_ip && nic.backend != NetBackend::Passt;
+                let Some(address) = nic.address.fixed().filter(|_| is_held_to_it) else { continue };
+                let (service, network) = (device.service, nic.network);
+                let nics = self.nics_on(service, network).map(|(vm, nic)| (vm, nic.address));
+                let mut holders = nics.chain([(service, self.service_address(service, network))]);
+                if let Some((other, _)) =
+                    holders.find(|(vm, held)| *vm != guest && held.fixed() == Some(address))
+                {
+                    let message = format!(
+                        "{} has the address {address} too; give this NIC its own, or `any_ip = true` \
+                         if the two are meant to share it",
+                        self.name(other)
+                    );
+                    return Err(self.system.source.at(&device.type_name, message));
+                }
+            }
+        }
         Ok(())
+    }
+
+    /// A service VM's own address on one of its networks.
+    pub(crate) fn service_address(&self, service: usize, network: Option<usize>) -> Address {
+        let (address, has_port) = match network.map(|index| &self.system.networks[index]) {
+            Some(named) => (*named.address.get_ref(), named.port.is_some()),
+            None => (self.uplink_address(service), self.uplink(service).is_some()),
+        };
+        match address {
+            Address::Dhcp if !has_port => Address::Static(server_address(service, network), 24),
+            address => address,
+        }
+    }
+
+    /// Every address that the system file gives to a VM, which no DHCP server should hand out.
+    pub fn fixed_addresses(&self) -> BTreeSet<Ipv4Addr> {
+        let devices = self.system.vms.iter().flat_map(|vm| &vm.devices);
+        let of_guests = devices.filter_map(|device| match &device.kind {
+            DeviceKind::Net(nic) => Some(nic.address),
+            _ => None,
+        });
+        let of_services = (0..self.vms.len()).map(|vm| self.uplink_address(vm));
+        of_guests.chain(of_services).filter_map(Address::fixed).collect()
     }
 
     /// The guests' NICs on one of a service VM's networks, each with its guest.
@@ -134,6 +200,10 @@ impl Plan {
 
     /// A service VM has its default network only if it has no named one.
     pub(crate) fn add_networks(&self, service: usize, software: &mut Software) {
+        let pool = |network| Pool {
+            server: server_address(service, network),
+            fixed: self.fixed_addresses(),
+        };
         let mut named = self
             .system
             .networks
@@ -144,7 +214,7 @@ impl Plan {
         if named.peek().is_none() {
             let (uplink, address) =
                 (self.uplink(service).map(String::from), self.uplink_address(service));
-            software.add_network(&bridge_name(None), uplink, address, 100 + service);
+            software.add_network(&bridge_name(None), uplink, address, &pool(None));
         }
         for (index, network) in named {
             let port = network
@@ -164,7 +234,7 @@ impl Plan {
                 &bridge_name(Some(index)),
                 port,
                 *network.address.get_ref(),
-                150 + index,
+                &pool(Some(index)),
             );
         }
     }

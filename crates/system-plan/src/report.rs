@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::system::{Component, Device, DeviceKind, Member, Schedule, SharedMemory};
+use crate::system::{Address, Component, Device, DeviceKind, Member, Schedule, SharedMemory};
 use crate::{Plan, Size};
 
 impl fmt::Display for Plan {
@@ -16,10 +16,7 @@ impl fmt::Display for Plan {
         let boxes: Vec<Vec<Row>> = vms.iter().map(|&vm| self.rows(vm)).chain(components).collect();
         let width = boxes.iter().flatten().map(|row| row.inside.chars().count()).max();
         boxes.iter().try_for_each(|rows| draw_box(f, rows, width.unwrap_or(0)))?;
-        writeln!(
-            f,
-            "\nWho trusts whom (all trust seL4, their own VMM and supervisor, the console and the timer)"
-        )?;
+        writeln!(f, "\nWho trusts whom (all trust seL4, their own VMM and the PDs that serve it)")?;
         vms.iter().try_for_each(|&vm| self.write_trust(f, vm))?;
         writeln!(f, "\nDMA (there is no IOMMU)")?;
         for &vm in &vms {
@@ -130,10 +127,13 @@ impl Plan {
         }
     }
 
-    fn may_redirect(&self, router: usize, guest: usize) -> bool {
+    fn may_redirect(&self, router: usize, victim: usize) -> bool {
         self.system.vms[router].devices.iter().any(|device| match &device.kind {
             DeviceKind::Net(nic) if nic.allows_any_ip => {
-                self.nics_on(device.service, nic.network).any(|(owner, _)| owner == guest)
+                let is_service_on_it = victim == device.service
+                    && self.service_address(victim, nic.network) != Address::None;
+                is_service_on_it
+                    || self.nics_on(device.service, nic.network).any(|(owner, _)| owner == victim)
             }
             _ => false,
         })
@@ -152,9 +152,7 @@ impl Plan {
                 can(&format!("read, change or stall the I/O of {}", devices.join(", ")));
             }
             if self.may_redirect(other, index) {
-                can(
-                    "draw its network traffic to itself, as a NIC beside it may use any IP address",
-                );
+                can("draw its network traffic, through a NIC that has `any_ip` or `any_mac`");
             }
             if self.system.manager(index) == Some(other) {
                 can(match (&vm.lifecycle.image_room, vm.lifecycle.key) {

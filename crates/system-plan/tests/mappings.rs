@@ -145,5 +145,6 @@ fn check_says_who_can_draw_a_guests_traffic() {
     };
     let counts = ["any_ip = false", "any_ip = true", "any_mac = true"]
         .map(|key| report(key).matches("can draw its network traffic").count());
-    assert_eq!(counts, [0, 1, 1]);
+    // The other guest, and the service VM.
+    assert_eq!(counts, [0, 2, 2]);
 }

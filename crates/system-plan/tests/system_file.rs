@@ -98,6 +98,21 @@ fn two_devices_cannot_have_one_port_or_one_cid() {
 }
 
 #[test]
+fn two_vms_share_a_fixed_address_only_if_both_may_use_any() {
+    let nic = |keys: &str| format!("memory = '64M'\ndevice = [{{ type = 'net', {keys} }}]\n");
+    let (held, free) = ("address = '10.1.0.5/24'", "address = '10.1.0.5/24', any_ip = true");
+    let pair = |first, second| format!("{}[vm.h]\n{}", nic(first), nic(second));
+    assert_refused(&pair(held, held), 6, "h has the address 10.1.0.5 too");
+    assert_refused(&pair(free, held), 9, "g has the address 10.1.0.5 too");
+    plan_in(Path::new(""), &format!("{SERVICE}[vm.g]\n{}", pair(free, free))).unwrap();
+    for (services, guests) in [("10.1.0.5/24", "10.1.0.5"), ("dhcp", "192.168.150.1")] {
+        let keys = format!("address = '{guests}/24', network = 'n'");
+        let lines = format!("{}[network.n]\naddress = '{services}'", nic(&keys));
+        assert_refused(&lines, 6, &format!("io has the address {guests} too"));
+    }
+}
+
+#[test]
 fn bad_management_time_and_networks_are_refused_at_their_line() {
     let refused =
         |lines, line, cause| assert_refused(&format!("memory = '64M'\n{lines}"), line, cause);

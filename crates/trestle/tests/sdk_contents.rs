@@ -36,6 +36,8 @@ fn sdk(version: &str, change: (&str, &str)) -> (TempDir, Result<Kernel>) {
         fs::create_dir_all(folder.path().join("board/b/c").join(name)).unwrap();
     }
     fs::write(folder.path().join("VERSION"), version).unwrap();
+    fs::create_dir(folder.path().join("bin")).unwrap();
+    fs::write(folder.path().join("bin/microkit"), "").unwrap();
     let backwards: Vec<&str> = RegisterNumbers::NAMES.into_iter().rev().collect();
     let mut header = format!("enum {{ first = 99, {} }};\n", backwards.join(", "));
     header.extend(ASSUMED.iter().map(|(name, value)| format!("#define {name} {value}\n")));
@@ -106,4 +108,12 @@ fn the_traps_go_where_the_loaders_symbols_say_and_only_before_sel4_16() {
     assert_eq!(old[ENTRY_FIELD..][..8], (LOADER_BASE + code as u64).to_le_bytes());
     assert!(old[code..VECTORS + 0x800].as_chunks().0.contains(&KERNEL_BASE.to_le_bytes()));
     assert!(old[..code] == image()[..code]);
+}
+
+#[test]
+fn a_folder_with_only_a_version_is_no_sdk() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("VERSION"), "2.4.0").unwrap();
+    let error = Sdk::at(folder.path().into()).unwrap_err().to_string();
+    assert!(error.ends_with("it has no bin/microkit"), "{error}");
 }

@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_guest_cannot_use_anothers_mac_address),
         case!(Sel4, a_guest_cannot_use_anothers_ip_address),
         case!(Sel4, only_a_guest_that_may_answers_dhcp),
+        case!(Sel4, dhcp_hands_out_no_fixed_address),
     ]
 }
 
@@ -116,5 +117,35 @@ fn only_a_guest_that_may_answers_dhcp(lab: &Lab) -> Result<()> {
     machine.run("server", &serve(2))?;
     machine.capture("client", &format!("ip address flush dev eth0; {ask}"))?;
     lab.step_until(&mut machine, "client.0: the guest may not use its lease of 10.9.0.2", 1)?;
+    machine.shut_down()
+}
+
+/// One network has QEMU's DHCP server, and the other the service VM's.
+fn dhcp_hands_out_no_fixed_address(lab: &Lab) -> Result<()> {
+    let nic = |network, address| {
+        format!("{{ type = 'net', network = '{network}', address = '{address}' }}")
+    };
+    let guest = |name, outside, inside| {
+        let nics = [nic("outside", outside), nic("inside", inside)].join(", ");
+        format!("[vm.{name}]\nmemory = '64M'\ndevice = [{nics}]\n")
+    };
+    let system = [
+        "[service.io]\nmemory = '96M'\npassthrough = ['net']\n".into(),
+        "[network.outside]\nport = 'net'\n[network.inside]\naddress = 'dhcp'\n".into(),
+        guest("fixed", "10.0.2.15/24", "192.168.151.10/24"),
+        guest("leased", "dhcp", "dhcp"),
+    ];
+    let mut machine = lab.boot(&system.concat())?;
+    machine.wait_until_up("fixed")?;
+    let addresses = "ip -4 -o address | awk '/eth/ { print $4 }'";
+    assert_eq!(machine.run("leased", addresses)?.lines().next(), Some("10.0.2.16/24"));
+    // The service VM's server picks by a hash, so ask it for the very address.
+    let ask = "udhcpc -n -q -i eth1 -C -x 0x3d:01aabbccddeeff -r 192.168.151.10 -s /bin/true";
+    let answer = machine.capture("leased", ask)?.errors;
+    assert!(
+        answer.contains("lease of 192.168.151.") && !answer.contains("lease of 192.168.151.10 "),
+        "{answer}"
+    );
+    machine.run("leased", "ping -c 1 -W 10 10.0.2.15")?;
     machine.shut_down()
 }

@@ -1,6 +1,8 @@
 //! What a guest does with the processor itself: system registers, calls and debugging.
 
 use std::collections::BTreeMap;
+use std::io::Write;
+use std::net::TcpListener;
 
 use anyhow::Result;
 use trestle::host::process::{CommandOutcome, command};
@@ -9,6 +11,7 @@ use trestle::run::Machine;
 
 use super::containment::{NEIGHBOUR, assert_no_vmm_stopped};
 use super::load::{DiskLoad, TcpLoad};
+use super::network::LOOPBACK;
 use super::{Lab, Test, case};
 
 /// The counters, and the timers' views of them.
@@ -16,6 +19,9 @@ const CLOCKS: [&str; 4] = ["S3_3_C14_C0_1", "S3_3_C14_C0_2", "S3_3_C14_C2_0", "S
 /// On QEMU's `virt` machine the timer PD uses it too.
 const PHYSICAL_TIMER: [&str; 2] = ["S3_3_C14_C2_1", "S3_3_C14_C2_2"];
 const PATTERNS: usize = 5;
+/// Where `stepper` stops in each round. After the system call Linux reports a step of its own, and
+/// then the processor's.
+const STOPS: &str = "[2, 3, 2, 3, 4, 5, 6, 8, 9, 15, 10, 11, 12, 12, 13, 15, 14, 16, 17]\n";
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -28,6 +34,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "1"),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "0"),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "3").long(),
+        case!(Sel4, stepping_is_exact_under_debians_kernel).long(),
         case!(Sel4, gdb_breaks_steps_and_watches).long(),
     ]
 }
@@ -94,13 +101,24 @@ fn stepping_is_exact_and_stops_nobody(lab: &Lab, board: &str, cores: &str) -> Re
     machine.wait_until_up("other")?;
     // The busy shell brings interrupts, and on a second vCPU runs the kernel's same code.
     let stops = machine.run("guest", "while :; do : </; done & stepper 20; kill $!")?;
-    // After the system call Linux reports a step of its own, and then the processor's.
-    assert_eq!(
-        stops,
-        "[2, 3, 2, 3, 4, 5, 6, 8, 9, 15, 10, 11, 12, 12, 13, 15, 14, 16, 17]\n".repeat(20)
-    );
+    assert_eq!(stops, STOPS.repeat(20));
     assert_eq!(machine.run("other", "echo answers")?, "answers\n");
     assert_eq!((lab.count("crashed"), lab.count("has stopped")), (0, 0));
+    machine.shut_down()
+}
+
+/// Its way back to a program differs from the built-in kernel's, and the VMM has to follow it.
+fn stepping_is_exact_under_debians_kernel(lab: &Lab) -> Result<()> {
+    lab.build_program("stepper")?;
+    lab.tool("debian-guest")?.read()?;
+    let (listener, program) =
+        (TcpListener::bind("127.0.0.1:0")?, std::fs::read(lab.path("stepper"))?);
+    let source = format!("/dev/tcp/{LOOPBACK}/{}", listener.local_addr()?.port());
+    std::thread::spawn(move || listener.accept()?.0.write_all(&program));
+    let mut machine = lab.boot(Lab::example("debian")?)?;
+    machine.run("debian", "until ip -4 address | grep -q 10.0.2; do sleep 1; done")?;
+    machine.run("debian", &format!("bash -c 'cat <{source}' >stepper && chmod +x stepper"))?;
+    assert_eq!(machine.run("debian", "./stepper 20")?, STOPS.repeat(20));
     machine.shut_down()
 }
 
@@ -123,7 +141,6 @@ fn gdb_breaks_steps_and_watches(lab: &Lab) -> Result<()> {
         "next",
         "print total",
         "delete",
-        "set can-use-hw-watchpoints 0",
         "watch total",
         "continue",
         "delete",

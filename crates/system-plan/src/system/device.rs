@@ -246,7 +246,8 @@ fn read_nic(system: &System, table: &file::Device) -> Result<Nic, Error> {
     }
     let allows_any_mac = file::value(&table.any_mac);
     if let Some(any_ip) = table.any_ip.as_ref().filter(|it| allows_any_mac && !*it.get_ref()) {
-        return Err(source.at(any_ip, "a NIC with `any_mac` carries others' IP addresses too"));
+        return Err(source
+            .at(any_ip, "a NIC with `any_mac` carries others' IP addresses too; remove `any_ip`"));
     }
     Ok(Nic {
         mac: mac.transpose()?,

@@ -15,11 +15,9 @@ use service_manifest::{Kind, Mac, NetBackend};
 use system_plan::Plan;
 use system_plan::system::{Address, DeviceKind};
 
+use super::qemu::USER_NETWORK;
 use crate::host::process::inherit;
 use crate::status::say;
-
-/// QEMU's user-mode network is this /24.
-const NETWORK: [u8; 3] = [10, 0, 2];
 
 /// What the user asked for: `[HOST_PORT:]VM:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -175,7 +173,7 @@ fn target(plan: &Plan, name: &str, board_mac: &str) -> Result<Target> {
     };
     match nic.with_context(|| format!("{name} has no NIC that is bridged to the board's"))? {
         (Address::Dhcp, mac) => Ok(Target::LeaseOf(mac)),
-        (Address::Static(host, _), _) if host.octets().starts_with(&NETWORK) => {
+        (Address::Static(host, _), _) if host.octets().starts_with(&USER_NETWORK) => {
             Ok(Target::Address(host))
         }
         _ => bail!("{name}'s `address` must be \"dhcp\", or in 10.0.2.0/24"),
@@ -200,7 +198,7 @@ fn lease(frame: &[u8]) -> Option<([u8; 6], Ipv4Addr)> {
         && headers[34..38] == SERVER_TO_CLIENT;
     let address: [u8; 4] = *reply.get(16..)?.first_chunk()?;
     let client = *reply.get(28..)?.first_chunk()?;
-    (is_reply && address.starts_with(&NETWORK)).then_some((client, address.into()))
+    (is_reply && address.starts_with(&USER_NETWORK)).then_some((client, address.into()))
 }
 
 /// A client of the QEMU Machine Protocol.

@@ -45,7 +45,8 @@ impl State {
     /// Makes the board's disk ready for `plan`.
     pub fn peripherals(&self, plan: &Plan, reimport: bool) -> Result<Peripherals> {
         data_disk::prepare(&self.disk(plan), &plan.disks().collect::<Vec<_>>(), reimport)?;
-        Ok(Peripherals::new(&self.disk(plan), self.board_mac()?))
+        let mut peripherals = Peripherals::new(&self.disk(plan), self.board_mac()?);
+        peripherals.reserve(&plan.fixed_addresses()).map(|()| peripherals)
     }
 }
 

@@ -1,7 +1,11 @@
 //! QEMU's command line.
 
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::Command;
+
+use anyhow::{Context, Result};
 
 use crate::host::process::command;
 
@@ -9,6 +13,12 @@ use crate::host::process::command;
 pub fn option_value(path: &Path) -> String {
     path.display().to_string().replace(',', ",,")
 }
+
+/// QEMU's user-mode network is this /24.
+pub const USER_NETWORK: [u8; 3] = [10, 0, 2];
+/// Its DHCP server hands out this many addresses in a row, by default from this one.
+const LEASES: u8 = 16;
+const FIRST_LEASE: u8 = 15;
 
 /// What is plugged into the emulated board.
 #[derive(Clone, Debug)]
@@ -26,6 +36,19 @@ impl Peripherals {
     pub fn new(disk: &Path, mac: String) -> Self {
         let drive = format!("file.driver=file,file.filename={},discard=unmap", option_value(disk));
         Self { drive, network: "user".into(), mac, extra_arguments: Vec::new() }
+    }
+
+    /// Moves the addresses that QEMU's DHCP server hands out clear of the `fixed` ones.
+    pub fn reserve(&mut self, fixed: &BTreeSet<Ipv4Addr>) -> Result<()> {
+        let [a, b, c] = USER_NETWORK;
+        let pool = |first| Ipv4Addr::new(a, b, c, first)..Ipv4Addr::new(a, b, c, first + LEASES);
+        let mut pools = (FIRST_LEASE..=u8::MAX - LEASES).map(pool);
+        let free =
+            pools.find(|pool| fixed.range(pool.clone()).next().is_none()).with_context(|| {
+                format!("the fixed addresses leave QEMU's DHCP server no {LEASES} in a row")
+            })?;
+        self.network += &format!(",dhcpstart={}", free.start);
+        Ok(())
     }
 }
 

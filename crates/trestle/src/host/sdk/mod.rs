@@ -6,7 +6,7 @@ mod release;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use kernel::Kernel;
 pub use release::Release;
 
@@ -17,6 +17,8 @@ use super::process::command;
 pub const VERSION: &str = "2.3.0";
 const FOLDER_PREFIX: &str = "microkit-sdk-";
 pub const FOLDER: &str = "microkit-sdk-2.3.0";
+const VERSION_FILE: &str = "VERSION";
+const TOOL: &str = "bin/microkit";
 
 #[derive(Clone, Copy, Debug)]
 struct Version {
@@ -50,12 +52,15 @@ impl Sdk {
     }
 
     pub fn at(folder: PathBuf) -> Result<Self> {
-        let name = fs::read_to_string(folder.join("VERSION"))
-            .with_context(|| format!("{} is not a Microkit SDK", folder.display()))?;
+        for file in [VERSION_FILE, TOOL] {
+            let is_there = folder.join(file).is_file();
+            ensure!(is_there, "{} is not a Microkit SDK: it has no {file}", folder.display());
+        }
+        let name = fs::read_to_string(folder.join(VERSION_FILE))?;
         let name = name.trim();
         let version = ACCEPTED.into_iter().find(|known| known.name == name).with_context(|| {
             let known = ACCEPTED.map(|known| known.name).join(", ");
-            format!("{} is Microkit {name}, and Trestle takes only {known}", folder.display())
+            format!("{} is Microkit {name:?}, and Trestle takes only {known}", folder.display())
         })?;
         Ok(Self { folder: folder.canonicalize()?, version })
     }
@@ -74,7 +79,7 @@ impl Sdk {
     }
 
     pub fn tool(&self) -> std::process::Command {
-        let mut tool = command(self.folder.join("bin/microkit"));
+        let mut tool = command(self.folder.join(TOOL));
         tool.env("MICROKIT_SDK", &self.folder);
         tool
     }
