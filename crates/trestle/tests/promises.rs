@@ -13,7 +13,7 @@ fn is_a_test(name: &str) -> bool {
 
 #[test]
 fn every_promise_names_a_test() {
-    let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/security.md");
+    let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/security.md");
     let page = std::fs::read_to_string(page).unwrap();
     let section = page.split("\n## ").find(|section| section.starts_with("Promises")).unwrap();
     let rows =
