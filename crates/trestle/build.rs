@@ -4,7 +4,7 @@
 use std::path::Path;
 
 /// Cargo needs every member of the workspace. The rest of `fuzz` is where corpora collect.
-const EMBEDDED: [&str; 9] = [
+const EMBEDDED: [&str; 10] = [
     "Cargo.toml",
     "Cargo.lock",
     "benches",
@@ -13,6 +13,7 @@ const EMBEDDED: [&str; 9] = [
     "fuzz/src",
     "images",
     "service-vm",
+    "tests",
     "xtask",
 ];
 

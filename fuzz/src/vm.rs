@@ -29,7 +29,7 @@ pub fn run(bytes: &[u8]) {
     let mut stores = vec![machine.new_store(); MOST_VMMS];
     let mut stores = stores.iter_mut();
     let mut guest = Guest::start(&machine, stores.next().unwrap());
-    guest.vm.kernel.refuses_active_slots = input.one_in(2);
+    guest.vm.kernel.refuses_active_registers = input.one_in(2);
     while !input.is_empty() {
         match input.below::<u8>(64) {
             0..29 => run_vcpu(input, &mut guest),
@@ -116,16 +116,16 @@ fn run_vcpu(input: &mut Input, guest: &mut Guest) {
         22 | 23 => {
             Exit::Hypercall { pc, number: input.mostly(&[HYPERCALL_DOORBELL, HYPERCALL_WAIT]) }
         }
-        24 => input.pick(&[Exit::Undefined, Exit::Completed { slot: usize::MAX }]),
+        24 => input.pick(&[Exit::Undefined, Exit::Completed { list_register: usize::MAX }]),
         25 => Exit::Timer,
         26 => {
             guest.cpu(vcpu).acknowledge();
             return;
         }
         27 => {
-            let slot = input.below(4);
-            guest.cpu(vcpu).slots[slot] = None;
-            Exit::Completed { slot }
+            let list_register = input.below(4);
+            guest.cpu(vcpu).list_registers[list_register] = None;
+            Exit::Completed { list_register }
         }
         28 => {
             use SystemRegister::*;

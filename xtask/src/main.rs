@@ -1,6 +1,4 @@
-mod bench;
 mod dist;
-mod system;
 mod test;
 
 use std::path::Path;
@@ -17,7 +15,7 @@ enum Task {
     /// Run the host tests and the system tests
     Test(test::Arguments),
     /// Measure Trestle beside native Linux and KVM
-    Bench(bench::Arguments),
+    Bench(system_benches::Arguments),
     /// Build an archive of the tool, under target/dist
     Dist,
 }

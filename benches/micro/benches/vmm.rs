@@ -5,7 +5,7 @@ use std::hint::black_box;
 use criterion::{Criterion, criterion_group, criterion_main};
 use vm_config::{Line, Trigger};
 use vmm::exit::{Access, Trap};
-use vmm::gic::{Gic, SLOTS};
+use vmm::gic::{Gic, LIST_REGISTERS};
 
 const GICD_CONTROL: usize = 0;
 const GICD_SET_ENABLE: usize = 0x100;
@@ -38,7 +38,8 @@ fn enabled_gic() -> Gic {
 }
 
 fn deliver(gic: &mut Gic) -> u64 {
-    black_box(gic).deliver(0, |slot, interrupt| black_box((slot, interrupt, true)).2)
+    black_box(gic)
+        .deliver(0, |list_register, interrupt| black_box((list_register, interrupt, true)).2)
 }
 
 /// Delivers and ends one interrupt.
@@ -72,7 +73,7 @@ fn vgic(criterion: &mut Criterion) {
     bench("32-edges", |gic| {
         edges().for_each(|line| gic.pulse(line));
         while deliver(gic) > 0 {
-            (0..SLOTS).for_each(|slot| _ = gic.complete(0, slot));
+            (0..LIST_REGISTERS).for_each(|list_register| _ = gic.complete(0, list_register));
         }
     });
 }

@@ -60,7 +60,7 @@ pub enum Fault {
         number: u64,
     },
     VgicMaintenance {
-        slot: u64,
+        list_register: u64,
     },
     VirtualPpi,
     /// A capability fault or an undefined instruction.
@@ -78,7 +78,7 @@ impl Fault {
                 number: message.word(abi::SYSCALL_NUMBER_WORD),
             },
             abi::MEMORY_FAULT => Self::Memory { pc: first, address: second, syndrome: fourth },
-            abi::VGIC_MAINTENANCE => Self::VgicMaintenance { slot: first },
+            abi::VGIC_MAINTENANCE => Self::VgicMaintenance { list_register: first },
             abi::VCPU_FAULT => Self::Vcpu { syndrome: first },
             abi::VIRTUAL_PPI => Self::VirtualPpi,
             _ => Self::Other { pc: first },

@@ -103,11 +103,11 @@ impl Vcpu<'_> {
     }
 
     /// False if seL4 16 holds that list register to be active.
-    pub fn inject(self, slot: usize, id: u16, priority: u8, group: u8) -> bool {
+    pub fn inject(self, list_register: usize, id: u16, priority: u8, group: u8) -> bool {
         let word = u64::from(id)
             | u64::from(priority) << 16
             | u64::from(group) << 24
-            | (slot as u64) << 32;
+            | (list_register as u64) << 32;
         ipc::call(self.cap(), self.labels.inject_irq, 1, [word, 0, 0, 0]).label() == 0
     }
 

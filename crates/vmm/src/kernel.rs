@@ -25,7 +25,7 @@ pub enum Exit {
     Timer,
     /// The guest ended the interrupt in this list register.
     Completed {
-        slot: usize,
+        list_register: usize,
     },
 }
 
@@ -94,7 +94,7 @@ pub trait Kernel: Clock + Signals {
 
     /// Overwrites a list register with a pending interrupt. False if the kernel refuses, which
     /// seL4 16 may when the register holds an active one.
-    fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool;
+    fn inject(&mut self, vcpu: usize, list_register: usize, interrupt: Injection) -> bool;
     fn unmask_timer(&mut self, vcpu: usize);
     fn unmask_passthrough(&mut self, index: usize);
 

@@ -147,9 +147,9 @@ impl Ring {
 
     /// Completes the oldest outstanding chain. The driver sees nothing before [`Self::publish`].
     pub(crate) fn complete(&mut self, head: u16, written: usize) {
-        let slot = u64::from(self.next_used.0 % self.size());
+        let position = u64::from(self.next_used.0 % self.size());
         let entry = [head.into(), u32::try_from(written).unwrap_or(u32::MAX)].map(u32::to_le);
-        let _ = self.memory.write_obj(entry, self.used(ENTRIES_OFFSET + slot * USED_ENTRY_LEN));
+        let _ = self.memory.write_obj(entry, self.used(ENTRIES_OFFSET + position * USED_ENTRY_LEN));
         self.next_used += 1;
         self.outstanding -= 1;
     }

@@ -88,7 +88,9 @@ impl Handler for Monitor {
             }
             Fault::Vcpu { syndrome } => Exit::Trap { syndrome: syndrome as u32 },
             Fault::UnknownSyscall { pc, number } => Exit::Hypercall { pc, number },
-            Fault::VgicMaintenance { slot } => Exit::Completed { slot: slot as usize },
+            Fault::VgicMaintenance { list_register } => {
+                Exit::Completed { list_register: list_register as usize }
+            }
             Fault::VirtualPpi => Exit::Timer,
             Fault::Other { .. } => Exit::Undefined,
         };
@@ -167,8 +169,13 @@ impl Kernel for Sel4 {
         self.vcpu(vcpu).write_system_register(self.setup.registers.of(register), value);
     }
 
-    fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool {
-        self.vcpu(vcpu).inject(slot, interrupt.id, interrupt.priority, interrupt.group1.into())
+    fn inject(&mut self, vcpu: usize, list_register: usize, interrupt: Injection) -> bool {
+        self.vcpu(vcpu).inject(
+            list_register,
+            interrupt.id,
+            interrupt.priority,
+            interrupt.group1.into(),
+        )
     }
 
     fn unmask_timer(&mut self, vcpu: usize) {

@@ -26,8 +26,15 @@ const LINUX_PROGRAMS: [&str; 9] = [
     "kvm-vmm",
 ];
 /// A change under these does not change any program.
-const HOST_ONLY: [&str; 5] =
-    ["benches/micro/", "crates/system-plan/", "crates/trestle/", "images/", "xtask/"];
+const HOST_ONLY: [&str; 7] = [
+    "benches/micro/",
+    "benches/system/",
+    "crates/system-plan/",
+    "crates/trestle/",
+    "images/",
+    "tests/",
+    "xtask/",
+];
 
 pub struct Programs(PathBuf);
 

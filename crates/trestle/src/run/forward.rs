@@ -3,19 +3,20 @@
 //! QEMU forwards to an address, and its DHCP server hands those out in the order of asking. So we
 //! watch the server's replies until each VM has its own, which needs nothing of the VM.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use service_manifest::{Kind, Mac, NetBackend};
 use system_plan::Plan;
 use system_plan::system::{Address, DeviceKind};
 
 use super::qemu::USER_NETWORK;
+use super::qmp::Monitor;
 use crate::host::process::inherit;
 use crate::status::say;
 
@@ -110,8 +111,7 @@ impl Forwarder {
                 lease(&packet).into_iter().for_each(|lease| _ = sender.send(lease));
             }
         });
-        let mut monitor = Monitor(BufReader::new(monitor));
-        monitor.execute("qmp_capabilities", json!({}))?;
+        let mut monitor = Monitor::open(monitor)?;
         let mut latest = None;
         loop {
             self.0.retain(|Route { forward, target, .. }| {
@@ -120,7 +120,7 @@ impl Forwarder {
                     (Target::LeaseOf(wanted), Some((mac, address))) if mac == wanted => address,
                     (Target::LeaseOf(_), _) => return true,
                 };
-                if let Err(error) = monitor.forward(forward, address) {
+                if let Err(error) = add_forward(&mut monitor, forward, address) {
                     say(format_args!("error: --forward: {error:#}"));
                 }
                 false
@@ -201,28 +201,12 @@ fn lease(frame: &[u8]) -> Option<([u8; 6], Ipv4Addr)> {
     (is_reply && address.starts_with(&USER_NETWORK)).then_some((client, address.into()))
 }
 
-/// A client of the QEMU Machine Protocol.
-struct Monitor(BufReader<UnixStream>);
-
-impl Monitor {
-    fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
-        writeln!(self.0.get_mut(), "{}", json!({ "execute": command, "arguments": arguments }))?;
-        for line in (&mut self.0).lines() {
-            let message: Value = serde_json::from_str(&line?)?;
-            ensure!(message.get("error").is_none(), "QEMU says {}", message["error"]["desc"]);
-            if let Some(value) = message.get("return") {
-                return Ok(value.clone());
-            }
-        }
-        Err(std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into())
-    }
-
-    fn forward(&mut self, Forward { host_port, port, .. }: &Forward, to: Ipv4Addr) -> Result<()> {
-        let line = format!("hostfwd_add net tcp:127.0.0.1:{host_port}-{to}:{port}");
-        let answer = self.execute("human-monitor-command", json!({ "command-line": line }))?;
-        ensure!(answer == "", "QEMU says {answer}");
-        Ok(())
-    }
+fn add_forward(monitor: &mut Monitor, forward: &Forward, to: Ipv4Addr) -> Result<()> {
+    let Forward { host_port, port, .. } = forward;
+    let line = format!("hostfwd_add net tcp:127.0.0.1:{host_port}-{to}:{port}");
+    let answer = monitor.execute("human-monitor-command", json!({ "command-line": line }))?;
+    ensure!(answer == "", "QEMU says {answer}");
+    Ok(())
 }
 
 #[cfg(test)]

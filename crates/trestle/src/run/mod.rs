@@ -10,6 +10,7 @@ mod launch;
 mod line;
 mod machine;
 pub mod qemu;
+pub mod qmp;
 mod screen;
 pub mod state;
 

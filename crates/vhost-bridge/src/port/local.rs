@@ -51,8 +51,8 @@ impl Port for LocalPort {
 
     fn bind_kick(&self, signal: u32, eventfd: &EventFd) -> io::Result<()> {
         let mut kicks = self.shared.kicks.lock().unwrap_or_else(PoisonError::into_inner);
-        let slot = kicks.get_mut(signal as usize).ok_or(io::ErrorKind::InvalidInput)?;
-        *slot = Some(eventfd.try_clone()?);
+        let kick = kicks.get_mut(signal as usize).ok_or(io::ErrorKind::InvalidInput)?;
+        *kick = Some(eventfd.try_clone()?);
         Ok(())
     }
 

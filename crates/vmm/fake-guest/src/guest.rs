@@ -181,9 +181,9 @@ impl<'a> Guest<'a> {
 
     /// Writes `GICC_EOIR`.
     pub fn end(&mut self, vcpu: usize, id: u16) {
-        let slot = self.cpu(vcpu).slot_of(id).expect("it is listed");
-        self.cpu(vcpu).slots[slot] = None;
-        self.exit(vcpu, Exit::Completed { slot });
+        let list_register = self.cpu(vcpu).list_register_of(id).expect("it is listed");
+        self.cpu(vcpu).list_registers[list_register] = None;
+        self.exit(vcpu, Exit::Completed { list_register });
     }
 
     /// Takes and ends interrupts until there are none.

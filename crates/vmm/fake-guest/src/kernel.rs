@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vm_config::MAX_VCPUS;
-use vmm::gic::SLOTS;
+use vmm::gic::LIST_REGISTERS;
 use vmm::{Clock, Frame, Injection, Kernel, Signals, SystemRegister};
 
 use crate::RAM;
@@ -24,7 +24,7 @@ pub struct Vcpu {
     pub is_running: bool,
     pub timer_is_masked: bool,
     pub is_demoted: bool,
-    pub slots: [Option<Listed>; SLOTS],
+    pub list_registers: [Option<Listed>; LIST_REGISTERS],
 }
 
 impl Vcpu {
@@ -38,15 +38,17 @@ impl Vcpu {
 
     /// Reads `GICC_IAR`: makes the most urgent pending interrupt active.
     pub fn acknowledge(&mut self) -> Option<u16> {
-        let listed = self.slots.iter_mut().flatten();
+        let listed = self.list_registers.iter_mut().flatten();
         let pending = listed.filter(|it| !it.is_active && it.interrupt.priority < LOWEST_PRIORITY);
         let taken = pending.min_by_key(|it| it.interrupt.priority)?;
         taken.is_active = true;
         Some(taken.interrupt.id)
     }
 
-    pub fn slot_of(&self, id: u16) -> Option<usize> {
-        self.slots.iter().position(|slot| slot.is_some_and(|it| it.interrupt.id == id))
+    pub fn list_register_of(&self, id: u16) -> Option<usize> {
+        self.list_registers
+            .iter()
+            .position(|list_register| list_register.is_some_and(|it| it.interrupt.id == id))
     }
 }
 
@@ -68,7 +70,7 @@ pub struct FakeKernel {
     /// The words of RAM that the VMM can read. The others are zero.
     pub memory: BTreeMap<u64, u64>,
     /// As seL4 16 may, and seL4 17 never does.
-    pub refuses_active_slots: bool,
+    pub refuses_active_registers: bool,
     /// How many things had been loaded each time that DMA was stopped.
     pub dma_stops: Vec<usize>,
     pub woken_peers: Vec<usize>,
@@ -89,7 +91,7 @@ impl Default for FakeKernel {
             is_running: false,
             timer_is_masked: false,
             is_demoted: false,
-            slots: [None; SLOTS],
+            list_registers: [None; LIST_REGISTERS],
         };
         Self {
             vcpus: std::array::from_fn(vcpu),
@@ -103,7 +105,7 @@ impl Default for FakeKernel {
             uncached_bytes: RAM.size,
             ticks_per_clean: 0,
             memory: BTreeMap::new(),
-            refuses_active_slots: true,
+            refuses_active_registers: true,
             dma_stops: Vec::new(),
             woken_peers: Vec::new(),
             unmasked_passthrough: Vec::new(),
@@ -159,12 +161,14 @@ impl Kernel for FakeKernel {
         self.vcpus[vcpu].system.insert(register, value);
     }
 
-    fn inject(&mut self, vcpu: usize, slot: usize, interrupt: Injection) -> bool {
-        let slots = &mut self.vcpus[vcpu].slots;
-        if self.refuses_active_slots && slots[slot].is_some_and(|listed| listed.is_active) {
+    fn inject(&mut self, vcpu: usize, list_register: usize, interrupt: Injection) -> bool {
+        let list_registers = &mut self.vcpus[vcpu].list_registers;
+        if self.refuses_active_registers
+            && list_registers[list_register].is_some_and(|listed| listed.is_active)
+        {
             return false;
         }
-        slots[slot] = Some(Listed { interrupt, is_active: false });
+        list_registers[list_register] = Some(Listed { interrupt, is_active: false });
         true
     }
 

@@ -9,13 +9,13 @@ use vm_config::{FIRST_SPI, INTERRUPT_LINES, Line, MAX_VCPUS, Trigger};
 
 use crate::{Injection, set_bits};
 
-pub const SLOTS: usize = 4;
+pub const LIST_REGISTERS: usize = 4;
 const PRIVATE: u128 = (1 << FIRST_SPI) - 1;
 const SGIS: u128 = 0xffff;
 
 /// seL4 cannot empty a list register, so each has an interrupt that no priority mask admits.
 pub fn blanks() -> impl Iterator<Item = (usize, Injection)> {
-    (0..SLOTS).zip((1016..).map(|id| Injection { id, priority: 31, group1: false }))
+    (0..LIST_REGISTERS).zip((1016..).map(|id| Injection { id, priority: 31, group1: false }))
 }
 
 /// One bit for each line. Each vCPU has its own copy of the private ones.
@@ -53,9 +53,9 @@ pub struct Gic {
     levels: u128,
     routes: [u128; MAX_VCPUS],
     priorities: [[u8; INTERRUPT_LINES]; MAX_VCPUS],
-    slots: [[Option<u8>; SLOTS]; MAX_VCPUS],
-    /// The slots whose interrupts belong to an earlier boot.
-    stale: [[bool; SLOTS]; MAX_VCPUS],
+    list_registers: [[Option<u8>; LIST_REGISTERS]; MAX_VCPUS],
+    /// The list registers whose interrupts belong to an earlier boot.
+    stale: [[bool; LIST_REGISTERS]; MAX_VCPUS],
 }
 
 impl Gic {
@@ -79,16 +79,21 @@ impl Gic {
             // With one CPU, every SPI goes to it and the target registers do nothing.
             routes: [if vcpus == 1 { !0 } else { PRIVATE }; MAX_VCPUS],
             priorities: [[0; INTERRUPT_LINES]; MAX_VCPUS],
-            slots: [[None; SLOTS]; MAX_VCPUS],
-            stale: [[false; SLOTS]; MAX_VCPUS],
+            list_registers: [[None; LIST_REGISTERS]; MAX_VCPUS],
+            stale: [[false; LIST_REGISTERS]; MAX_VCPUS],
         }
     }
 
     /// Returns to the power-on state. List registers that are still in use stay so, but no longer
     /// hold back their lines.
     pub fn reset(&mut self) {
-        let stale = self.slots.map(|slots| slots.map(|line| line.is_some()));
-        *self = Self { slots: self.slots, stale, ..Self::blank(self.vcpus, self.edge_triggered) };
+        let stale =
+            self.list_registers.map(|list_registers| list_registers.map(|line| line.is_some()));
+        *self = Self {
+            list_registers: self.list_registers,
+            stale,
+            ..Self::blank(self.vcpus, self.edge_triggered)
+        };
     }
 
     pub fn pulse(&mut self, line: Line) {
@@ -110,8 +115,8 @@ impl Gic {
     }
 
     /// The interrupts in the vCPU's list registers.
-    pub fn listed(&self, vcpu: usize) -> [Option<u8>; SLOTS] {
-        self.slots[vcpu]
+    pub fn listed(&self, vcpu: usize) -> [Option<u8>; LIST_REGISTERS] {
+        self.list_registers[vcpu]
     }
 
     fn pending(&self, vcpu: usize) -> u128 {
@@ -133,7 +138,7 @@ impl Gic {
         let groups = [0, !group1, group1, !0][(self.control & 3) as usize];
         ready &= self.enabled.of(vcpu) & self.routes[vcpu] & groups;
         let mut count = 0;
-        for slot in 0..SLOTS {
+        for list_register in 0..LIST_REGISTERS {
             let priorities = &self.priorities[vcpu];
             let Some(line) = set_bits(ready).min_by_key(|&line| priorities[line]) else { break };
             let (bit, id) = (1 << line, line.to_le_bytes()[0]);
@@ -142,8 +147,10 @@ impl Gic {
                 priority: priorities[line] >> 3,
                 group1: group1 & bit != 0,
             };
-            if self.slots[vcpu][slot].is_none() && inject(slot, injection) {
-                self.slots[vcpu][slot] = Some(id);
+            if self.list_registers[vcpu][list_register].is_none()
+                && inject(list_register, injection)
+            {
+                self.list_registers[vcpu][list_register] = Some(id);
                 self.listed.set(vcpu, bit, true);
                 self.latched.set(vcpu, bit, false);
                 ready &= !bit;
@@ -153,10 +160,10 @@ impl Gic {
         count
     }
 
-    /// The guest has ended the interrupt in `slot`. Returns its number if it was forwarded, and
+    /// The guest has ended the interrupt in `list_register`. Returns its number if it was forwarded, and
     /// so has hardware to unmask.
-    pub fn complete(&mut self, vcpu: usize, slot: usize) -> Option<u8> {
-        let line = self.free(vcpu, slot)?;
+    pub fn complete(&mut self, vcpu: usize, list_register: usize) -> Option<u8> {
+        let line = self.free(vcpu, list_register)?;
         let was_forwarded = self.forwarded.of(vcpu) & 1 << line != 0;
         if was_forwarded {
             self.forwarded.set(vcpu, 1 << line, false);
@@ -164,10 +171,10 @@ impl Gic {
         was_forwarded.then_some(line)
     }
 
-    /// Returns the line that `slot` held in this boot, if any.
-    fn free(&mut self, vcpu: usize, slot: usize) -> Option<u8> {
-        let line = self.slots[vcpu].get_mut(slot)?.take()?;
-        if core::mem::take(&mut self.stale[vcpu][slot]) {
+    /// Returns the line that `list_register` held in this boot, if any.
+    fn free(&mut self, vcpu: usize, list_register: usize) -> Option<u8> {
+        let line = self.list_registers[vcpu].get_mut(list_register)?.take()?;
+        if core::mem::take(&mut self.stale[vcpu][list_register]) {
             return None;
         }
         self.listed.set(vcpu, 1 << line, false);
@@ -184,11 +191,11 @@ impl Gic {
         lines: u128,
         mut inject: impl FnMut(usize, Injection) -> bool,
     ) {
-        for (slot, blank) in blanks() {
-            if let Some(line) = self.slots[vcpu][slot]
+        for (list_register, blank) in blanks() {
+            if let Some(line) = self.list_registers[vcpu][list_register]
                 && lines >> line & 1 != 0
-                && inject(slot, blank)
-                && self.free(vcpu, slot).is_some()
+                && inject(list_register, blank)
+                && self.free(vcpu, list_register).is_some()
             {
                 // A shared edge that may not have been taken must reach some other vCPU.
                 self.latched.set(vcpu, self.edge_triggered & !PRIVATE & 1 << line, true);

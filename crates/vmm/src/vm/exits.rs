@@ -42,8 +42,8 @@ impl<'a, K: Kernel> Vm<'a, K> {
                 resume = Resume::Reply;
                 Counter::TimerExits
             }
-            Exit::Completed { slot } => {
-                self.complete(vcpu, slot);
+            Exit::Completed { list_register } => {
+                self.complete(vcpu, list_register);
                 resume = Resume::Reply;
                 Counter::CompletionExits
             }
@@ -85,9 +85,10 @@ impl<'a, K: Kernel> Vm<'a, K> {
     }
 
     /// Unmasks only now, as a source whose level is still high would fire again at once.
-    fn complete(&mut self, vcpu: usize, slot: usize) {
+    fn complete(&mut self, vcpu: usize, list_register: usize) {
         const FIRST_PASSTHROUGH: u8 = Line::Passthrough(0, Trigger::Level).number();
-        match self.gic.complete(vcpu, slot).map(|line| line.checked_sub(FIRST_PASSTHROUGH)) {
+        match self.gic.complete(vcpu, list_register).map(|line| line.checked_sub(FIRST_PASSTHROUGH))
+        {
             Some(Some(index)) => self.kernel.unmask_passthrough(index.into()),
             Some(None) => self.kernel.unmask_timer(vcpu),
             None => {}
@@ -117,7 +118,9 @@ impl<'a, K: Kernel> Vm<'a, K> {
         }
         let fallen = self.gic.set_levels(self.devices.levels());
         if fallen != 0 {
-            self.gic.withdraw(vcpu, fallen, |slot, irq| self.kernel.inject(vcpu, slot, irq));
+            self.gic.withdraw(vcpu, fallen, |list_register, irq| {
+                self.kernel.inject(vcpu, list_register, irq)
+            });
         }
         Some(())
     }

@@ -154,7 +154,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         for vcpu in 0..self.config.vcpus {
             self.kernel.suspend(vcpu);
             self.kernel.set_demoted(vcpu, false);
-            gic::blanks().for_each(|(slot, blank)| _ = self.kernel.inject(vcpu, slot, blank));
+            gic::blanks().for_each(|(index, blank)| _ = self.kernel.inject(vcpu, index, blank));
         }
         self.stop(if self.config.restart == Restart::Never { After::Off } else { After::Fresh });
     }
@@ -267,7 +267,8 @@ impl<'a, K: Kernel> Vm<'a, K> {
             if self.vcpus[vcpu] == Vcpu::Off || self.is_paused || waits_for_step {
                 continue;
             }
-            let injected = self.gic.deliver(vcpu, |slot, irq| self.kernel.inject(vcpu, slot, irq));
+            let injected =
+                self.gic.deliver(vcpu, |index, irq| self.kernel.inject(vcpu, index, irq));
             self.counters.add(Counter::Interrupts, injected);
             match self.vcpus[vcpu] {
                 Vcpu::Parked { until }

@@ -50,7 +50,8 @@ impl<K: Kernel> Vm<'_, K> {
         self.kernel.suspend(vcpu);
         self.end_step();
         self.resume_at = None;
-        self.gic.withdraw(vcpu, !0, |slot, irq| self.kernel.inject(vcpu, slot, irq));
+        self.gic
+            .withdraw(vcpu, !0, |list_register, irq| self.kernel.inject(vcpu, list_register, irq));
         self.vcpus[vcpu] = Vcpu::Off;
     }
 

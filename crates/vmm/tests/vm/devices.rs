@@ -80,7 +80,7 @@ fn an_acknowledgement_or_a_reset_withdraws_an_interrupt_that_was_not_taken() {
     for (offset, value) in [(INTERRUPT_ACK, USED_BUFFER), (STATUS, 0)] {
         let mut guest = with_virtio();
         guest.bridge_signals(1);
-        assert!(guest.cpu(0).slot_of(VIRTIO).is_some());
+        assert!(guest.cpu(0).list_register_of(VIRTIO).is_some());
         guest.write_virtio(offset, value);
         assert_eq!(guest.cpu(0).acknowledge(), None);
     }

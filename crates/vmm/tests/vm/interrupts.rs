@@ -72,11 +72,11 @@ fn thirty_two_lines_raised_at_once_all_arrive() {
 }
 
 #[test]
-fn ten_thousand_raises_of_one_line_take_one_slot() {
+fn ten_thousand_raises_of_one_line_take_one_list_register() {
     let mut guest = Guest::new(1);
     guest.enable(0, passthrough(0));
     (0..10_000).for_each(|_| guest.raise(1));
-    assert_eq!(guest.cpu(0).slots.iter().flatten().count(), 1);
+    assert_eq!(guest.cpu(0).list_registers.iter().flatten().count(), 1);
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn the_configuration_registers_agree_with_the_device_tree_whatever_is_written() 
 #[test]
 fn a_kernel_that_never_refuses_a_list_register_loses_and_repeats_no_interrupt() {
     let mut guest = Guest::new(1);
-    guest.vm.kernel.refuses_active_slots = false;
+    guest.vm.kernel.refuses_active_registers = false;
     guest.start_virtio();
     for _ in 0..10 {
         guest.bridge_signals(1);
@@ -150,7 +150,7 @@ fn a_kernel_that_never_refuses_a_list_register_loses_and_repeats_no_interrupt() 
         // The line falls while its interrupt is active, and so that is overwritten.
         guest.write_virtio(virtio_mmio_front::register::INTERRUPT_ACK, 1u32);
         assert_eq!(
-            (guest.cpu(0).slot_of(fake_guest::VIRTIO), guest.cpu(0).acknowledge()),
+            (guest.cpu(0).list_register_of(fake_guest::VIRTIO), guest.cpu(0).acknowledge()),
             (None, None)
         );
     }

@@ -103,7 +103,7 @@ fn a_device_works_after_each_of_twenty_reboots_and_leaves_no_interrupt_behind() 
         assert_eq!(guest.drain(0), []);
         guest.start_virtio();
         guest.bridge_signals(1);
-        assert!(guest.cpu(0).slot_of(VIRTIO).is_some());
+        assert!(guest.cpu(0).list_register_of(VIRTIO).is_some());
         guest.call(0, [psci::SYSTEM_RESET]);
         guest.bridge_answers();
     }

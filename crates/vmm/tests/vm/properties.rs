@@ -47,11 +47,11 @@ impl Model {
             && !self.listed.iter().any(|listed| listed.contains(&id))
     }
 
-    /// Checks that all that is newly listed was due, and that nothing due waits by a free slot.
+    /// Checks that all that is newly listed was due, and that nothing due waits by a free list register.
     fn follow(&mut self, guest: &mut Guest) {
         for vcpu in 0..VCPUS {
             let ids: Vec<_> =
-                guest.cpu(vcpu).slots.iter().flatten().map(|it| it.interrupt.id).collect();
+                guest.cpu(vcpu).list_registers.iter().flatten().map(|it| it.interrupt.id).collect();
             for &id in &ids {
                 if !self.listed[vcpu].contains(&id) {
                     assert!(self.is_due((id - passthrough(0)).into(), vcpu), "{id} was not due");
@@ -61,7 +61,7 @@ impl Model {
             }
             assert_eq!(ids.len(), self.listed[vcpu].len(), "one was overwritten or duplicated");
         }
-        for vcpu in (0..VCPUS).filter(|&vcpu| self.listed[vcpu].len() < vmm::gic::SLOTS) {
+        for vcpu in (0..VCPUS).filter(|&vcpu| self.listed[vcpu].len() < vmm::gic::LIST_REGISTERS) {
             assert_eq!((0..LINES).find(|&line| self.is_due(line, vcpu)), None);
         }
     }

@@ -113,7 +113,7 @@ fn a_guest_that_ignores_a_lost_device_is_restarted_by_force_after_ten_seconds() 
 fn a_guest_that_is_never_restarted_runs_on_without_its_device() {
     let mut guest = with_lost_device(Restart::Never);
     guest.wait(1000 * SECOND);
-    assert_eq!((guest.running(), guest.cpu(0).slot_of(POWER_BUTTON)), (vec![0], None));
+    assert_eq!((guest.running(), guest.cpu(0).list_register_of(POWER_BUTTON)), (vec![0], None));
 }
 
 #[test]

@@ -100,7 +100,8 @@ impl PrivateRing {
             self.write_chain(segments, self.ring.descriptors, head, size)?;
         }
         let head = u16::try_from(head)?;
-        self.memory.write_obj(head.to_le(), self.slot(self.ring.available, self.added, 2))?;
+        self.memory
+            .write_obj(head.to_le(), self.entry_address(self.ring.available, self.added, 2))?;
         (self.taken, self.added) = (end, self.added.wrapping_add(1));
         Ok(Some(head))
     }
@@ -137,12 +138,13 @@ impl PrivateRing {
         if self.collected == u16::from_le(end) {
             return Ok(None);
         }
-        let used: [u32; 2] = self.memory.read_obj(self.slot(self.ring.used, self.collected, 8))?;
+        let used: [u32; 2] =
+            self.memory.read_obj(self.entry_address(self.ring.used, self.collected, 8))?;
         self.collected = self.collected.wrapping_add(1);
         Ok(Some(used.map(u32::from_le)))
     }
 
-    fn slot(&self, part: u64, index: u16, bytes: u64) -> GuestAddress {
+    fn entry_address(&self, part: u64, index: u16, bytes: u64) -> GuestAddress {
         GuestAddress(part + ENTRIES_OFFSET + u64::from(index) % u64::from(self.ring.size) * bytes)
     }
 }

@@ -1,0 +1,162 @@
+//! Four guests that each have a shared folder and a vsock, with the same backends on every subject.
+
+use std::time::Instant;
+
+use anyhow::{Context, Error, Result, ensure};
+use service_manifest::{Kind, Step};
+use system_plan::{Access, BUILT_IN_CMDLINE, Board, Plan, System, kvm};
+use trestle::build::Builder;
+use trestle::run::Launch;
+use trestle::run::qemu::Peripherals;
+
+use crate::rig::Rig;
+use crate::subject::{Subject, VM, member};
+
+pub const GUESTS: [&str; 4] = [VM, "second", "third", "fourth"];
+const HOST: &str = "io";
+const MIB: u32 = 1 << 20;
+
+pub fn plan(subject: Subject, vsock: &str) -> Result<Plan> {
+    let sharing = if subject == Subject::TrestleWindow { "window" } else { "all" };
+    let mut text = format!(
+        "[service.{HOST}]\nmemory = '384M'\npassthrough = ['storage']\npackages = ['socat']\n"
+    );
+    for guest in GUESTS {
+        text += &format!(
+            "[vm.{guest}]\nmemory = '160M'\nshared_memory = '{sharing}'\npackages = ['socat']
+             device = [{{ type = 'fs', folder = '{guest}', mount = '/mnt' }}, {{ type = 'vsock', backend = '{vsock}' }}]\n"
+        );
+    }
+    let system = System::parse("the benchmark's system", &text, None)?;
+    Ok(Plan::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?)?)
+}
+
+fn has_kernel_vsock(plan: &Plan) -> bool {
+    plan.served_devices(0).into_iter().any(|device| matches!(device.kind, Kind::KernelVsock { .. }))
+}
+
+/// A QEMU for each guest, and its daemons started as the bridge would start them.
+pub fn kvm_with_qemu(builder: &Builder, plan: &Plan, peripherals: &Peripherals) -> Result<Launch> {
+    let (plan, mut output) = (&plan.for_kvm(), builder.output()?);
+    let mut host = plan.kvm_host([]);
+    host.packages.insert("qemu-system-arm".into());
+    for device in plan.served_devices(0) {
+        let Kind::Custom(daemon) = device.kind else { continue };
+        let run = format!("/run/trestle/{}", device.label);
+        let folder = daemon.folder.map_or(run.clone(), |folder| folder.path.display().to_string());
+        let fill = |word: &String| {
+            word.replace("{socket}", "{run}/vhost-user")
+                .replace("{run}", &run)
+                .replace("{folder}", &folder)
+                // QEMU's virtio-mmio offers this many entries in every queue.
+                .replace("--queue-size=256", "--queue-size=1024")
+        };
+        host.init.daemons.push(daemon.command.iter().map(fill).collect());
+        host.init.setup.push(Step::Run(["mkdir", "-p", &run, &folder].map(String::from).into()));
+    }
+    for (index, guest) in (1..).zip(GUESTS) {
+        let [kernel, initrd] = builder.vm_images(plan, index, Access::Open, &mut output)?;
+        let [console, agent] =
+            [0, 1].map(|stream| kvm::serial_port(kvm::port_number(index, stream)));
+        let (last, vsock) = match has_kernel_vsock(plan) {
+            true => (0, format!("-device vhost-vsock-device,guest-cid={}", 2 + index)),
+            false => (
+                1,
+                format!(
+                    "-chardev socket,id=vsock,path={guest}.1/vhost-user -device vhost-user-vsock-device,chardev=vsock"
+                ),
+            ),
+        };
+        let script = format!(
+            "#!/bin/sh -e
+             cd /run/trestle
+             until [ -S {guest}.0/vhost-user ] && [ -S {guest}.{last}/vhost-user ]; do sleep 0.1; done
+             exec qemu-system-aarch64 -nodefaults -no-user-config -display none -accel kvm -cpu host \\
+                 -machine virt,gic-version=2,memory-backend=ram -m 160M \\
+                 -object memory-backend-memfd,id=ram,size=160M,hugetlb=on,share=on \\
+                 -kernel /guests/kernel -initrd /guests/{guest}.initrd -append '{BUILT_IN_CMDLINE}' \\
+                 -serial pipe:{console} -serial pipe:{agent} -global virtio-mmio.force-legacy=false \\
+                 -chardev socket,id=fs,path={guest}.0/vhost-user \\
+                 -device vhost-user-fs-device,chardev=fs,tag={guest},queue-size=1024 {vsock}"
+        );
+        host.write("/guests/kernel", kernel);
+        host.write(&format!("/guests/{guest}.initrd"), initrd);
+        host.write(&format!("/guests/{guest}"), script);
+        host.init.daemons.push(vec![format!("/guests/{guest}")]);
+    }
+    let members = [HOST].into_iter().chain(GUESTS).map(member).collect();
+    Launch::linux(
+        builder,
+        output,
+        (&host, &format!("{BUILT_IN_CMDLINE} hugepages=320")),
+        members,
+        peripherals,
+    )
+}
+
+impl Rig<'_> {
+    /// How many times a second `guests` of them, all at once, get through `script` together.
+    fn together(&mut self, guests: usize, script: &str) -> Result<f64> {
+        let (guests, seconds) = (&GUESTS[..guests], self.bench.seconds);
+        GUESTS.iter().try_for_each(|guest| self.machine.wait_until_up(guest))?;
+        // Once untimed, which also fills the caches.
+        guests.iter().try_for_each(|guest| self.machine.run(guest, script).map(drop))?;
+        let begun = Instant::now();
+        let repeat = format!(
+            "rm -f stop count; mkfifo count
+             (n=0; until [ -e stop ]; do {script} || {{ n=failed; break; }}; n=$((n + 1)); done; echo $n >count) >/dev/null 2>&1 &"
+        );
+        guests.iter().try_for_each(|guest| self.machine.run(guest, &repeat).map(drop))?;
+        std::thread::sleep(std::time::Duration::from_secs(seconds.into()));
+        guests.iter().try_for_each(|guest| self.machine.run(guest, ": >stop").map(drop))?;
+        let mut rounds = 0.0;
+        for guest in guests {
+            rounds += self
+                .machine
+                .run(guest, "cat count")?
+                .trim()
+                .parse::<f64>()
+                .context(script.to_owned())?;
+        }
+        ensure!(rounds > 0.0, "`{script}` did not run");
+        Ok(rounds / begun.elapsed().as_secs_f64())
+    }
+
+    /// Requests each second, which bypass the guest's page cache.
+    pub fn shared_file(&mut self, guests: usize, is_write: bool, block: u32) -> Result<f64> {
+        let count = (32 * MIB / block).min(512);
+        let fill = "[ -e /mnt/file ] || dd if=/dev/zero of=/mnt/file bs=1M count=32 oflag=direct conv=fsync";
+        GUESTS[..guests].iter().try_for_each(|guest| self.machine.run(guest, fill).map(drop))?;
+        let files = match is_write {
+            true => "if=/dev/zero of=/mnt/file oflag=direct conv=notrunc",
+            false => "if=/mnt/file of=/dev/null iflag=direct",
+        };
+        Ok(self.together(guests, &format!("dd {files} bs={block} count={count}"))?
+            * f64::from(count))
+    }
+
+    /// Mbit/s between the guests and programs in their service VM.
+    pub fn vsock(&mut self, guests: usize, is_sending: bool) -> Result<f64> {
+        let bytes = 8 * MIB;
+        let (socat, zeroes) = ("socat -b 65536", format!("/dev/zero,readbytes={bytes}"));
+        let (port, theirs, ours) = match is_sending {
+            true => (1, ("-u", "/dev/null"), ("-U", zeroes.as_str())),
+            false => (2, ("-U", zeroes.as_str()), ("-u", "/dev/null")),
+        };
+        for guest in &GUESTS[..guests] {
+            let socket = format!("/run/trestle/{guest}.1/vsock_{port}");
+            let (address, socket) = match self.plan.as_ref().is_some_and(has_kernel_vsock) {
+                true => (format!("VSOCK-LISTEN:{port}"), format!("/run/listening-{port}")),
+                false => (format!("UNIX-LISTEN:{socket},mode=666"), socket),
+            };
+            let listen = format!("{socat} {} {address},fork {}", theirs.0, theirs.1);
+            self.machine.wait_until_up(guest)?;
+            self.machine.run(
+                HOST,
+                &format!("[ -e {socket} ] || {{ {listen} & sleep 1; touch {socket}; }}"),
+            )?;
+        }
+        let transfer = format!("{socat} {} VSOCK-CONNECT:2:{port} {}", ours.0, ours.1);
+        Ok(self.together(guests, &transfer)? * f64::from(bytes) * 8e-6)
+    }
+}

@@ -1,0 +1,222 @@
+//! Booting a subject, and the instruments around it.
+
+use std::fs::{self, File};
+use std::io::BufRead;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use system_plan::Plan;
+use tempfile::TempDir;
+use trestle::build::Builder;
+use trestle::build::debian::HostPackages;
+use trestle::host::cache::Cache;
+use trestle::host::process::{CommandOutcome, command};
+use trestle::host::sdk::Sdk;
+use trestle::host::tools;
+use trestle::run::qemu::Peripherals;
+use trestle::run::qmp::Monitor;
+use trestle::run::state::State;
+use trestle::run::{Launch, Machine, Platform, Screen};
+
+use crate::namespace::{self, Namespace};
+use crate::programs::{DISK_MIB, SERVERS};
+use crate::rows::Row;
+use crate::subject::{self, Subject, VM};
+use crate::{crowd, scenes};
+
+const PACKAGES: [&str; 5] = ["fio", "iperf3", "netperf", "rt-tests", "sysbench"];
+pub const PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// With BusyBox alone.
+    Bare,
+    /// The same, but timed from when the processor starts, with the host's memory already in place.
+    Warm,
+    Timed,
+    /// Under `-icount`, where a nanosecond is an instruction. One boot is enough.
+    Counted,
+    /// Four guests, with a shared folder and a vsock each.
+    Crowd,
+    /// The same, with the kernel's vsock backend.
+    KernelCrowd,
+    /// Counted, with a guest of top priority, and no host time in the emulator's clock.
+    RealTime,
+    Slots,
+    /// Warm, with a minimal service VM.
+    Minimal,
+}
+
+impl Mode {
+    pub const ALL: [Self; 9] = [
+        Self::Bare,
+        Self::Warm,
+        Self::Timed,
+        Self::Counted,
+        Self::Crowd,
+        Self::KernelCrowd,
+        Self::RealTime,
+        Self::Slots,
+        Self::Minimal,
+    ];
+
+    pub fn is_counted(self) -> bool {
+        matches!(self, Self::Counted | Self::RealTime)
+    }
+}
+
+pub struct Bench {
+    pub builder: Builder,
+    sel4: Platform,
+    namespace: Namespace,
+    pub seconds: u32,
+}
+
+/// A subject that is up.
+pub struct Rig<'a> {
+    pub bench: &'a Bench,
+    pub subject: Subject,
+    pub machine: Machine,
+    pub boot_time: Duration,
+    pub plan: Option<Plan>,
+    pub folder: TempDir,
+    /// Whether the disk has been written once, as that costs more than writing it again.
+    pub is_disk_filled: bool,
+}
+
+impl Bench {
+    pub fn set_up(seconds: u32) -> Result<Self> {
+        let cache = Cache::open()?;
+        let sdk = Sdk::get(&cache).context("Trestle's figures come from seL4 and no other host")?;
+        tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS, &[("ip", "iproute2")]])?;
+        let servers = HostPackages::get(&cache, &SERVERS)?;
+        let mut namespace = Namespace::new()?;
+        namespace.serve(servers.command("iperf3").args(["--server", "--bind", namespace::HOST]))?;
+        namespace.serve(servers.command("netserver").args([
+            "-D",
+            "-N",
+            "-4",
+            "-L",
+            namespace::HOST,
+        ]))?;
+        Ok(Self { builder: Builder::new(cache)?, sel4: Platform::Sel4(sdk), namespace, seconds })
+    }
+
+    pub fn emulator(&self) -> Result<String> {
+        let version = command("qemu-system-aarch64").arg("--version").read()?;
+        Ok(format!("Emulated: {} with TCG", version.lines().next().unwrap_or("QEMU")))
+    }
+
+    pub fn launch(&self, plan: &Plan, peripherals: &Peripherals) -> Result<Launch> {
+        Launch::new(&self.builder, &self.sel4, plan, peripherals)
+    }
+
+    pub fn boot(&self, subject: Subject, mode: Mode) -> Result<Rig<'_>> {
+        // In RAM, so that the host's disk plays no part.
+        let folder = tempfile::Builder::new().prefix("trestle-bench-").tempdir_in("/dev/shm")?;
+        let raw = folder.path().join("raw.img");
+        fs::write(&raw, vec![1; DISK_MIB << 20])?;
+        let packages: &[&str] =
+            if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
+        let plan = match mode {
+            Mode::Crowd => Some(crowd::plan(subject, "vhost-device-vsock")?),
+            Mode::KernelCrowd => Some(crowd::plan(subject, "vhost-vsock")?),
+            Mode::RealTime => Some(scenes::real_time(folder.path())?),
+            Mode::Slots => Some(scenes::slots(&self.builder, folder.path())?),
+            Mode::Minimal => Some(scenes::minimal(folder.path())?),
+            _ => subject.plan(&self.builder, packages, folder.path())?,
+        };
+        let state = State::lock(folder.path())?;
+        let mut peripherals = match &plan {
+            Some(plan) => state.peripherals(plan, false)?,
+            None => Peripherals::new(&raw, state.board_mac()?),
+        };
+        peripherals.network = namespace::NETDEV.into();
+        let monitor = format!("unix:{},server=on,wait=off", folder.path().join("qmp").display());
+        peripherals.extra_arguments = vec!["-qmp".into(), monitor];
+        peripherals.extra_arguments.extend(match mode {
+            Mode::Counted => vec!["-icount".into(), "shift=0".into()],
+            Mode::RealTime => vec!["-icount".into(), "shift=0,sleep=off".into()],
+            Mode::Warm | Mode::Minimal => vec!["-mem-prealloc".into(), "-S".into()],
+            Mode::Bare | Mode::Timed | Mode::Crowd | Mode::KernelCrowd | Mode::Slots => Vec::new(),
+        });
+        let mut launch = match (&plan, subject) {
+            (Some(plan), Subject::Kvm) => crowd::kvm_with_qemu(&self.builder, plan, &peripherals)?,
+            (Some(plan), _) => self.launch(plan, &peripherals)?,
+            (None, Subject::Native) => subject::native(&self.builder, packages, &peripherals)?,
+            (None, _) => subject::kvm_with_qemu(&self.builder, packages, &peripherals)?,
+        };
+        self.namespace.enter(&mut launch.qemu)?;
+
+        let mut begun = Instant::now();
+        let mut machine =
+            launch.start(Screen::new(File::create(folder.path().join("console"))?))?;
+        if matches!(mode, Mode::Warm | Mode::Minimal) {
+            while !folder.path().join("qmp").exists() && begun.elapsed() < PATIENCE {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            ask_qemu(folder.path(), "cont")?;
+            begun = Instant::now();
+        }
+        machine.deadline = Some(begun + PATIENCE);
+        machine.wait_until_up(VM).with_context(|| consoles(folder.path()))?;
+        let is_disk_filled = !matches!(subject, Subject::Service | Subject::TrestleQcow2);
+        Ok(Rig {
+            bench: self,
+            subject,
+            machine,
+            boot_time: begun.elapsed(),
+            plan,
+            folder,
+            is_disk_filled,
+        })
+    }
+}
+
+fn consoles(folder: &Path) -> String {
+    fs::read_to_string(folder.join("console")).unwrap_or_default()
+}
+
+/// Runs a command of QEMU's machine protocol, and returns its result.
+fn ask_qemu(folder: &Path, command: &str) -> Result<Value> {
+    Monitor::open(UnixStream::connect(folder.join("qmp"))?)?.execute(command, json!({}))
+}
+
+impl Rig<'_> {
+    pub fn measure(&mut self, row: &Row) -> Result<f64> {
+        self.machine.deadline = Some(Instant::now() + PATIENCE);
+        (row.measure)(self).with_context(|| consoles(self.folder.path()))
+    }
+
+    pub fn run(&mut self, script: &str) -> Result<String> {
+        self.machine.run(VM, script)
+    }
+
+    /// All that the emulated processor has executed.
+    pub fn instructions(&mut self) -> Result<f64> {
+        ask_qemu(self.folder.path(), "query-replay")?["icount"]
+            .as_f64()
+            .context("QEMU gave no count")
+    }
+
+    /// The exits of every VM together.
+    pub fn exits(&mut self) -> Result<f64> {
+        let vms: Vec<String> =
+            self.machine.members().filter(|it| it.is_vm).map(|it| it.name.clone()).collect();
+        let counters =
+            vms.iter().map(|vm| self.machine.counters(vm)).collect::<Result<Vec<_>>>()?;
+        let exits = counters.iter().flatten().filter(|(name, _)| name.ends_with("-exits"));
+
+        Ok(exits.map(|(_, count)| *count as f64).sum())
+    }
+
+    /// The processor time that QEMU has used, in seconds.
+    pub fn host_time(&self) -> Result<f64> {
+        let process =
+            nix::unistd::Pid::from_raw(self.machine.qemu_id().context("no QEMU")?.cast_signed());
+        Ok(Duration::from(nix::time::clock_getcpuclockid(process)?.now()?).as_secs_f64())
+    }
+}

@@ -1,0 +1,232 @@
+//! What is measured, and what each figure has to reach.
+
+use anyhow::Result;
+
+use crate::rig::{Mode, Rig};
+use crate::subject::Subject::{self, *};
+use crate::workloads::Requests;
+
+const MAIN: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow];
+const WITH_BACKENDS: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow, TrestleOther];
+const ON_SEL4: &[Subject] = &[Service, Trestle, TrestleWindow];
+
+/// A factor of another subject's figure, or with none a plain limit.
+pub type Bound = (f64, Option<Subject>);
+
+type Measure = Box<dyn Fn(&mut Rig) -> Result<f64>>;
+
+pub struct Row {
+    pub name: &'static str,
+    pub unit: &'static str,
+    pub mode: Mode,
+    pub subjects: &'static [Subject],
+    pub measure: Measure,
+    /// What `trestle` must reach, and its goal.
+    pub targets: Option<[Bound; 2]>,
+    /// The share of native that `trestle-window` must reach.
+    pub window_share: Option<f64>,
+}
+
+fn row(
+    name: &'static str,
+    unit: &'static str,
+    measure: impl Fn(&mut Rig) -> Result<f64> + 'static,
+) -> Row {
+    let measure = Box::new(measure);
+    Row {
+        name,
+        unit,
+        mode: Mode::Timed,
+        subjects: MAIN,
+        measure,
+        targets: None,
+        window_share: None,
+    }
+}
+
+impl Row {
+    fn on(self, subjects: &'static [Subject]) -> Self {
+        Self { subjects, ..self }
+    }
+
+    fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    fn targets(self, must: Bound, goal: Bound) -> Self {
+        Self { targets: Some([must, goal]), ..self }
+    }
+
+    fn window(self, share: f64) -> Self {
+        Self { window_share: Some(share), ..self }
+    }
+
+    /// Rates are better high; times and counts, low.
+    pub fn is_rate(&self) -> bool {
+        self.unit.ends_with("/s")
+    }
+}
+
+pub fn all() -> Vec<Row> {
+    let mut rows = with_targets();
+    rows.extend(untuned());
+    rows.extend(in_a_crowd());
+    rows.extend(in_scenes());
+    rows.extend(from_papers());
+    for (names, requests) in [
+        (["exits-qd1", "instructions-qd1"], Requests::Reads { depth: 1 }),
+        (["exits-qd32", "instructions-qd32"], Requests::Reads { depth: 32 }),
+        (["exits-rr", "instructions-rr"], Requests::RoundTrips),
+    ] {
+        let unit = "a request";
+        rows.push(
+            row(names[0], unit, move |rig| rig.per_request(requests, Rig::exits)).on(ON_SEL4),
+        );
+        rows.push(
+            row(names[1], unit, move |rig| rig.per_request(requests, Rig::instructions))
+                .mode(Mode::Counted),
+        );
+    }
+    // Last, as the other rows should not run on what has been restarted.
+    rows.extend(pauses());
+    rows
+}
+
+fn pauses() -> [Row; 4] {
+    [
+        ("pause-backend", "killall -q -9 trestle-block || killall -9 qemu-storage-daemon"),
+        ("pause-bridge", "killall -9 vhost-bridge"),
+        ("pause-reboot", "reboot"),
+        ("pause-panic", "echo c >/proc/sysrq-trigger"),
+    ]
+    .map(|(name, strike)| {
+        row(name, "s", move |rig| rig.pause(strike)).on(&[TrestleWindow, TrestleOther])
+    })
+}
+
+fn with_targets() -> Vec<Row> {
+    let (kvm, native) = (|factor| (factor, Some(Kvm)), |factor| (factor, Some(Native)));
+    let iops = |name, pattern, depth| {
+        row(name, "IO/s", move |rig| Ok(rig.direct(pattern, "4k", depth)?.0))
+    };
+    let streaming = |name, pattern| {
+        row(name, "MiB/s", move |rig| Ok(rig.direct(pattern, "1m", 4)?.1))
+            .targets(kvm(1.0), kvm(3.0))
+            .window(0.07)
+    };
+    const IMAGES: &[Subject] = &Subject::ALL;
+    vec![
+        row("tcp-tx", "Mbit/s", |rig| rig.iperf3(""))
+            .on(WITH_BACKENDS)
+            .targets(kvm(1.0), native(0.9))
+            .window(0.13),
+        row("tcp-rx", "Mbit/s", |rig| rig.iperf3("-R"))
+            .on(WITH_BACKENDS)
+            .targets(kvm(1.0), kvm(2.0))
+            .window(0.11),
+        row("tcp-rr", "1/s", |rig| rig.round_trips()).on(WITH_BACKENDS).targets(kvm(1.0), kvm(2.0)),
+        iops("read-4k-qd1", "randread", 1).on(IMAGES).targets(kvm(1.0), kvm(3.3)),
+        iops("read-4k-qd32", "randread", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.15),
+        iops("write-4k-qd32", "randwrite", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.14),
+        streaming("read-1m", "read"),
+        streaming("write-1m", "write"),
+        row("cpu", "events/s", |rig| rig.sysbench("cpu"))
+            .mode(Mode::Counted)
+            .targets(native(0.98), native(0.99)),
+        row("timer", "µs", |rig| rig.cyclictest()).targets(kvm(1.5), kvm(1.0)),
+        row("idle", "%", |rig| rig.idle()).mode(Mode::Bare).targets((3.0, None), (1.0, None)),
+        row("boot", "s", |rig| Ok(rig.boot_time.as_secs_f64()))
+            .mode(Mode::Bare)
+            .targets(kvm(1.0), kvm(0.5)),
+    ]
+}
+
+fn untuned() -> Vec<Row> {
+    vec![
+        row("udp-tx", "Mbit/s", |rig| rig.iperf3("-u -b 0 -l 1400")),
+        row("udp-64-tx", "Mbit/s", |rig| rig.iperf3("-u -b 0 -l 64")),
+        row("tcp-tx-8", "Mbit/s", |rig| rig.iperf3("-P 8")),
+        row("tcp-rx-8", "Mbit/s", |rig| rig.iperf3("-P 8 -R")),
+        row("mixed-16k-qd8", "IO/s", |rig| Ok(rig.direct("randrw", "16k", 8)?.0)),
+        row("boot-warm", "s", |rig| Ok(rig.boot_time.as_secs_f64())).mode(Mode::Warm),
+        row("console", "KiB/s", |rig| rig.console()).mode(Mode::Bare),
+        row("rebuild", "s", |rig| rig.rebuild()).on(&[Trestle]),
+    ]
+}
+
+/// With one guest at work, and with four, whose figures are added up.
+fn in_a_crowd() -> Vec<Row> {
+    type Workload = fn(&mut Rig, usize) -> Result<f64>;
+    let workloads: [([_; 2], _, Workload); 7] = [
+        (["fs-read-4k", "fs-read-4k-x4"], "IO/s", |rig, guests| {
+            rig.shared_file(guests, false, 4096)
+        }),
+        (["fs-read-1m", "fs-read-1m-x4"], "MiB/s", |rig, guests| {
+            rig.shared_file(guests, false, 1 << 20)
+        }),
+        (["fs-write-1m", "fs-write-1m-x4"], "MiB/s", |rig, guests| {
+            rig.shared_file(guests, true, 1 << 20)
+        }),
+        (["vsock-tx", "vsock-tx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, true)),
+        (["vsock-rx", "vsock-rx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, false)),
+        (["vhost-vsock-tx", "vhost-vsock-tx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, true)),
+        (["vhost-vsock-rx", "vhost-vsock-rx-x4"], "Mbit/s", |rig, guests| rig.vsock(guests, false)),
+    ];
+    let rows = workloads.into_iter().flat_map(|(names, unit, workload)| {
+        names
+            .into_iter()
+            .zip([1, 4])
+            .map(move |(name, guests)| row(name, unit, move |rig| workload(rig, guests)))
+    });
+    let mode =
+        |row: &Row| if row.name.starts_with("vhost-") { Mode::KernelCrowd } else { Mode::Crowd };
+    rows.map(|row| Row { mode: mode(&row), ..row }.on(&[Kvm, Trestle, TrestleWindow])).collect()
+}
+
+fn in_scenes() -> Vec<Row> {
+    let lateness = |name, is_loaded, figure: usize| {
+        row(name, "µs", move |rig| Ok(rig.lateness(is_loaded)?[figure])).mode(Mode::RealTime)
+    };
+    let start = |name, slot, options| {
+        row(name, "s", move |rig| rig.start_slot(slot, options)).mode(Mode::Slots)
+    };
+    let rows = [
+        lateness("rt-average", false, 0),
+        lateness("rt-p99.9", false, 1),
+        lateness("rt-average-loaded", true, 0),
+        lateness("rt-p99.9-loaded", true, 1),
+        start("start", "open", ""),
+        start("start-signed", "signed", "--signature /sig"),
+        row("minimal-ready", "s", |rig| Ok(rig.boot_time.as_secs_f64())).mode(Mode::Minimal),
+    ];
+    rows.map(|row| row.on(&[TrestleWindow])).into()
+}
+
+fn from_papers() -> Vec<Row> {
+    let posixaio = [
+        "posixaio-4k",
+        "posixaio-16k",
+        "posixaio-64k",
+        "posixaio-256k",
+        "posixaio-1m",
+        "posixaio-2m",
+        "posixaio-4m",
+    ];
+    let posixaio = posixaio.map(|name| {
+        let block = name.trim_start_matches(crate::programs::POSIXAIO);
+        row(name, "MiB/s", move |rig| rig.posixaio(block)).on(&[Kvm, Service, Trestle])
+    });
+    let sysbench = [
+        ("memory", "memory --memory-block-size=1M"),
+        ("threads", "threads --threads=4"),
+        ("mutex", "mutex --threads=4 --mutex-loops=500"),
+    ];
+    let sysbench = sysbench.map(|(name, test)| {
+        row(name, "events/s", move |rig| rig.sysbench(test))
+            .mode(Mode::Counted)
+            .on(&[Native, Kvm, Trestle])
+    });
+    let interrupt =
+        row("interrupt", "µs", |rig| rig.interrupt_latency()).on(&[Native, Service, Trestle]);
+    posixaio.into_iter().chain(sysbench).chain([interrupt]).collect()
+}

@@ -1,0 +1,187 @@
+//! VMs and backends that misbehave, and the neighbours that must not suffer.
+
+use std::fs;
+
+use anyhow::Result;
+use system_plan::{Access, Plan};
+
+use crate::load::{DiskLoad, TcpLoad};
+use crate::time::seconds_for_work;
+use crate::{Lab, Test, case};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        case!(Sel4, a_hostile_guest_harms_no_neighbours_data),
+        case!(Sel4, a_hostile_guest_takes_no_more_than_its_share),
+        case!(Sel4, a_service_vm_that_scribbles_on_its_links_harms_nobody_else),
+        case!(Sel4, no_call_on_a_window_hangs_the_service_vm),
+        case!(Sel4, a_backend_reaches_only_its_own_files),
+        case!(Sel4, a_minimal_service_vm_is_small_and_serves),
+    ]
+}
+
+pub const NEIGHBOUR: &str = "packages = ['fio']
+    device = [{ type = 'block', image = 'guest.img', size = '16M', service = 'io' }, { type = 'net', service = 'io' }]\n";
+
+fn with_hostile_guest(lab: &Lab, neighbour: &str) -> Result<Plan> {
+    lab.build_guest("hostile-guest")?;
+    let hostile = "[vm.hostile]\nmemory = '16M'\nkernel = 'hostile-guest'\nshared_memory = 'all'\nrestart = 'never'
+        device = [{ type = 'block', image = 'a.img', size = '1M' }, { type = 'net', backend = 'trestle-net' },
+                  { type = 'net', requests_per_second = 1000000 }]";
+    lab.plan(&Lab::system("window", &format!("{neighbour}{hostile}")))
+}
+
+pub fn assert_no_vmm_stopped(lab: &Lab) {
+    assert_eq!(
+        (lab.count("panicked"), lab.count("has stopped"), lab.count("io: booting")),
+        (0, 0, 1)
+    );
+}
+
+fn a_hostile_guest_harms_no_neighbours_data(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot_on(&lab.platform, &with_hostile_guest(lab, NEIGHBOUR)?)?;
+    let (disk, tcp) = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
+    lab.step_until(&mut machine, "hostile| all misused", 1)?;
+    for way in ["k", "s", "a", "c", "t", "p"] {
+        machine.type_on_console("hostile", way.as_bytes())?;
+        lab.step_until(&mut machine, &format!("flooding {way}"), 1)?;
+        disk.await_progress(&mut machine)?;
+        tcp.await_progress(lab)?;
+    }
+    tcp.finish().and(disk.finish(&mut machine))?;
+    assert_no_vmm_stopped(lab);
+    let console = lab.console();
+    assert!(console.contains("trestle: timer: a guest has set the physical timer"));
+    let forged: Vec<_> = console
+        .lines()
+        .filter(|line| ["crashed", "powered off", "forged"].iter().any(|it| line.contains(it)))
+        .collect();
+    assert!(
+        forged.len() == 3 && forged.iter().all(|line| line.starts_with("hostile| ")),
+        "{forged:?}"
+    );
+    machine.type_on_console("hostile", b"r")?;
+    lab.step_until(&mut machine, "hostile: booting", 2)?;
+    machine.shut_down()
+}
+
+fn a_hostile_guest_takes_no_more_than_its_share(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot_counted(&with_hostile_guest(lab, "")?)?;
+    lab.step_until(&mut machine, "hostile| all misused", 1)?;
+    let alone = seconds_for_work(&mut machine, "guest")?;
+    // Kicks also make work for the service VM, which has a share of its own.
+    for (way, vms) in [("k", 3.0), ("s", 2.0), ("a", 2.0), ("c", 2.0), ("t", 2.0), ("p", 2.0)] {
+        machine.type_on_console("hostile", way.as_bytes())?;
+        lab.step_until(&mut machine, &format!("flooding {way}"), 1)?;
+        let slowdown = seconds_for_work(&mut machine, "guest")? / alone;
+        println!("flood {way}: the neighbour takes {slowdown:.2} times as long");
+        assert!(slowdown < 1.25 * vms, "{way}: {slowdown}");
+    }
+    assert_no_vmm_stopped(lab);
+    machine.shut_down()
+}
+
+fn a_service_vm_that_scribbles_on_its_links_harms_nobody_else(lab: &Lab) -> Result<()> {
+    lab.build_program("scribbler")?;
+    let others = "[service.evil]\nmemory = '96M'\nmanages = ['victim']\nwatchdog = 'off'\nfiles = { '/usr/bin/scribbler' = 'scribbler' }
+        [vm.victim]\nmemory = '96M'\nload_unsigned = true\ndevice = [{ type = 'net', service = 'evil' }]";
+    let plan = lab.plan(&Lab::system("window", &format!("{NEIGHBOUR}{others}")))?;
+    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let (disk, tcp) =
+        (DiskLoad::start(&mut machine, "--rate_iops=200")?, TcpLoad::start(&mut machine)?);
+    machine.wait_until_up("victim")?;
+    let (map, desk) = (plan.vms[1].config.map, plan.vms[3].desk.unwrap().base);
+    let pages = [map.link(0), map.link(1), desk + (1 << 20), plan.vms[3].pools[0].base];
+    machine
+        .run("evil", &format!("scribbler 2000 {}", pages.map(|page| page.to_string()).join(" ")))?;
+    // Each VMM still answers.
+    assert!(!machine.counters("victim")?.is_empty() && !machine.counters("evil")?.is_empty());
+    assert!(lab.console().contains("trestle: victim: virtio device 0:"));
+    tcp.await_progress(lab)?;
+    tcp.finish().and(disk.finish(&mut machine))?;
+    assert_no_vmm_stopped(lab);
+    Ok(())
+}
+
+fn no_call_on_a_window_hangs_the_service_vm(lab: &Lab) -> Result<()> {
+    lab.build_program("window-calls")?;
+    let system = Lab::system("window", NEIGHBOUR).replace(
+        "[service.io]",
+        "[service.io]\nfiles = { '/usr/bin/window-calls' = 'window-calls' }",
+    );
+    let mut machine = lab.boot(&system)?;
+    let results = machine.run("io", "window-calls /dev/sel4-virt/guest.0/window")?;
+    assert_eq!(results, "Err(TimedOut)\n0\nall returned\n");
+    DiskLoad::start(&mut machine, "")?.finish(&mut machine)?;
+    assert!(!machine.run("io", "dmesg")?.contains("Call trace"));
+    machine.shut_down()
+}
+
+fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
+    let devices = "device = [{ type = 'block', image = 'a.img', size = '1M' }, { type = 'block', image = 'b.qcow2', size = '1M' },
+        { type = 'net', backend = 'trestle-net' }, { type = 'fs', folder = 'f', mount = '/mnt' },
+        { type = 'fs', folder = 'f', tag = 'ro', read_only = true }]";
+    let mut machine = lab.boot(&Lab::system("window", devices))?;
+    machine.run("guest", "echo secret >/mnt/file; chown 12:34 /mnt/file")?;
+    assert_eq!(
+        machine.run("io", "stat -c %u:%g /data/disks/f/file /data/disks/a.img")?,
+        "12:34\n0:0\n"
+    );
+    let field = |program, name| {
+        format!("awk '/^{name}:/ {{ print $2 }}' /proc/$(pidof {program} | cut -d ' ' -f 1)/status")
+    };
+    let programs = ["trestle-block", "qemu-storage-daemon", "trestle-relay", "trestle-net"];
+    let users = programs
+        .map(|program| machine.run("io", &field(program, "Uid")).unwrap().trim().to_owned());
+    assert_eq!(users, ["65536", "131072", "131072", "196608"]);
+    let file_servers =
+        "for pid in $(pidof virtiofsd); do awk '/^Uid:/ { print $2 }' /proc/$pid/status; done";
+    assert_eq!(machine.run("io", &format!("{file_servers} | sort -u"))?, "262144\n327680\n");
+    for (user, device, error) in [(262_144, 3, ""), (327_680, 4, "Read-only file system")] {
+        let write =
+            format!("nsenter -S {user} -G {user} touch /run/trestle/guest.{device}.files/f/new");
+        let written = machine.capture("io", &write)?;
+        assert!(
+            written.errors.contains(error) && (written.status == 0) == error.is_empty(),
+            "{written:?}"
+        );
+    }
+    for program in ["trestle-block", "trestle-net", "trestle-relay"] {
+        assert_eq!(machine.run("io", &field(program, "Seccomp"))?, "2\n");
+    }
+    for (file, may) in [
+        ("/run/trestle/guest.0.files/a.img", true),
+        ("/run/trestle/guest.1.files/b.qcow2", false),
+        ("/run/trestle/guest.3.files/f/file", false),
+        ("/data/disks/b.qcow2", false),
+        ("/dev/sel4-virt/guest.1/window", false),
+        ("/dev/vda", false),
+        ("/dev/mem", false),
+    ] {
+        let open = machine
+            .capture("io", &format!("ls {file} && nsenter -S 65536 -G 65536 sh -c ': <{file}'"))?;
+        assert!(
+            open.output.contains(file) && open.errors.contains("Permission denied") != may,
+            "{file}: {open:?}"
+        );
+    }
+    machine.shut_down()
+}
+
+fn a_minimal_service_vm_is_small_and_serves(lab: &Lab) -> Result<()> {
+    let plan = lab.plan(Lab::example("minimal")?)?;
+    let [kernel, initrd] =
+        lab.builder.vm_images(&plan, 0, Access::AsDeclared, &mut lab.builder.output()?)?;
+    println!("the minimal service VM has {} + {} bytes", kernel.len(), initrd.len());
+    assert!(kernel.len() + initrd.len() < 11_250_000 && plan.vms[0].ram.size == 64 << 20);
+    // A message of the module loader's.
+    let can_load = |kernel: &[u8]| kernel.windows(13).any(|text| text == b"version magic");
+    assert!(can_load(&fs::read(&lab.builder.linux.image)?) && !can_load(&kernel));
+
+    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    assert!(machine.capture("io", "true")?.errors.contains("No such file"));
+    let (disk, tcp) = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
+    tcp.await_progress(lab)?;
+    tcp.finish().and(disk.finish(&mut machine))?;
+    machine.shut_down()
+}

@@ -1,0 +1,138 @@
+//! Stock daemons for peripherals, each driven by the guest's own Linux driver.
+
+use anyhow::Result;
+use trestle::run::Machine;
+
+use crate::{Lab, Test, case};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        case!(Sel4, gpio_and_i2c_reach_their_chips),
+        case!(Sel4, scsi_and_console_carry_data),
+        case!(Sel4, gpu_input_and_sound_carry_a_frame_keys_and_samples),
+        case!(Sel4, can_frames_cross_both_ways).long(),
+    ]
+}
+
+/// Fails unless `condition` comes true within some seconds.
+fn eventually(machine: &mut Machine, vm: &str, condition: &str) -> Result<()> {
+    let script = format!("for i in $(seq 100); do {condition} && exit; sleep 0.1; done; exit 1");
+    machine.run(vm, &script).map(drop)
+}
+
+fn gpio_and_i2c_reach_their_chips(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(Lab::example("pins")?)?;
+    machine.run("guest", "i2cset -y 0 0x50 1 0x1234 w")?;
+    assert_eq!(machine.run("io", "i2cset -y 0 0x50 7 0x5a; i2cget -y 0 0x50 1 w")?, "0x1234\n");
+    assert_eq!(machine.run("guest", "i2cget -y 0 0x50 7")?, "0x5a\n");
+    assert_ne!(machine.capture("guest", "i2cget -y 0 0x51 7")?.status, 0);
+
+    machine.run("guest", "gpioset --daemonize --chip 0 3=1 4=0")?;
+    assert_eq!(machine.run("io", "cat /run/mock-gpio/sim_gpio[34]/value")?, "1\n0\n");
+    machine.run("io", "echo pull-up >/run/mock-gpio/sim_gpio5/pull")?;
+    // The daemon reports an input's level upside down.
+    let read = "gpioget --active-low --numeric --chip 0";
+    assert_eq!(machine.run("guest", &format!("{read} 5 6"))?, "1 0\n");
+
+    machine.run("guest", "gpiomon --banner -n 1 -e rising -F '%o %E' --chip 0 8 >edges &")?;
+    eventually(&mut machine, "guest", "[ -s edges ]")?;
+    machine.run("io", "echo pull-up >/run/mock-gpio/sim_gpio8/pull")?;
+    eventually(&mut machine, "guest", "grep -qx '8 rising' edges")?;
+
+    // The lines that the guest held are free for it again.
+    machine.run("guest", "reboot")?;
+    assert_eq!(machine.run("guest", &format!("{read} 4 5"))?, "0 1\n");
+    machine.shut_down()
+}
+
+fn scsi_and_console_carry_data(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(Lab::example("scsi-console")?)?;
+    eventually(&mut machine, "guest", "[ -b /dev/sda -a -c /dev/hvc0 ]")?;
+    // Without a cache to flush, Linux would send no flushes.
+    assert_eq!(machine.run("guest", "cat /sys/block/sda/queue/write_cache")?, "write back\n");
+    // More at once than the window holds.
+    let written = machine.run(
+        "guest",
+        "head -c 4m /dev/urandom >one && cat one one one one >data &&
+         dd if=data of=/dev/sda bs=16M oflag=direct conv=fsync && md5sum <data",
+    )?;
+    assert!(!machine.run("guest", "dmesg")?.contains("swiotlb buffer is full"));
+    assert_eq!(machine.run("io", "head -c 16m /data/disks/scsi.img | md5sum")?, written);
+
+    machine.run("io", "mkfifo keys; nc 127.0.0.1 1300 <>keys >screen 2>&1 &")?;
+    machine.run("guest", "exec 3<>/dev/hvc0; stty raw -echo <&3; seq 40 >&3; cat <&3 >typed &")?;
+    eventually(&mut machine, "io", "seq 40 | cmp -s - screen")?;
+    // The daemon garbles keys that come together.
+    for typed in ["a", "ab", "abc"] {
+        machine.run("io", &format!("printf {} >keys", &typed[typed.len() - 1..]))?;
+        eventually(&mut machine, "guest", &format!("grep -qx {typed} typed"))?;
+    }
+
+    machine.run("guest", "reboot")?;
+    eventually(&mut machine, "guest", "[ -b /dev/sda ]")?;
+    let read = "dd if=/dev/sda bs=16M count=1 iflag=direct | md5sum";
+    assert_eq!(machine.run("guest", read)?, written);
+    machine.shut_down()
+}
+
+fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(Lab::example("desktop")?)?;
+    eventually(&mut machine, "guest", "[ -c /dev/fb0 ]")?;
+    machine.run("guest", "echo 0 >/sys/class/graphics/fb0/blank")?;
+    // The whole screen, and then a part of one row.
+    for draw in ["bs=3M", "bs=100 seek=9000"] {
+        let script = format!("dd if=/dev/urandom of=/dev/fb0 count=1 {draw} && md5sum </dev/fb0");
+        let drawn = machine.run("guest", &script)?;
+        let shown = format!("md5sum </run/trestle/guest.0/frame | grep -q {}", &drawn[..32]);
+        eventually(&mut machine, "io", &shown)?;
+    }
+
+    let name = machine.run("guest", "cat /sys/class/input/event0/device/name")?;
+    assert_eq!(name, "Trestle keyboard and mouse\n");
+    machine.run("guest", "exec 3</dev/input/event0; cat <&3 >events &")?;
+    for (kind, code, value) in [("KEY", "A", 1), ("KEY", "A", 0), ("REL", "Y", 7)] {
+        let event = format!("--type EV_{kind} --code {kind}_{code} --value {value}");
+        machine.run("io", &format!("evemu-event /dev/input/mock --sync {event}"))?;
+    }
+    eventually(&mut machine, "guest", "[ $(wc -c <events) = 144 ]")?;
+    // Each has a time, a type, a code and a value, and is followed by one that ends the report.
+    let events = machine.run("guest", "od -An -td2 -w48 events | awk '{ print $9, $10, $11 }'")?;
+    assert_eq!(events, "1 30 1\n1 30 0\n2 1 7\n");
+
+    // Silence follows the noise, as ALSA's file plugin holds the last 200 ms back. It all fits the
+    // buffer, as the plugin has no clock. The daemon drops each period's last frame.
+    let played = machine.run(
+        "guest",
+        "echo 30000 >/sys/module/virtio_snd/parameters/msg_timeout_ms &&
+         head -c 48000 /dev/urandom >noise && head -c 48000 /dev/zero | cat noise - >sound &&
+         aplay -q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000 sound &&
+         for i in 0 1; do dd if=noise bs=4 skip=$((i * 6000)) count=5999; done | md5sum",
+    )?;
+    assert_eq!(machine.run("io", "head -c 47992 /tmp/played | md5sum")?, played);
+    machine.shut_down()
+}
+
+fn can_frames_cross_both_ways(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(Lab::example("can")?)?;
+    machine.run("guest", "ip link set can0 up")?;
+    let ends = [("guest", "can0"), ("io", "vcan0")];
+    for (vm, bus) in ends {
+        machine.run(vm, &format!("candump -L {bus} >frames &"))?;
+        eventually(&mut machine, vm, &format!("grep -q {bus} /proc/net/can/rcvlist_all"))?;
+    }
+    let frames =
+        [["123#C0FFEE", "456##0112233445566778899AABBCC"], ["1ABCDEF0#01", "7FF#0011223344556677"]];
+    for (sender, frames) in frames.iter().enumerate() {
+        let ((from, bus), (to, _)) = (ends[sender], ends[1 - sender]);
+        for frame in frames {
+            machine.run(from, &format!("cansend {bus} {frame}"))?;
+            // Linux adds a flag of its own to an FD frame.
+            eventually(
+                &mut machine,
+                to,
+                &format!("grep -q ' {}$' frames", frame.replace("##0", "##.")),
+            )?;
+        }
+    }
+    machine.shut_down()
+}

@@ -1,0 +1,116 @@
+//! System tests. Each boots a real system on QEMU.
+
+mod addresses;
+mod command_line;
+mod containment;
+mod devices;
+mod guests;
+mod isolation;
+mod lab;
+mod load;
+mod management;
+mod many;
+mod network;
+mod power_loss;
+mod processor;
+mod product;
+mod protocol;
+mod recovery;
+mod registers;
+mod rpi4;
+mod rpi4_tree;
+mod runner;
+mod serial_line;
+mod storage;
+mod time;
+
+use anyhow::Result;
+use lab::Lab;
+pub use runner::{Choice, run};
+use system_plan::Hypervisor;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tier {
+    /// Runs on every hypervisor.
+    Core,
+    Sel4,
+    Kvm,
+}
+
+impl Tier {
+    fn runs_on(self, hypervisor: Hypervisor) -> bool {
+        matches!(
+            (self, hypervisor),
+            (Self::Core, _) | (Self::Sel4, Hypervisor::Sel4) | (Self::Kvm, Hypervisor::Kvm)
+        )
+    }
+}
+
+type Body = Box<dyn Fn(&Lab) -> Result<()> + Send>;
+
+struct Test {
+    name: String,
+    tier: Tier,
+    /// It runs only with `--long`, or when it is named.
+    is_long: bool,
+    body: Body,
+}
+
+impl Test {
+    fn new(
+        tier: Tier,
+        name: impl Into<String>,
+        body: impl Fn(&Lab) -> Result<()> + Send + 'static,
+    ) -> Self {
+        Self { name: name.into(), tier, is_long: false, body: Box::new(body) }
+    }
+
+    fn long(self) -> Self {
+        Self { is_long: true, ..self }
+    }
+}
+
+/// A test that is named for its function and the arguments that follow the lab.
+macro_rules! case {
+    ($tier:ident, $function:ident $(, $argument:expr)*) => {
+        $crate::Test::new(
+            $crate::Tier::$tier,
+            [stringify!($function).to_owned() $(, $argument.to_string())*].join("/"),
+            move |lab| $function(lab $(, $argument)*),
+        )
+    };
+}
+use case;
+
+fn workspace() -> &'static std::path::Path {
+    let package = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    package.ancestors().nth(2).expect("it is in the workspace")
+}
+
+const SHARING: [&str; 2] = ["window", "all"];
+
+fn tests() -> Vec<Test> {
+    let areas = [
+        rpi4::tests,
+        rpi4_tree::tests,
+        storage::tests,
+        network::tests,
+        devices::tests,
+        protocol::tests,
+        guests::tests,
+        many::tests,
+        processor::tests,
+        isolation::tests,
+        product::tests,
+        recovery::tests,
+        power_loss::tests,
+        containment::tests,
+        registers::tests,
+        addresses::tests,
+        serial_line::tests,
+        management::tests,
+        time::tests,
+        command_line::tests,
+    ];
+    areas.into_iter().flat_map(|tests| tests()).collect()
+}
