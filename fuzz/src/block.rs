@@ -1,6 +1,6 @@
 //! The block backend, with a hostile driver.
 
-use backends::Device;
+use backends::DeviceModel;
 use fake_driver::rigs::{BlockRig, OK, image_of, pattern, ring};
 use fake_driver::{Buffer, Driver, WRITE, block_header};
 

@@ -1,6 +1,6 @@
 //! The net backend, between a hostile driver and any packets.
 
-use backends::Device;
+use backends::DeviceModel;
 use fake_driver::WRITE;
 use fake_driver::rigs::{MERGED, NetRig, pattern, queued, ring};
 

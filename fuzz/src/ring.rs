@@ -1,6 +1,6 @@
 //! A driver that puts anything in its ring.
 
-use backends::{Device, Progress};
+use backends::{DeviceModel, Progress};
 use fake_driver::{Buffer, Driver, INDIRECT, WRITE, Window};
 
 use crate::input::Input;
@@ -62,6 +62,6 @@ pub fn new_driver(window: &Window) -> Driver {
 }
 
 /// No guest can make a device fail, or keep it busy for ever.
-pub fn work_until_idle(device: &mut impl Device) {
+pub fn work_until_idle(device: &mut impl DeviceModel) {
     assert!((0..1000).any(|_| device.work().unwrap() == Progress::Idle), "the device spins");
 }

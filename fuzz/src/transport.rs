@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use fake_guest::{RAM, driver_writes};
 use sel4_virt_sys::{CONTROL, Health, Link, Offer, Window, feature, status};
 use virtio_mmio_front::register::*;
-use virtio_mmio_front::{Device, Front, Outcome};
+use virtio_mmio_front::{Front, Outcome, Wiring};
 use zerocopy::FromZeros;
 
 use crate::input::Input;
@@ -19,7 +19,7 @@ pub fn run(bytes: &[u8]) {
     let input = &mut Input(bytes);
     let (page, link) = (RegisterPage::new_zeroed(), Link::new_zeroed());
     let device =
-        Device { id: 2, window: WINDOW, bounced: input.one_in(2), polled: input.one_in(2) };
+        Wiring { id: 2, window: WINDOW, has_own_window: input.one_in(2), polled: input.one_in(2) };
     let front = Front::new(device, &page, &link);
     let mut rig = Rig { device, front, page: &page, link: &link, has_faulted: false };
     while !input.is_empty() {
@@ -67,7 +67,7 @@ pub(crate) fn offer(input: &mut Input, link: &Link) {
 }
 
 struct Rig<'a> {
-    device: Device,
+    device: Wiring,
     front: Front<'a>,
     page: &'a RegisterPage,
     link: &'a Link,
@@ -124,7 +124,7 @@ impl Rig<'_> {
     fn start(&mut self) {
         self.write(STATUS, 4, 0);
         self.answer();
-        let bounce = if self.device.bounced { feature::ACCESS_PLATFORM } else { 0 };
+        let bounce = if self.device.has_own_window { feature::ACCESS_PLATFORM } else { 0 };
         for (offset, value) in driver_writes(feature::VERSION_1 | bounce) {
             self.write(offset, 4, value);
         }

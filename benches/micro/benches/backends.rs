@@ -3,7 +3,7 @@
 
 use std::os::unix::net::UnixDatagram;
 
-use backends::{Block, Device, Image, Net, Ring};
+use backends::{Block, DeviceModel, Image, Net, Ring};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use fake_driver::{Driver, Window, block_header};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN};
@@ -14,7 +14,7 @@ const QUEUE_SIZE: u16 = 256;
 const PACKET_LENS: [usize; 3] = [72, 1526, 65_548];
 const RECEIVE_BUFFER_LEN: u32 = 1536;
 
-fn attach(device: &mut impl Device, queue: usize, features: u64) -> Driver {
+fn attach(device: &mut impl DeviceModel, queue: usize, features: u64) -> Driver {
     let driver = Driver::new(&Window::default(), QUEUE_SIZE);
     let ring = Ring::new(driver.queue(), driver.window.memory.clone(), driver.call());
     device.start(queue, ring, features).unwrap();

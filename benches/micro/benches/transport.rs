@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use sel4_virt_sys::{CONTROL, Health, Link, Offer, Session, Window, feature, status};
-use virtio_mmio_front::{Device, Front, Outcome, RegisterPage, register};
+use virtio_mmio_front::{Front, Outcome, RegisterPage, Wiring, register};
 use zerocopy::FromZeros;
 
 const WINDOW: Window = Window { base: 0x4000_0000, size: 2 << 20 };
@@ -53,7 +53,7 @@ fn transport(criterion: &mut Criterion) {
     let mut bench = |name: &str, step: fn(&mut Front, &Link)| {
         let (page, link) = (RegisterPage::new_zeroed(), Link::new_zeroed());
         let mut front = Front::new(
-            Device { id: 1, window: WINDOW, bounced: false, polled: false },
+            Wiring { id: 1, window: WINDOW, has_own_window: false, polled: false },
             &page,
             &link,
         );

@@ -155,7 +155,7 @@ fn markdown(header: Vec<String>, lines: Vec<Vec<String>>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use crate::*;
+    use super::*;
 
     #[test]
     fn verdicts_use_medians_and_know_which_way_is_better() {
@@ -166,7 +166,7 @@ mod tests {
                 .for_each(|value| results.add(row, Subject::Trestle, value));
             results.add(row, Subject::Kvm, 100.0);
         }
-        let text = results.text(&crate::super::rows::all());
+        let text = results.text(&crate::rows::all());
         for verdict in
             ["met: 1.50 for ≥ 1 × kvm", "MISSED: 1.50 for ≥ 2 × kvm", "MISSED: 1.50 for ≤ 1 × kvm"]
         {

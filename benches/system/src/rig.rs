@@ -1,7 +1,6 @@
 //! Booting a subject, and the instruments around it.
 
 use std::fs::{self, File};
-use std::io::BufRead;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};

@@ -38,6 +38,8 @@ pub struct Session {
     pub features: u64,
     pub status: u32,
     pub config_write: ConfigWrite,
+    /// The size of the guest kernel's pages, or zero if its image does not say.
+    pub page_bytes: u64,
     pub rings: [Ring; MAX_QUEUES],
 }
 

@@ -19,11 +19,11 @@ const STATUS_NEEDS: [(u32, u32); 5] = [
 ];
 
 #[derive(Clone, Copy, Debug)]
-pub struct Device {
+pub struct Wiring {
     pub id: u32,
     pub window: Window,
     /// The window is a pool beside the guest's RAM, through which the driver must bounce.
-    pub bounced: bool,
+    pub has_own_window: bool,
     /// After a call the backend asks the driver for no kicks, as it is owed one by us.
     pub polled: bool,
 }
@@ -58,7 +58,7 @@ pub struct Outcome {
 }
 
 pub struct Front<'a> {
-    device: Device,
+    device: Wiring,
     page: &'a RegisterPage,
     link: FrontEnd<'a>,
     session: Session,
@@ -78,7 +78,7 @@ pub struct Front<'a> {
 }
 
 impl<'a> Front<'a> {
-    pub fn new(device: Device, page: &'a RegisterPage, link: &'a Link) -> Self {
+    pub fn new(device: Wiring, page: &'a RegisterPage, link: &'a Link) -> Self {
         page.set(reg::MAGIC_VALUE, u32::from_le_bytes(*b"virt"));
         page.set(reg::VERSION, 2);
         page.set(reg::DEVICE_ID, device.id);
@@ -207,7 +207,7 @@ impl<'a> Front<'a> {
     /// Fails the device, as a wait has passed its deadline. The wait goes on while a backend may
     /// write to the guest's RAM. A pool is only this device's, so there the guest can go on without it.
     pub fn give_up(&mut self) -> Outcome {
-        self.waiting &= self.is_lent && !self.device.bounced;
+        self.waiting &= self.is_lent && !self.device.has_own_window;
         let fault = self.fail(Fault::Unanswered).fault;
         // Once more, in case a service VM overwrote the link as it crashed.
         Outcome { fault, ..self.publish() }
@@ -248,7 +248,7 @@ impl<'a> Front<'a> {
 
     fn offered_features(&self) -> u64 {
         // ACCESS_PLATFORM is what makes Linux use the pool.
-        let bounce = if self.device.bounced { feature::ACCESS_PLATFORM } else { 0 };
+        let bounce = if self.device.has_own_window { feature::ACCESS_PLATFORM } else { 0 };
         self.offer.features & feature::CARRIED | bounce
     }
 
@@ -280,7 +280,7 @@ impl<'a> Front<'a> {
             Err(Fault::Unanswered)
         } else if accepted & !self.offered_features() != 0 || accepted & feature::VERSION_1 == 0 {
             Err(Fault::Features(accepted))
-        } else if self.device.bounced && accepted & feature::ACCESS_PLATFORM == 0 {
+        } else if self.device.has_own_window && accepted & feature::ACCESS_PLATFORM == 0 {
             Err(Fault::WindowUnused)
         } else {
             Ok(())
@@ -310,7 +310,7 @@ impl<'a> Front<'a> {
             && let Err(error) = ring.check(self.offer.queue_max[queue], self.device.window)
         {
             return self.fail(match error {
-                RingError::Outside(_) if self.device.bounced => Fault::WindowUnused,
+                RingError::Outside(_) if self.device.has_own_window => Fault::WindowUnused,
                 _ => Fault::Ring(queue, error),
             });
         }

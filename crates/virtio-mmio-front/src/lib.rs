@@ -8,5 +8,5 @@
 mod front;
 pub mod register;
 
-pub use front::{Device, Fault, Front, Outcome};
+pub use front::{Fault, Front, Outcome, Wiring};
 pub use register::RegisterPage;

@@ -1,6 +1,6 @@
 use sel4_virt_sys::{CONTROL, Health, Link, Offer, RingError, Session, Window, feature, status};
 use virtio_mmio_front::register::*;
-use virtio_mmio_front::{Device, Fault, Front, Outcome};
+use virtio_mmio_front::{Fault, Front, Outcome, Wiring};
 use zerocopy::FromZeros;
 
 const WINDOW: Window = Window { base: 0x4000_0000, size: 0x20_0000 };
@@ -15,12 +15,13 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(bounced: bool) -> Self {
+    fn new(has_own_window: bool) -> Self {
         let page = &*Box::leak(Box::new(RegisterPage::new_zeroed()));
         let link = &*Box::leak(Box::new(Link::new_zeroed()));
         let mut offer = Offer { health: Health::SERVING, features: !0, ..Offer::new_zeroed() };
         offer.queue_max[..2].fill(256);
-        let front = Front::new(Device { id: 2, window: WINDOW, bounced, polled: true }, page, link);
+        let front =
+            Front::new(Wiring { id: 2, window: WINDOW, has_own_window, polled: true }, page, link);
         let mut rig = Self { front, page, link, offer };
         rig.write(STATUS, 0u32);
         rig.answer();
@@ -204,7 +205,7 @@ fn there_are_no_shared_memory_regions() {
 fn a_new_front_shows_no_interrupt_of_the_last() {
     let mut rig = Rig::running();
     rig.signal(1);
-    let device = Device { id: 2, window: WINDOW, bounced: false, polled: true };
+    let device = Wiring { id: 2, window: WINDOW, has_own_window: false, polled: true };
     Front::new(device, rig.page, rig.link);
     assert_eq!(rig.page.get(INTERRUPT_STATUS), 0);
 }

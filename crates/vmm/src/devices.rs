@@ -5,7 +5,7 @@ use core::fmt::{self, Write};
 
 use console_wire::{Port, Ring, Stream};
 use sel4_virt_sys::{Link, Window};
-use virtio_mmio_front::{Device, Fault, Front, Outcome, RegisterPage, register};
+use virtio_mmio_front::{Fault, Front, Outcome, RegisterPage, Wiring, register};
 use vm_config::{Line, PAGE, VmConfig};
 use vm_control::Desk;
 
@@ -81,10 +81,10 @@ impl<'a> Devices<'a> {
         let virtio = config.virtio.iter().zip(pages).map(|(virtio, pages)| {
             let range = virtio.pool.unwrap_or(config.ram);
             let window = Window { base: range.base, size: range.size };
-            let device = Device {
+            let device = Wiring {
                 id: virtio.id,
                 window,
-                bounced: virtio.pool.is_some(),
+                has_own_window: virtio.pool.is_some(),
                 polled: virtio.is_polled,
             };
             let front = Front::new(device, pages.registers, pages.link);

@@ -21,7 +21,7 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::device::feature_mask;
-use crate::{Device, MAX_QUEUE_SIZE, Progress, Ring, log};
+use crate::{DeviceModel, MAX_QUEUE_SIZE, Progress, Ring, log};
 
 const EDGE: EventSet = EventSet::IN.union(EventSet::EDGE_TRIGGERED);
 /// Above every queue's number, so that the library passes the event on without reading anything.
@@ -40,7 +40,7 @@ pub struct Options {
 /// Serves one connection, and ends the process when that closes or on SIGTERM.
 ///
 /// Call it before starting any thread. It returns only if it cannot start.
-pub fn serve(device: impl Device, options: &Options) -> anyhow::Result<Infallible> {
+pub fn serve(device: impl DeviceModel, options: &Options) -> anyhow::Result<Infallible> {
     let socket = &options.socket;
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
@@ -59,7 +59,7 @@ pub fn serve(device: impl Device, options: &Options) -> anyhow::Result<Infallibl
     backend.exit(converse(&backend, &mut daemon, listener))
 }
 
-fn converse<D: Device>(
+fn converse<D: DeviceModel>(
     backend: &Backend<D>,
     daemon: &mut VhostUserDaemon<Arc<Backend<D>>>,
     mut listener: Listener,
@@ -85,7 +85,7 @@ fn converse<D: Device>(
     }
 }
 
-struct Backend<D: Device> {
+struct Backend<D: DeviceModel> {
     /// Taken before any vring's lock.
     state: Mutex<State<D>>,
     /// Brings the worker back, after it has let go of the state for a moment.
@@ -104,7 +104,7 @@ struct State<D> {
     started: Vec<Option<VringMutex>>,
 }
 
-impl<D: Device> Backend<D> {
+impl<D: DeviceModel> Backend<D> {
     fn new(device: D, is_polled: bool) -> io::Result<Self> {
         let started = vec![None; device.queue_count()];
         let memory = Arc::new(GuestMemoryMmap::new());
@@ -164,7 +164,7 @@ impl<D: Device> Backend<D> {
     }
 }
 
-impl<D: Device> State<D> {
+impl<D: DeviceModel> State<D> {
     /// Starts or stops a queue to match what the front end last said.
     fn follow(&mut self, queue: usize, vring: &VringMutex) -> io::Result<()> {
         let record = vring.get_ref();
@@ -204,7 +204,7 @@ impl<D: Device> State<D> {
     }
 }
 
-impl<D: Device> VhostUserBackend for Backend<D> {
+impl<D: DeviceModel> VhostUserBackend for Backend<D> {
     type Bitmap = ();
     type Vring = VringMutex;
 

@@ -14,7 +14,7 @@ pub enum Progress {
 }
 
 /// An error from any method means that the service VM's side has failed. No guest can cause one.
-pub trait Device: Send + 'static {
+pub trait DeviceModel: Send + 'static {
     fn queue_count(&self) -> usize;
 
     /// The feature bits of this device type. The daemon adds those of the ring.

@@ -1,6 +1,6 @@
 //! Trestle's own vhost-user backends. They run in a service VM and trust nothing in the window.
 //!
-//! A [`Device`] works on [`Ring`]s and knows nothing of sockets; [`serve`] connects one to a front
+//! A [`DeviceModel`] works on [`Ring`]s and knows nothing of sockets; [`serve`] connects one to a front
 //! end. Requests complete in ring order, so the used index is all that a successor needs in order
 //! to resume after a crash.
 
@@ -14,9 +14,9 @@ pub mod relay;
 mod ring;
 mod seccomp;
 
-pub use block::{Block, Image};
+pub use block::*;
 pub use daemon::{Options, serve};
-pub use device::{Device, Progress};
+pub use device::{DeviceModel, Progress};
 pub use net::Net;
 pub use ring::{MAX_QUEUE_SIZE, Ring};
 pub use seccomp::confine;

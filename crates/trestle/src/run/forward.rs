@@ -3,7 +3,7 @@
 //! QEMU forwards to an address, and its DHCP server hands those out in the order of asking. So we
 //! watch the server's replies until each VM has its own, which needs nothing of the VM.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::process::Command;

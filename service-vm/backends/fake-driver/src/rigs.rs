@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
-use backends::{Block, Device, Image, Net, Progress, Ring};
+use backends::{Block, DeviceModel, Image, Net, Progress, Ring};
 use tempfile::NamedTempFile;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 

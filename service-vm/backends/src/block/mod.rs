@@ -19,7 +19,7 @@ pub use self::image::Image;
 use self::queue::{DEPTH, RequestQueue};
 use self::uring::{Tag, Uring};
 use crate::device::feature_mask;
-use crate::{Device, Progress, Ring};
+use crate::{DeviceModel, Progress, Ring};
 
 const SECTOR: u32 = 512;
 /// With the header and the status, a request fits a queue of 256 without an indirect table.
@@ -63,7 +63,7 @@ impl Block {
     }
 }
 
-impl Device for Block {
+impl DeviceModel for Block {
     fn queue_count(&self) -> usize {
         self.queues.len()
     }

@@ -16,7 +16,7 @@ use virtio_bindings::virtio_net::{
 use self::receive::Receiver;
 use self::transmit::Transmitter;
 use crate::device::feature_mask;
-use crate::{Device, Progress, Ring, log};
+use crate::{DeviceModel, Progress, Ring, log};
 
 const RECEIVE_QUEUE: usize = 0;
 const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();
@@ -37,7 +37,7 @@ impl Net {
     }
 }
 
-impl Device for Net {
+impl DeviceModel for Net {
     fn queue_count(&self) -> usize {
         2
     }

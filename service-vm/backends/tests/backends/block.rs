@@ -1,7 +1,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use backends::{Device, Image};
+use backends::{DeviceModel, Image};
 use fake_driver::{Buffer, Driver, Used, block_header};
 use virtio_bindings::virtio_blk::*;
 

@@ -1,6 +1,6 @@
 //! What a guest can put in a ring that no driver should.
 
-use backends::{Device, Progress};
+use backends::{DeviceModel, Progress};
 use fake_driver::{Buffer, Driver, INDIRECT, WRITE, Window};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 

@@ -1,4 +1,4 @@
-use backends::{Device, Progress};
+use backends::{DeviceModel, Progress};
 use fake_driver::{Buffer, Used};
 
 use fake_driver::rigs::{MERGED, NetRig, pattern, queued, ring};

@@ -1,4 +1,4 @@
-use backends::{Block, Device, Image};
+use backends::{Block, DeviceModel, Image};
 use fake_driver::{Driver, Window, block_header};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_GET_ID;
 

@@ -63,8 +63,12 @@ impl Rig {
         let window = tempfile::tempfile_in("/dev/shm").unwrap();
         window.set_len(WINDOW.size).unwrap();
         let (unserved, port) = LocalPort::new(link, window.try_clone().unwrap()).unwrap();
-        let device =
-            virtio_mmio_front::Device { id: 2, window: WINDOW, bounced: false, polled: false };
+        let device = virtio_mmio_front::Wiring {
+            id: 2,
+            window: WINDOW,
+            has_own_window: false,
+            polled: false,
+        };
         let front = Front::new(device, page, link);
         let directory = tempfile::tempdir().unwrap();
         Self {
