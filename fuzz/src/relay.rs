@@ -61,7 +61,12 @@ pub fn run(bytes: &[u8]) {
                 held.clear();
                 rig.restart();
             }
-            _ => _ = refuse(&mut ring(&rig.driver)),
+            _ => {
+                _ = refuse(
+                    &mut ring(&rig.driver),
+                    input.pick(&[Traffic::DiskRequests, Traffic::ScsiCommands]),
+                )
+            }
         }
     }
     check_works_after_reset(rig, &window);

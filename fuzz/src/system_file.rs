@@ -5,8 +5,9 @@ mod folder;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use system_plan::microkit::{Description, ImageFile, Map, VmImages};
-use system_plan::{Access, Board, Plan, System};
+use system_plan::emit;
+use system_plan::emit::microkit::{Description, ImageFile, Map, VmImages};
+use system_plan::{Access, Board, Hypervisor, Layout, System};
 use vm_config::{BootLayout, Range, device_tree};
 
 const NAME: &str = "system.toml";
@@ -31,23 +32,30 @@ pub fn plans(bytes: &[u8]) -> usize {
     else {
         return 0;
     };
-    let plan = |board: &Board| Plan::new(system.clone(), board.clone()).inspect_err(names_the_file);
-    BOARDS.iter().flat_map(plan).inspect(check_plan).count()
+    let layout = |board: &Board| {
+        Layout::new(system.clone(), board.clone(), Hypervisor::Sel4).inspect_err(names_the_file)
+    };
+    BOARDS.iter().flat_map(layout).inspect(check_layout).count()
 }
 
-fn check_plan(plan: &Plan) {
-    let report = plan.to_string();
-    for vm in 0..plan.vms.len() {
-        assert!(report.contains(plan.name(vm)));
-        plan.software(vm, Access::AsDeclared);
+fn check_layout(layout: &Layout) {
+    let report = emit::report::Report { layout }.to_string();
+    for vm in 0..layout.vms.len() {
+        assert!(report.contains(layout.name(vm)));
+        emit::root::software(layout, vm, Access::AsDeclared);
         // A VMM counts on this, and panics otherwise.
-        let config = plan.vm_config(vm, Access::AsDeclared);
-        let layout = BootLayout::new(config.ram, &fake_guest::KERNEL, 64, 0).unwrap();
-        device_tree(&config, &layout, Some([0; 32])).unwrap();
+        let config = emit::vmm::config(layout, vm, Access::AsDeclared);
+        let boot_layout = BootLayout::new(config.ram, &fake_guest::KERNEL, 64, 0).unwrap();
+        device_tree(&config, &boot_layout, Some([0; 32])).unwrap();
     }
     let file = ImageFile { name: "image".into(), len: 1 };
-    let images = vec![VmImages { kernel: file.clone(), initrd: file }; plan.vms.len()];
-    check_description(&plan.microkit(&images, Default::default(), Access::AsDeclared));
+    let images = vec![VmImages { kernel: file.clone(), initrd: file }; layout.vms.len()];
+    check_description(&emit::microkit::describe(
+        layout,
+        &images,
+        Default::default(),
+        Access::AsDeclared,
+    ));
 }
 
 fn check_description(description: &Description) {

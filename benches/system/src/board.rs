@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result};
-use system_plan::{Board, Plan, System};
+use system_plan::{Board, Hypervisor, Layout, System};
 use trestle::build::debian::HostPackages;
 use trestle::host::cache::Cache;
 use trestle::host::process::Background;
@@ -58,8 +58,9 @@ impl Arguments {
 
         // Only the VMs' names matter here, and those are the same on every board.
         let board = Board::real("qemu-virt", None).map_err(Error::msg)?;
-        let plan = Plan::new(System::parse("bench.toml", SYSTEM, None)?, board)?;
-        let mut machine = Machine::on_serial_port(serial, &plan)?;
+        let layout =
+            Layout::new(System::parse("bench.toml", SYSTEM, None)?, board, Hypervisor::Sel4)?;
+        let mut machine = Machine::on_serial_port(serial, &layout)?;
         machine.deadline = Some(Instant::now() + PATIENCE);
         machine.wait_until_up("guest")?;
         machine.counters("guest").context("only a VMM on seL4 answers this")?;

@@ -3,8 +3,10 @@
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
-use service_manifest::{Kind, Step};
-use system_plan::{Access, BUILT_IN_CMDLINE, Board, Plan, System, kvm};
+use service_manifest::{self as manifest, Step, Storage, expand};
+use system_plan::emit;
+use system_plan::emit::kvm;
+use system_plan::{Access, BUILT_IN_CMDLINE, Board, Hypervisor, Layout, System};
 use trestle::build::Builder;
 use trestle::run::Launch;
 use trestle::run::qemu::Peripherals;
@@ -16,7 +18,7 @@ pub const GUESTS: [&str; 4] = [VM, "second", "third", "fourth"];
 const HOST: &str = "io";
 const MIB: u32 = 1 << 20;
 
-pub fn plan(subject: Subject, vsock: &str) -> Result<Plan> {
+pub fn layout(subject: Subject, vsock: &str) -> Result<Layout> {
     let sharing = if subject == Subject::TrestleWindow { "window" } else { "all" };
     let mut text = format!(
         "[service.{HOST}]\nmemory = '384M'\npassthrough = ['storage']\npackages = ['socat']\n"
@@ -28,37 +30,46 @@ pub fn plan(subject: Subject, vsock: &str) -> Result<Plan> {
         );
     }
     let system = System::parse("the benchmark's system", &text, None)?;
-    Ok(Plan::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?)?)
+    let hypervisor = if subject == Subject::Kvm { Hypervisor::Kvm } else { Hypervisor::Sel4 };
+    Ok(Layout::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?, hypervisor)?)
 }
 
-fn has_kernel_vsock(plan: &Plan) -> bool {
-    plan.served_devices(0).into_iter().any(|device| matches!(device.kind, Kind::KernelVsock { .. }))
+fn has_kernel_vsock(layout: &Layout) -> bool {
+    layout
+        .served_devices(0)
+        .any(|device| matches!(device.backend.launch, manifest::Launch::VhostVsock { .. }))
 }
 
 /// A QEMU for each guest, and its daemons started as the bridge would start them.
-pub fn kvm_with_qemu(builder: &Builder, plan: &Plan, peripherals: &Peripherals) -> Result<Launch> {
-    let (plan, mut output) = (&plan.for_kvm(), builder.output()?);
-    let mut host = plan.kvm_host([]);
+pub fn kvm_with_qemu(
+    builder: &Builder,
+    layout: &Layout,
+    peripherals: &Peripherals,
+) -> Result<Launch> {
+    let mut output = builder.output()?;
+    let mut host = kvm::host(layout, []);
     host.packages.insert("qemu-system-arm".into());
-    for device in plan.served_devices(0) {
-        let Kind::Custom(daemon) = device.kind else { continue };
-        let run = format!("/run/trestle/{}", device.label);
-        let folder = daemon.folder.map_or(run.clone(), |folder| folder.path.display().to_string());
-        let fill = |word: &String| {
-            word.replace("{socket}", "{run}/vhost-user")
-                .replace("{run}", &run)
-                .replace("{folder}", &folder)
-                // QEMU's virtio-mmio offers this many entries in every queue.
-                .replace("--queue-size=256", "--queue-size=1024")
+    for device in emit::bridge::manifest(layout, 0) {
+        let manifest::Launch::Daemon(daemon) = device.launch else { continue };
+        let mut values = device.values;
+        let run = values["run"].clone();
+        let folder = match device.storage {
+            Some(Storage::Folder(folder)) => folder.path.display().to_string(),
+            _ => run.clone(),
         };
+        values.insert("socket".into(), format!("{run}/vhost-user"));
+        values.insert("folder".into(), folder.clone());
+        // QEMU's virtio-mmio offers this many entries in every queue.
+        let fill =
+            |word: &String| expand(word, &values).replace("--queue-size=256", "--queue-size=1024");
         host.init.daemons.push(daemon.command.iter().map(fill).collect());
         host.init.setup.push(Step::Run(["mkdir", "-p", &run, &folder].map(String::from).into()));
     }
     for (index, guest) in (1..).zip(GUESTS) {
-        let [kernel, initrd] = builder.vm_images(plan, index, Access::Open, &mut output)?;
+        let [kernel, initrd] = builder.vm_images(layout, index, Access::Open, &mut output)?;
         let [console, agent] =
             [0, 1].map(|stream| kvm::serial_port(kvm::port_number(index, stream)));
-        let (last, vsock) = match has_kernel_vsock(plan) {
+        let (last, vsock) = match has_kernel_vsock(layout) {
             true => (0, format!("-device vhost-vsock-device,guest-cid={}", 2 + index)),
             false => (
                 1,
@@ -145,7 +156,7 @@ impl Rig<'_> {
         };
         for guest in &GUESTS[..guests] {
             let socket = format!("/run/trestle/{guest}.1/vsock_{port}");
-            let (address, socket) = match self.plan.as_ref().is_some_and(has_kernel_vsock) {
+            let (address, socket) = match self.layout.as_ref().is_some_and(has_kernel_vsock) {
                 true => (format!("VSOCK-LISTEN:{port}"), format!("/run/listening-{port}")),
                 false => (format!("UNIX-LISTEN:{socket},mode=666"), socket),
             };

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use system_plan::Plan;
+use system_plan::Layout;
 use tempfile::TempDir;
 use trestle::build::Builder;
 use trestle::build::debian::HostPackages;
@@ -80,7 +80,7 @@ pub struct Rig<'a> {
     pub subject: Subject,
     pub machine: Machine,
     pub boot_time: Duration,
-    pub plan: Option<Plan>,
+    pub layout: Option<Layout>,
     pub folder: TempDir,
     /// Whether the disk has been written once, as that costs more than writing it again.
     pub is_disk_filled: bool,
@@ -109,8 +109,8 @@ impl Bench {
         Ok(format!("Emulated: {} with TCG", version.lines().next().unwrap_or("QEMU")))
     }
 
-    pub fn launch(&self, plan: &Plan, peripherals: &Peripherals) -> Result<Launch> {
-        Launch::new(&self.builder, &self.sel4, plan, peripherals)
+    pub fn launch(&self, layout: &Layout, peripherals: &Peripherals) -> Result<Launch> {
+        Launch::new(&self.builder, &self.sel4, layout, peripherals)
     }
 
     pub fn boot(&self, subject: Subject, mode: Mode) -> Result<Rig<'_>> {
@@ -120,17 +120,17 @@ impl Bench {
         fs::write(&raw, vec![1; DISK_MIB << 20])?;
         let packages: &[&str] =
             if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
-        let plan = match mode {
-            Mode::Crowd => Some(crowd::plan(subject, "vhost-device-vsock")?),
-            Mode::KernelCrowd => Some(crowd::plan(subject, "vhost-vsock")?),
+        let layout = match mode {
+            Mode::Crowd => Some(crowd::layout(subject, "vhost-device-vsock")?),
+            Mode::KernelCrowd => Some(crowd::layout(subject, "vhost-vsock")?),
             Mode::RealTime => Some(scenes::real_time(folder.path())?),
             Mode::Slots => Some(scenes::slots(&self.builder, folder.path())?),
             Mode::Minimal => Some(scenes::minimal(folder.path())?),
-            _ => subject.plan(&self.builder, packages, folder.path())?,
+            _ => subject.layout(&self.builder, packages, folder.path())?,
         };
         let state = State::lock(folder.path())?;
-        let mut peripherals = match &plan {
-            Some(plan) => state.peripherals(plan, false)?,
+        let mut peripherals = match &layout {
+            Some(layout) => state.peripherals(layout, false)?,
             None => Peripherals::new(&raw, state.board_mac()?),
         };
         peripherals.network = namespace::NETDEV.into();
@@ -142,9 +142,11 @@ impl Bench {
             Mode::Warm | Mode::Minimal => vec!["-mem-prealloc".into(), "-S".into()],
             Mode::Bare | Mode::Timed | Mode::Crowd | Mode::KernelCrowd | Mode::Slots => Vec::new(),
         });
-        let mut launch = match (&plan, subject) {
-            (Some(plan), Subject::Kvm) => crowd::kvm_with_qemu(&self.builder, plan, &peripherals)?,
-            (Some(plan), _) => self.launch(plan, &peripherals)?,
+        let mut launch = match (&layout, subject) {
+            (Some(layout), Subject::Kvm) => {
+                crowd::kvm_with_qemu(&self.builder, layout, &peripherals)?
+            }
+            (Some(layout), _) => self.launch(layout, &peripherals)?,
             (None, Subject::Native) => subject::native(&self.builder, packages, &peripherals)?,
             (None, _) => subject::kvm_with_qemu(&self.builder, packages, &peripherals)?,
         };
@@ -168,7 +170,7 @@ impl Bench {
             subject,
             machine,
             boot_time: begun.elapsed(),
-            plan,
+            layout,
             folder,
             is_disk_filled,
         })

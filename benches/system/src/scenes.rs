@@ -5,33 +5,33 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Error, Result};
-use system_plan::{Access, BUILT_IN_CMDLINE, Board, Plan, System};
+use system_plan::{Access, BUILT_IN_CMDLINE, Board, Hypervisor, Layout, System};
 use trestle::build::Builder;
 use trestle::host::process::{CommandOutcome, command};
 
 use crate::rig::Rig;
 use crate::subject::VM;
 
-fn plan(text: &str, folder: &Path) -> Result<Plan> {
+fn layout(text: &str, folder: &Path) -> Result<Layout> {
     let system = System::parse("the benchmark's system", text, Some(folder))?;
-    Ok(Plan::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?)?)
+    Ok(Layout::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?, Hypervisor::Sel4)?)
 }
 
-pub fn real_time(folder: &Path) -> Result<Plan> {
+pub fn real_time(folder: &Path) -> Result<Layout> {
     let example = include_str!("../../../images/examples/real-time.toml");
-    plan(&example.replace("vm.control", &format!("vm.{VM}")), folder)
+    layout(&example.replace("vm.control", &format!("vm.{VM}")), folder)
 }
 
 /// The guest runs only when the service VM has nothing to do.
-pub fn minimal(folder: &Path) -> Result<Plan> {
+pub fn minimal(folder: &Path) -> Result<Layout> {
     let example = include_str!("../../../images/examples/minimal.toml");
     let system = example.replace("service.io", &format!("service.{VM}"));
-    plan(&system.replace("packages = [\"fio\"]", "priority = 0"), folder)
+    layout(&system.replace("packages = [\"fio\"]", "priority = 0"), folder)
 }
 
 /// Two slots, of which one checks signatures, and the built-in Linux to load into them.
-pub fn slots(builder: &Builder, folder: &Path) -> Result<Plan> {
-    let loaded = plan("[vm.loaded]\nmemory = '64M'", folder)?;
+pub fn slots(builder: &Builder, folder: &Path) -> Result<Layout> {
+    let loaded = layout("[vm.loaded]\nmemory = '64M'", folder)?;
     let [kernel, initrd] = builder.vm_images(&loaded, 0, Access::Open, &mut builder.output()?)?;
     fs::write(folder.join("Image"), kernel)?;
     fs::write(folder.join("initrd"), initrd)?;
@@ -46,7 +46,7 @@ pub fn slots(builder: &Builder, folder: &Path) -> Result<Plan> {
          [vm.open]\nmemory = '128M'\nautostart = false\nload_unsigned = true
          [vm.signed]\nmemory = '128M'\nautostart = false\npublic_key = 'key.pub'"
     );
-    plan(&text, folder)
+    layout(&text, folder)
 }
 
 impl Rig<'_> {

@@ -4,8 +4,9 @@ use std::fmt;
 
 use anyhow::{Error, Result};
 use clap::ValueEnum;
+use system_plan::emit::kvm;
 use system_plan::system::Address;
-use system_plan::{BUILT_IN_CMDLINE, Board, Plan, Software, System, kvm};
+use system_plan::{BUILT_IN_CMDLINE, Board, Hypervisor, Layout, Software, System};
 use trestle::build::Builder;
 use trestle::run::qemu::Peripherals;
 use trestle::run::{Launch, Member};
@@ -62,12 +63,12 @@ impl Subject {
     }
 
     /// None unless it runs on seL4.
-    pub fn plan(
+    pub fn layout(
         self,
         builder: &Builder,
         packages: &[&str],
         folder: &std::path::Path,
-    ) -> Result<Option<Plan>> {
+    ) -> Result<Option<Layout>> {
         let (sharing, disk, net) = match self {
             Self::Native | Self::Kvm => return Ok(None),
             Self::Service | Self::Trestle => ("all", "image = 'raw.img'", ""),
@@ -99,7 +100,11 @@ impl Subject {
             )
         };
         let system = System::parse("the benchmark's system", &text, Some(folder))?;
-        Ok(Some(Plan::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?)?))
+        Ok(Some(Layout::new(
+            system,
+            Board::emulated("qemu-virt").map_err(Error::msg)?,
+            Hypervisor::Sel4,
+        )?))
     }
 }
 

@@ -89,10 +89,10 @@ impl Rig<'_> {
 
     /// Seconds to build the image again after a change to the guest's command line.
     pub fn rebuild(&mut self) -> Result<f64> {
-        let mut plan = self.plan.clone().context("only Trestle has a system file")?;
-        plan.system.vms[1].cmdline = Some("changed".into());
+        let mut layout = self.layout.clone().context("only Trestle has a system file")?;
+        layout.system.vms[1].cmdline = Some("changed".into());
         let begun = Instant::now();
-        self.bench.launch(&plan, &Peripherals::new(self.folder.path(), String::new()))?;
+        self.bench.launch(&layout, &Peripherals::new(self.folder.path(), String::new()))?;
         Ok(begun.elapsed().as_secs_f64())
     }
 

@@ -6,36 +6,84 @@ use serde::{Deserialize, Serialize};
 
 use sha2::{Digest, Sha256};
 
-use crate::Custom;
+use crate::{Carries, Hang, Launch, Recovery, Values};
 
 pub const BRIDGE_MANIFEST: &str = "/etc/trestle/bridge.json";
 
 /// One virtio device that a service VM serves. The bridge's manifest is a list of these.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Device {
+pub struct ServedDevice {
     /// Names the link and its log lines, such as `guest.0`.
     pub label: String,
-    pub virtio_id: u32,
     /// The guest-physical address of the window's first byte.
     pub window_base: u64,
     pub window_size: u64,
-    /// The most entries in each queue.
-    pub queue_sizes: Vec<u16>,
-    /// The guest's VMM follows every call with a kick.
-    pub is_polled: bool,
+    pub queues: Vec<Queue>,
+    pub protocol: Protocol,
+    pub storage: Option<Storage>,
+    pub limits: Limits,
+    pub launch: Launch,
+    /// For the placeholders in `launch`. The bridge adds `socket`, `run`, `image` and `folder`.
+    pub values: Values,
+    pub recovery: Recovery,
+    pub hang: Hang,
+    /// Feature bits of the backend's that the driver is not offered.
+    pub hidden_features: u64,
     /// The user and group that its backend runs as, if not the bridge's own.
     pub user: Option<u32>,
     /// Its first backend starts once this exists, or after a few seconds without it.
     pub awaited: Option<PathBuf>,
     /// What its backend may open under `/dev`. A `*` at the end stands for anything.
     pub device_files: Vec<String>,
-    pub limits: Limits,
-    pub kind: Kind,
 }
 
-impl Device {
+impl ServedDevice {
     /// How many users and groups, from its `user` up, are a backend's own.
     pub const IDS: u32 = 1 << 16;
+
+    pub fn is_relayed(&self) -> bool {
+        self.recovery == Recovery::Relay || self.limits != Limits::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Queue {
+    pub carries: Carries,
+    /// The most entries that the driver is offered.
+    pub entries: u16,
+    /// The same for a guest with pages of over 4 KiB, whose buffers take more of the window.
+    pub entries_with_large_pages: u16,
+}
+
+/// What the bridge has to know of the device's part of the virtio specification.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Protocol {
+    /// Nothing: features and config space pass between the driver and the backend.
+    Plain,
+    /// Requests are capped at this size, if any, so that a full queue fits the window.
+    Block {
+        request_bytes: Option<u32>,
+    },
+    Net(Net),
+}
+
+/// What the device keeps on the service VM's disk.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Storage {
+    Image(Image),
+    Folder(Folder),
+}
+
+/// Made if missing, and replaced by its [`seed_of`] if there is one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Folder {
+    pub path: PathBuf,
+    pub read_only: bool,
+}
+
+/// The name of the tar archive, beside a shared folder, that is waiting to become that folder.
+pub fn seed_of(folder: &str) -> String {
+    format!(".{folder}.seed")
 }
 
 /// For each queue.
@@ -46,14 +94,6 @@ pub struct Limits {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Kind {
-    Block(Block),
-    Net(Net),
-    Custom(Custom),
-    KernelVsock { cid: u32 },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Image {
     pub path: PathBuf,
     /// Never guessed from the contents, which the guest controls.
@@ -61,37 +101,21 @@ pub struct Image {
     /// A missing image is created at this size, and a smaller one grown to it.
     pub size: Option<u64>,
     pub read_only: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Block {
-    pub image: Image,
-    /// Caps each request, so that a full queue fits in the guest's bounce pool.
-    pub request_limit: Option<RequestLimit>,
-    pub backend: BlockBackend,
+    /// A manager may replace or grow it while the guest runs.
+    pub is_attachable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ImageFormat {
     Raw,
     Qcow2,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct RequestLimit {
-    pub segments: u32,
-    pub segment_bytes: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum BlockBackend {
-    TrestleBlock,
-    QemuStorageDaemon,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Net {
+    /// False if the backend turns the guest's packets into sockets of the service VM's own.
+    pub has_tap: bool,
     /// The tap to create.
     pub tap: String,
     /// The Linux bridge that it joins.
@@ -105,7 +129,7 @@ pub struct Net {
     pub address: Option<Ipv4Addr>,
     /// Those that the system file gives to other NICs on its network.
     pub others_addresses: Vec<Ipv4Addr>,
-    pub backend: NetBackend,
+    pub mtu: u16,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -127,13 +151,4 @@ impl Mac {
             .finalize();
         std::array::from_fn(|index| if index == 0 { hash[0] & !1 | 2 } else { hash[index] })
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum NetBackend {
-    TrestleNet,
-    VhostNet,
-    /// It has no tap: it turns the guest's packets into the service VM's own sockets.
-    Passt,
 }

@@ -49,7 +49,10 @@ pub enum Step {
         kind: Option<String>,
     },
     BringUp(String),
-    AddBridge(String),
+    AddBridge {
+        name: String,
+        mtu: u16,
+    },
     AddVlan {
         name: String,
         port: String,

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use vm_config::VmConfig;
 
-use crate::Device;
+use crate::ServedDevice;
 
 /// One guest on the KVM host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -9,7 +9,7 @@ pub struct KvmGuest {
     pub vm: VmConfig,
     pub kernel: String,
     pub initrd: String,
-    pub devices: Vec<Device>,
+    pub devices: Vec<ServedDevice>,
     /// The serial ports of its console, its agent and its log.
     pub ports: [String; 3],
 }

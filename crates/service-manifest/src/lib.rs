@@ -1,18 +1,21 @@
 //! What the plan tells the programs inside a built-in VM. Each manifest is a JSON file.
 #![forbid(unsafe_code)]
 
+mod backend;
 mod bridge;
 mod control;
-mod daemon;
 mod init;
 mod kvm;
+mod placeholder;
+pub mod qcow2;
 mod size;
 
+pub use backend::*;
 pub use bridge::*;
 pub use control::*;
-pub use daemon::*;
 pub use init::*;
 pub use kvm::*;
+pub use placeholder::{Values, expand};
 pub use size::Size;
 
 /// A program and its arguments. No shell sees them.

@@ -1,27 +1,22 @@
-//! From a system file to a checked [`Plan`], and from that to everything a build needs: Microkit's
-//! XML, each protection domain's setup, and the manifests inside the built-in VMs.
+//! The planner. It flows one way: a system file is read into a [`System`], that is fitted to a
+//! board as a [`Layout`], and each module of [`emit`] turns the layout into something that a build
+//! needs.
 #![forbid(unsafe_code)]
 
-mod backends;
 pub mod board;
-mod boot_files;
+pub mod device_type;
+pub mod emit;
 mod error;
-mod hardware;
-pub mod kvm;
-mod management;
-pub mod microkit;
-mod networks;
-mod placement;
-mod plan;
-mod report;
-mod software;
+mod layout;
 pub mod system;
 
 pub use board::Board;
+pub use device_type::Crate;
+pub use emit::root::{Program, Software};
+pub use emit::vmm::{Access, BUILT_IN_CMDLINE};
 pub use error::Error;
-pub use plan::{Plan, PlannedVm};
+pub use layout::{Hypervisor, Layout, PlacedVm};
 pub use service_manifest::Size;
-pub use software::{Access, BUILT_IN_CMDLINE, Crate, Hypervisor, Program, Software};
 pub use system::System;
 
 /// The system that runs when none is named, and that `init` writes.

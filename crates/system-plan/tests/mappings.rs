@@ -1,17 +1,19 @@
-use system_plan::microkit::{Description, ImageFile, Permissions, VmImages};
-use system_plan::{Access, Board, DEFAULT_SYSTEM, Plan, System};
+use system_plan::emit;
+use system_plan::emit::microkit::{Description, ImageFile, Permissions, VmImages};
+use system_plan::{Access, Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
-fn describe(text: &str) -> (Plan, Description) {
+fn describe(text: &str) -> (Layout, Description) {
     describe_on(Board::real("qemu-virt", None).unwrap(), text)
 }
 
-fn describe_on(board: Board, text: &str) -> (Plan, Description) {
+fn describe_on(board: Board, text: &str) -> (Layout, Description) {
     let system = System::parse("s.toml", text, None).unwrap();
-    let plan = Plan::new(system, board).unwrap();
+    let layout = Layout::new(system, board, Hypervisor::Sel4).unwrap();
     let file = ImageFile { name: "image".into(), len: 1 };
-    let images = vec![VmImages { kernel: file.clone(), initrd: file }; plan.vms.len()];
-    let description = plan.microkit(&images, Default::default(), Access::AsDeclared);
-    (plan, description)
+    let images = vec![VmImages { kernel: file.clone(), initrd: file }; layout.vms.len()];
+    let description =
+        emit::microkit::describe(&layout, &images, Default::default(), Access::AsDeclared);
+    (layout, description)
 }
 
 /// The memory, as against devices, in a VM's stage-2 tables.
@@ -79,19 +81,23 @@ fn no_two_regions_share_a_physical_page() {
 
 #[test]
 fn a_vm_that_does_dma_sees_real_addresses_and_windows_are_aligned() {
-    let (plan, _) = describe(DEFAULT_SYSTEM);
-    let (io, guest) = (&plan.vms[0], &plan.vms[1]);
+    let (layout, _) = describe(DEFAULT_SYSTEM);
+    let (io, guest) = (&layout.vms[0], &layout.vms[1]);
     assert_eq!(io.config.ram, io.ram);
-    assert_eq!(io.config.served.iter().map(|link| link.window).collect::<Vec<_>>(), guest.pools);
-    assert!(guest.pools.iter().all(|pool| pool.base % (2 << 20) == 0));
+    assert_eq!(io.config.served.iter().map(|link| link.window).collect::<Vec<_>>(), guest.windows);
+    assert!(guest.windows.iter().all(|pool| pool.base % (2 << 20) == 0));
 }
 
 #[test]
 fn an_image_has_a_shell_and_an_agent_only_where_the_file_asks() {
-    let (plan, _) = describe(&DEFAULT_SYSTEM.replacen("shell = true", "", 1));
+    let (layout, _) = describe(&DEFAULT_SYSTEM.replacen("shell = true", "", 1));
     let open = [0, 1].map(|vm| {
-        let init = plan.software(vm, Access::AsDeclared).unwrap().init;
-        (init.shell, init.agent.is_some(), plan.vm_config(vm, Access::AsDeclared).has_agent)
+        let init = emit::root::software(&layout, vm, Access::AsDeclared).unwrap().init;
+        (
+            init.shell,
+            init.agent.is_some(),
+            emit::vmm::config(&layout, vm, Access::AsDeclared).has_agent,
+        )
     });
     assert_eq!(open, [(false, false, false), (true, true, true)]);
 }
@@ -129,9 +135,9 @@ fn the_console_runs_ahead_of_every_vmm() {
 fn a_gic_with_large_frames_is_mapped_where_its_two_pages_meet() {
     for (gic_frame_size, base) in [(None, 0x0804_0000), (Some(0x1_0000), 0x0804_f000)] {
         let board = Board { gic_frame_size, ..Board::real("qemu-virt", None).unwrap() };
-        let (plan, description) = describe_on(board, DEFAULT_SYSTEM);
+        let (layout, description) = describe_on(board, DEFAULT_SYSTEM);
         let mut maps = description.pds.iter().flat_map(|pd| &pd.vm).flat_map(|vm| &vm.maps);
-        let map = maps.find(|map| map.address == plan.vms[0].config.map.cpu_interface()).unwrap();
+        let map = maps.find(|map| map.address == layout.vms[0].config.map.cpu_interface()).unwrap();
         let region = &description.regions[map.region];
         assert_eq!((region.physical, region.size), (Some(base), 0x2000));
     }
@@ -141,7 +147,8 @@ fn a_gic_with_large_frames_is_mapped_where_its_two_pages_meet() {
 fn check_says_who_can_draw_a_guests_traffic() {
     let report = |key| {
         let router = format!("[vm.router]\nmemory = '64M'\ndevice = [{{ type = 'net', {key} }}]");
-        describe(&format!("{DEFAULT_SYSTEM}\n{router}")).0.to_string()
+        emit::report::Report { layout: &describe(&format!("{DEFAULT_SYSTEM}\n{router}")).0 }
+            .to_string()
     };
     let counts = ["any_ip = false", "any_ip = true", "any_mac = true"]
         .map(|key| report(key).matches("can draw its network traffic").count());

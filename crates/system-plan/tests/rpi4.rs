@@ -1,19 +1,21 @@
 use system_plan::board::KernelMemory;
-use system_plan::microkit::{ImageFile, VmImages};
-use system_plan::{Access, Board, DEFAULT_SYSTEM, Plan, System};
+use system_plan::emit;
+use system_plan::emit::microkit::{ImageFile, VmImages};
+use system_plan::{Access, Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 use vm_config::Range;
 use vm_config::pd::FACT_BYTES;
 
 const GIB: u64 = 1 << 30;
 
-fn plan(model: &str, text: &str) -> Result<Plan, String> {
+fn layout(model: &str, text: &str) -> Result<Layout, String> {
     let system = System::parse("s.toml", text, None).map_err(|error| error.to_string())?;
-    Plan::new(system, Board::real("rpi4", Some(model))?).map_err(|error| error.to_string())
+    Layout::new(system, Board::real("rpi4", Some(model))?, Hypervisor::Sel4)
+        .map_err(|error| error.to_string())
 }
 
-fn two_owners(first: &str, second: &str) -> Result<Plan, String> {
+fn two_owners(first: &str, second: &str) -> Result<Layout, String> {
     let vm = |name, device| format!("[vm.{name}]\nmemory = '64M'\npassthrough = ['{device}']\n");
-    plan("4", &(vm("a", first) + &vm("b", second)))
+    layout("4", &(vm("a", first) + &vm("b", second)))
 }
 
 #[test]
@@ -31,18 +33,19 @@ fn an_interrupt_is_never_split() {
     board.devices.get_mut("uart5").unwrap().pages.clear();
     let text =
         "[vm.a]\nmemory='64M'\npassthrough=['uart']\n[vm.b]\nmemory='64M'\npassthrough=['uart5']";
-    let error = Plan::new(System::parse("s.toml", text, None).unwrap(), board).unwrap_err();
+    let error = Layout::new(System::parse("s.toml", text, None).unwrap(), board, Hypervisor::Sel4)
+        .unwrap_err();
     assert!(error.to_string().contains("shares an interrupt"));
 }
 
 #[test]
 fn the_sd_cards_owner_and_its_windows_lie_in_the_first_gib_on_every_model() {
     for model in ["1gb", "2gb", "4gb", "8gb"] {
-        let plan = plan(model, DEFAULT_SYSTEM).unwrap();
-        let reached = plan.vms[1].pools.iter().chain([&plan.vms[0].ram]);
+        let layout = layout(model, DEFAULT_SYSTEM).unwrap();
+        let reached = layout.vms[1].windows.iter().chain([&layout.vms[0].ram]);
         // The GPU has the top 76 MiB.
         assert!(reached.into_iter().all(|range| range.end() <= GIB - (76 << 20)), "{model}");
-        assert_eq!(plan.vms[0].config.ram, plan.vms[0].ram);
+        assert_eq!(layout.vms[0].config.ram, layout.vms[0].ram);
     }
 }
 
@@ -53,24 +56,25 @@ fn the_owner_of_usb_lies_where_the_mailbox_and_pcie_both_reach() {
 
 #[test]
 fn a_system_that_cannot_fit_is_explained() {
-    let error = plan("8", &DEFAULT_SYSTEM.replace("256MiB", "1GiB")).unwrap_err();
+    let error = layout("8", &DEFAULT_SYSTEM.replace("256MiB", "1GiB")).unwrap_err();
     assert!(
         error.contains("io needs 1 GiB below 1 GiB, which is all that its devices can reach"),
         "{error}"
     );
-    assert!(plan("3", DEFAULT_SYSTEM).unwrap_err().contains("no model `3`"));
+    assert!(layout("3", DEFAULT_SYSTEM).unwrap_err().contains("no model `3`"));
 }
 
 #[test]
 fn devices_are_mapped_uncached_and_none_claims_to_be_coherent() {
-    let plan = plan("4", DEFAULT_SYSTEM).unwrap();
+    let layout = layout("4", DEFAULT_SYSTEM).unwrap();
     let file = ImageFile { name: "image".into(), len: 1 };
     let images = vec![VmImages { kernel: file.clone(), initrd: file }; 2];
-    let regions = plan.microkit(&images, Default::default(), Access::AsDeclared).regions;
+    let regions =
+        emit::microkit::describe(&layout, &images, Default::default(), Access::AsDeclared).regions;
     let devices: Vec<_> =
         regions.iter().filter(|region| region.physical >= Some(0xfc00_0000)).collect();
     assert!(devices.len() >= 7 && devices.iter().all(|region| !region.cached));
-    assert!(!format!("{:?}", plan.vms[0].config.passthrough_nodes).contains("dma-coherent"));
+    assert!(!format!("{:?}", layout.vms[0].config.passthrough_nodes).contains("dma-coherent"));
 }
 
 #[test]
@@ -82,7 +86,7 @@ fn the_firmwares_facts_fit_above_its_spin_table_in_the_first_page() {
             .iter()
             .all(|(address, _)| *address >= 0x800 && address + FACT_BYTES <= 0x1000)
     );
-    let script = plan("4", DEFAULT_SYSTEM).unwrap().boot_script();
+    let script = emit::card::boot_script(&layout("4", DEFAULT_SYSTEM).unwrap());
     assert!(
         ["/emmc2bus dma-ranges", "/ serial-number", "/chosen rng-seed"]
             .iter()
@@ -100,7 +104,7 @@ fn every_board_loads_with_no_more_interrupts_than_a_vm_can_take() {
 
 #[test]
 fn the_processor_is_not_left_at_its_idle_clock() {
-    let config = plan("4", DEFAULT_SYSTEM).unwrap().firmware_config();
+    let config = emit::card::firmware_config(&layout("4", DEFAULT_SYSTEM).unwrap());
     assert!(config.lines().any(|line| line == "force_turbo=1"));
 }
 
@@ -109,8 +113,9 @@ fn vms_get_only_ram_that_the_sdks_kernel_has() {
     let refit = |start: u64, end: u64| {
         let banks = vec![Range { base: start, size: end - start }];
         let memory = KernelMemory { banks, kernel_base: start, loader_base: start + (256 << 20) };
-        let plan = plan("4", "[vm.a]\nmemory = '64M'").unwrap().refit([].iter(), &memory);
-        plan.map(|plan| (plan.board.ram[0].base, plan.vms[0].ram.end()))
+        let layout =
+            layout("4", "[vm.a]\nmemory = '64M'").unwrap().for_build([].into_iter(), &memory);
+        layout.map(|layout| (layout.board.ram[0].base, layout.vms[0].ram.end()))
     };
     assert_eq!(refit(2 << 20, 512 << 20).unwrap(), (16 << 20, 496 << 20));
     assert_eq!(refit(64 << 20, 640 << 20).unwrap(), (64 << 20, 624 << 20));

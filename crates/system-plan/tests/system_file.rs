@@ -1,13 +1,17 @@
 use std::fs;
 use std::path::Path;
 
-use system_plan::{Board, DEFAULT_SYSTEM, Plan, System};
+use service_manifest::Recovery;
+use system_plan::emit::bridge;
+use system_plan::emit::report::Report;
+use system_plan::{Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
 const SERVICE: &str = "[service.io]\nmemory = '128M'\npassthrough = ['net', 'storage']\n";
 
-fn plan_in(folder: &Path, text: &str) -> Result<Plan, String> {
+fn layout_in(folder: &Path, text: &str) -> Result<Layout, String> {
     let system = System::parse("s.toml", text, Some(folder)).map_err(|error| error.to_string())?;
-    Plan::new(system, Board::real("qemu-virt", None).unwrap()).map_err(|error| error.to_string())
+    Layout::new(system, Board::real("qemu-virt", None).unwrap(), Hypervisor::Sel4)
+        .map_err(|error| error.to_string())
 }
 
 /// `lines` go in a guest's table, whose header is line 4.
@@ -18,7 +22,7 @@ fn assert_refused(lines: &str, line: usize, cause: &str) {
     fs::write(folder.path().join("raw.qcow2"), [0; 512]).unwrap();
     fs::write(folder.path().join("qcow2.img"), b"QFI\xfb").unwrap();
     fs::write(folder.path().join("backed.qcow2"), [&b"QFI\xfb"[..], &[1; 28]].concat()).unwrap();
-    let error = plan_in(folder.path(), &format!("{SERVICE}[vm.g]\n{lines}")).unwrap_err();
+    let error = layout_in(folder.path(), &format!("{SERVICE}[vm.g]\n{lines}")).unwrap_err();
     assert!(error.starts_with(&format!("s.toml:{line}: ")) && error.contains(cause), "{error}");
 }
 
@@ -76,8 +80,9 @@ fn a_file_saved_on_windows_gives_the_same_plan() {
     let folder = tempfile::tempdir().unwrap();
     let saved =
         format!("\u{feff}{}", DEFAULT_SYSTEM.replace('\n', "\r\n").replace("512MiB", "512 M"));
-    let [clean, saved] = [DEFAULT_SYSTEM, &saved].map(|text| plan_in(folder.path(), text).unwrap());
-    assert_eq!(saved.to_string(), clean.to_string());
+    let [clean, saved] =
+        [DEFAULT_SYSTEM, &saved].map(|text| layout_in(folder.path(), text).unwrap());
+    assert_eq!(Report { layout: &saved }.to_string(), Report { layout: &clean }.to_string());
 }
 
 #[test]
@@ -94,7 +99,7 @@ fn two_devices_cannot_have_one_port_or_one_cid() {
     assert_refused(&pair(console, "type = 'console', source = '1300'"), 7, "the same `source`");
     assert_refused(&pair(vsock, vsock), 7, "the same `cid`");
     let apart = pair(console, "type = 'console', source = '4000'");
-    plan_in(Path::new(""), &format!("{SERVICE}[vm.g]\n{apart}")).unwrap();
+    layout_in(Path::new(""), &format!("{SERVICE}[vm.g]\n{apart}")).unwrap();
 }
 
 #[test]
@@ -104,7 +109,7 @@ fn two_vms_share_a_fixed_address_only_if_both_may_use_any() {
     let pair = |first, second| format!("{}[vm.h]\n{}", nic(first), nic(second));
     assert_refused(&pair(held, held), 6, "h has the address 10.1.0.5 too");
     assert_refused(&pair(free, held), 9, "g has the address 10.1.0.5 too");
-    plan_in(Path::new(""), &format!("{SERVICE}[vm.g]\n{}", pair(free, free))).unwrap();
+    layout_in(Path::new(""), &format!("{SERVICE}[vm.g]\n{}", pair(free, free))).unwrap();
     for (services, guests) in [("10.1.0.5/24", "10.1.0.5"), ("dhcp", "192.168.150.1")] {
         let keys = format!("address = '{guests}/24', network = 'n'");
         let lines = format!("{}[network.n]\naddress = '{services}'", nic(&keys));
@@ -140,7 +145,7 @@ fn check_shows_networks_regions_managers_and_priorities() {
          [vm.g]\nmemory = '64M'\npriority = 11\nbudget = '2ms'\nload_unsigned = true\nregions = ['r']
          device = [{{ type = 'net', network = 'lan' }}]"
     );
-    let report = plan_in(Path::new(""), &text).unwrap().to_string();
+    let report = Report { layout: &layout_in(Path::new(""), &text).unwrap() }.to_string();
     for expected in [
         "g.0 net on lan",
         "priority 11, 2000 µs in each 10000 µs",
@@ -151,4 +156,43 @@ fn check_shows_networks_regions_managers_and_priorities() {
         assert!(report.contains(expected), "no {expected:?} in\n{report}");
     }
     assert!(!report.contains("io can slow it"));
+}
+
+#[test]
+fn a_types_own_keys_are_checked_as_its_description_says() {
+    let refused = |keys: &str, cause| {
+        assert_refused(&format!("memory = '64M'\ndevice = [{{ {keys} }}]"), 6, cause);
+    };
+    refused("type = 'vsock', cid = 2", "`cid` must be from 3");
+    refused("type = 'vsock', cid = 'x'", "invalid type");
+    refused("type = 'vsock', cidd = 3", "did you mean `cid`?");
+    refused("type = 'fs', folder = 'f', tag = ''", "`tag` must have 1 to 36 bytes");
+    refused("type = 'block', image = 'a', size = '1M', sector_size = 1024", "one of [512, 4096]");
+    refused("type = 'scsi', image = 'a.qcow2', size = '1M'", "only raw images");
+    refused("cid = 3", "needs `type`");
+}
+
+#[test]
+fn an_mtu_that_would_not_be_carried_is_refused() {
+    let network = |keys| format!("memory = '64M'\n[network.n]\n{keys}");
+    assert_refused(&network("mtu = 1000"), 7, "from 1280 to 65521");
+    assert_refused(&network("mtu = 9000\nport = 'net'"), 7, "at most 1500");
+}
+
+#[test]
+fn a_custom_backend_is_replaced_only_if_the_file_says_that_it_can_be() {
+    for (key, recovery) in [("", Recovery::None), (", recovery = 'relay'", Recovery::Relay)] {
+        let keys = format!("virtio_id = 2, queues = [8], command = ['d', '{{socket}}']{key}");
+        let text =
+            format!("{SERVICE}[vm.g]\nmemory = '64M'\ndevice = [{{ type = 'custom', {keys} }}]");
+        let layout = layout_in(Path::new(""), &text).unwrap();
+        assert_eq!(bridge::manifest(&layout, 0)[0].recovery, recovery);
+    }
+}
+
+#[test]
+fn kvm_refuses_a_watchdog_for_the_service_vm_by_name() {
+    let system = System::parse("s.toml", &format!("{SERVICE}watchdog = '5s'"), None).unwrap();
+    let layout = Layout::new(system, Board::real("qemu-virt", None).unwrap(), Hypervisor::Kvm);
+    assert!(layout.unwrap_err().to_string().contains("a service VM's `watchdog` needs seL4"));
 }

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use system_plan::{Board, Plan, System};
+use system_plan::{Board, Hypervisor, Layout, System};
 use trestle::run::data_disk;
 
 /// Awkward for every tool on the way.
@@ -13,8 +13,10 @@ fn prepare(folder: &Path, size: &str, reimport: bool) {
          [[vm.g.device]]\ntype='block'\nimage='''{NAME}'''\nsize='{size}'"
     );
     let system = System::parse("s.toml", &text, Some(folder)).unwrap();
-    let plan = Plan::new(system, Board::real("qemu-virt", None).unwrap()).unwrap();
-    data_disk::prepare(&folder.join("disk"), &plan.disks().collect::<Vec<_>>(), reimport).unwrap();
+    let layout =
+        Layout::new(system, Board::real("qemu-virt", None).unwrap(), Hypervisor::Sel4).unwrap();
+    data_disk::prepare(&folder.join("disk"), &layout.disks().collect::<Vec<_>>(), reimport)
+        .unwrap();
 }
 
 fn stored(folder: &Path) -> Vec<u8> {

@@ -1,12 +1,12 @@
 //! A connected backend, and how much of a session it has been given.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sel4_virt_sys::{MAX_QUEUES, Ring, Session, feature};
 
 use crate::backend::{Backend, Queue, Site};
-use crate::kind::{Kind, is_relayed};
+use crate::protocol::Protocol;
 use crate::relay::{Account, GuestQueue, Relay};
 use crate::signals::Signal;
 
@@ -17,7 +17,8 @@ struct Started {
     backends_ring: Ring,
     /// The used index when it was last looked at.
     used: u16,
-    stalled_since: Option<Instant>,
+    /// How long it has had requests and completed none, if it has any.
+    stalled_for: Option<Duration>,
 }
 
 pub struct Attached {
@@ -38,12 +39,12 @@ impl Attached {
         &mut self,
         (session, sizes): (&Session, [Option<u16>; MAX_QUEUES]),
         (signals, accounts): (&'a [Signal], &[Account]),
-        kind: &dyn Kind,
+        protocol: &dyn Protocol,
         site: Site,
     ) -> Result<Vec<&'a Signal>> {
-        let (memory, is_relayed) = (site.memory, is_relayed(site.device));
+        let (memory, is_relayed) = (site.memory, site.device.is_relayed());
         if self.features.is_none() {
-            kind.accept(session.features)?;
+            protocol.accept(session.features, &mut *self.backend)?;
             let relays_own = if is_relayed { feature::EVENT_IDX } else { 0 };
             self.backend.start(
                 session.features & self.backend.features() & feature::CARRIED & !relays_own,
@@ -65,14 +66,12 @@ impl Attached {
             let private_signal;
             if is_relayed {
                 let guest = GuestQueue { index, ring, features: session.features, signal };
-                let traffic = kind.traffic(index, session.features);
-                let (started, ring, signal) =
-                    Relay::forward(guest, traffic, &accounts[index], site)?;
+                let (started, ring, signal) = Relay::forward(guest, &accounts[index], site)?;
                 (relay, private_signal) = (Some(started), signal);
                 queue = Queue { ring, base: 0, signal: &private_signal, ..queue };
             }
             let backends_ring = queue.ring;
-            *given = Some(Started { ring, relay, backends_ring, used, stalled_since: None });
+            *given = Some(Started { ring, relay, backends_ring, used, stalled_for: None });
             self.backend.start_ring(&queue, memory)?;
             // The driver's own kick may have gone to an earlier backend.
             queue.signal.kick.write(1).context("cannot kick the backend")?;
@@ -81,34 +80,50 @@ impl Attached {
         Ok(started)
     }
 
-    /// How many requests have completed since the last call.
-    pub fn count_completions(&mut self, site: Site) -> u64 {
-        let advance = |queue: &mut Started| {
+    /// What has completed since the last call.
+    pub fn count_completions(&mut self, site: Site) -> Completions {
+        let mut completions = Completions::default();
+        for (queue, described) in self.queues.iter_mut().zip(&site.device.queues) {
+            let Some(queue) = queue else { continue };
             let used = site.memory.used_index(&queue.ring).unwrap_or(queue.used);
-            if used != queue.used {
-                queue.stalled_since = None;
+            let count = used.wrapping_sub(std::mem::replace(&mut queue.used, used));
+            if count != 0 {
+                queue.stalled_for = None;
+                completions.count += u64::from(count);
+                completions.has_answer |= described.carries.owes_answers();
             }
-            u64::from(used.wrapping_sub(std::mem::replace(&mut queue.used, used)))
-        };
-        self.queues.iter_mut().flatten().map(advance).sum()
+        }
+        completions
     }
 
-    /// Fails if a queue has had requests, and completed none, for longer than `patience`.
+    /// Charges `waited` to each queue that had requests all through it, and fails if one has
+    /// completed none for `patience`. True if the backend owes any answer.
     pub fn expect_progress(
         &mut self,
-        kind: &dyn Kind,
-        site: Site,
+        waited: Duration,
         patience: Duration,
-    ) -> Result<()> {
-        for (index, queue) in self.queues.iter_mut().enumerate() {
+        site: Site,
+    ) -> Result<bool> {
+        let mut owes_any = false;
+        for (queue, described) in self.queues.iter_mut().zip(&site.device.queues) {
             let Some(queue) = queue else { continue };
             queue.relay.iter().try_for_each(Relay::expect_alive)?;
             // What a relay holds back is not the backend's doing.
-            let is_owed = kind.owes_answers(index) && !site.memory.is_idle(&queue.backends_ring);
-            queue.stalled_since = is_owed.then(|| queue.stalled_since.unwrap_or_else(Instant::now));
-            let is_hung = queue.stalled_since.is_some_and(|since| since.elapsed() > patience);
+            let is_owed =
+                described.carries.owes_answers() && !site.memory.is_idle(&queue.backends_ring);
+            let so_far = queue.stalled_for.map_or(Duration::ZERO, |before| before + waited);
+            queue.stalled_for = is_owed.then_some(so_far);
+            let is_hung = is_owed && !so_far.is_zero() && so_far >= patience;
             ensure!(!is_hung, "its backend has completed nothing for {patience:?}");
+            owes_any |= is_owed;
         }
-        Ok(())
+        Ok(owes_any)
     }
+}
+
+#[derive(Default)]
+pub struct Completions {
+    pub count: u64,
+    /// One was on a queue that is owed answers.
+    pub has_answer: bool,
 }

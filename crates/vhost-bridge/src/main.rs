@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, setrlimit};
-use service_manifest::{BRIDGE_MANIFEST, Device};
+use service_manifest::{BRIDGE_MANIFEST, ServedDevice};
 use vhost_bridge::{ModulePort, Settings, serve};
 
 const OPEN_FILES: u64 = 1 << 16;
@@ -33,6 +33,6 @@ fn main() -> ExitCode {
     if devices.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn read_manifest() -> Result<Vec<Device>> {
+fn read_manifest() -> Result<Vec<ServedDevice>> {
     Ok(serde_json::from_slice(&fs::read(BRIDGE_MANIFEST)?)?)
 }

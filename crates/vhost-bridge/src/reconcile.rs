@@ -8,21 +8,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sel4_virt_sys::{Health, MAX_QUEUES, Offer, Session, Window, feature, status};
-use service_manifest::{Device, DeviceRequest, DeviceStatus};
+use service_manifest::{DeviceRequest, DeviceStatus, Recovery, ServedDevice};
 use zerocopy::FromZeros;
 
 use crate::attached::Attached;
 use crate::backend::Site;
 use crate::control::Control;
-use crate::kind::{self, Kind, Recovery};
+use crate::launch::{hidden_features, launch};
 use crate::memory::Memory;
 use crate::peer::Peer;
+use crate::protocol::{self, Geometry, Protocol};
 use crate::relay::{Account, GuestQueue, Relay};
 use crate::retry::Retry;
 use crate::sandbox::Sandbox;
 use crate::signals::Signal;
-use crate::{Port, Settings};
+use crate::{Port, Settings, storage};
 
+const SMALL_PAGE: u32 = 4 << 10;
+const LARGE_PAGES: [u32; 2] = [16 << 10, 64 << 10];
 const AWAIT_LIMIT: Duration = Duration::from_secs(8);
 /// How often the rings of an idle device, and of a busy one, are looked at.
 const TICKS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(400)];
@@ -31,7 +34,7 @@ const TICKS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(400)
 /// problem is logged to standard error, and reaches the front as [`Health::FAILED`].
 ///
 /// The device's backend is killed when the calling thread ends.
-pub fn serve(device: &Device, port: impl Port, settings: &Settings) -> Result<Infallible> {
+pub fn serve(device: &ServedDevice, port: impl Port, settings: &Settings) -> Result<Infallible> {
     let mut front = Peer::new(&device.label, &port)?;
     let began = Instant::now();
     while device.awaited.as_ref().is_some_and(|it| !it.exists()) && began.elapsed() < AWAIT_LIMIT {
@@ -53,16 +56,16 @@ pub fn serve(device: &Device, port: impl Port, settings: &Settings) -> Result<In
 }
 
 fn prepare(
-    device: &Device,
+    device: &ServedDevice,
     port: &impl Port,
     settings: &Settings,
 ) -> Result<(Memory, Sandbox, Vec<Signal>, Control)> {
-    ensure!(device.queue_sizes.len() <= MAX_QUEUES, "a link has at most {MAX_QUEUES} queues");
-    let queues = (0..).zip(&device.queue_sizes).map(|(queue, _)| Signal::bind(port, queue));
+    ensure!(device.queues.len() <= MAX_QUEUES, "a link has at most {MAX_QUEUES} queues");
+    let queues = (0..).zip(&device.queues).map(|(queue, _)| Signal::bind(port, queue));
     let window = Window { base: device.window_base, size: device.window_size };
     let (sandbox, queues) = (Sandbox::new(device, settings)?, queues.collect::<Result<_>>()?);
     let control = Control::listen(&DeviceRequest::socket(&settings.run_directory, &device.label))?;
-    let relayed_queues = if kind::is_relayed(device) { device.queue_sizes.len() } else { 0 };
+    let relayed_queues = if device.is_relayed() { device.queues.len() } else { 0 };
     Ok((Memory::map(port.window(), window, relayed_queues)?, sandbox, queues, control))
 }
 
@@ -86,7 +89,9 @@ struct Bridge<'a> {
     accounts: [Account; MAX_QUEUES],
     front: Peer<'a>,
     control: Control,
-    kind: Box<dyn Kind + 'a>,
+    protocol: Box<dyn Protocol + 'a>,
+    /// What the offer was made for.
+    geometry: Option<Geometry>,
     attached: Option<Attached>,
     completed: u64,
     /// The count of resets that everything below belongs to.
@@ -99,16 +104,15 @@ struct Bridge<'a> {
 }
 
 impl<'a> Bridge<'a> {
-    fn new(site: Site<'a>, queues: &'a [Signal], mut front: Peer<'a>, control: Control) -> Self {
-        let sizes = &site.device.queue_sizes;
-        front.offer.queue_max = std::array::from_fn(|queue| sizes.get(queue).map_or(0, |&max| max));
+    fn new(site: Site<'a>, queues: &'a [Signal], front: Peer<'a>, control: Control) -> Self {
         Self {
             site,
             queues,
             accounts: Default::default(),
             front,
             control,
-            kind: kind::of(site.device),
+            protocol: protocol::of(site.device),
+            geometry: None,
             attached: None,
             completed: 0,
             resets: None,
@@ -129,7 +133,7 @@ impl<'a> Bridge<'a> {
                 let began = Instant::now();
                 match self.reconcile() {
                     Ok(()) => {
-                        self.retry.succeeded();
+                        self.retry.started();
                         self.front.forget_log();
                     }
                     Err(Trouble::Session(error)) => self.give_up(error),
@@ -156,7 +160,7 @@ impl<'a> Bridge<'a> {
         let mut others = self
             .attached
             .as_ref()
-            .map_or(Vec::new(), |it| [it.backend.watched(), self.kind.watched()].concat());
+            .map_or(Vec::new(), |it| [it.backend.watched(), self.protocol.watched()].concat());
         others.push(self.control.as_raw_fd());
         let is_started = self.attached.as_ref().is_some_and(|it| it.features.is_some());
         // They end with this wait, so none is left by the time that a reset is answered.
@@ -168,15 +172,27 @@ impl<'a> Bridge<'a> {
                 return Ok(None);
             }
             is_busy = self.note_progress();
-            let patience = self.retry.patience(self.site.settings.stall_deadline);
-            if let Some(Err(hang)) = self
-                .attached
-                .as_mut()
-                .map(|it| it.expect_progress(&*self.kind, self.site, patience))
-            {
+            if let Err(hang) = self.expect_life(tick.unwrap_or_default(), is_busy) {
                 return Ok(Some(hang));
             }
         }
+    }
+
+    /// Applies the hang policy after a tick. It counts ticks and not the clock, which also runs
+    /// while the whole service VM is kept waiting.
+    fn expect_life(&mut self, tick: Duration, is_busy: bool) -> Result<()> {
+        let (Some(attached), hang) = (&mut self.attached, self.site.device.hang) else {
+            return Ok(());
+        };
+        let patience = self.retry.patience(hang.request_seconds);
+        let owes_answers = attached.expect_progress(tick, patience, self.site)?;
+        if let Some(seconds) = hang.ping_seconds.filter(|_| !is_busy) {
+            attached.backend.ping(self.retry.patience(seconds))?;
+        }
+        if !owes_answers {
+            self.retry.found_idle();
+        }
+        Ok(())
     }
 
     /// Fails the requests of a disk that is out of service, for as long as the result is kept.
@@ -184,12 +200,8 @@ impl<'a> Bridge<'a> {
         let is_dead = |session: &Session| {
             session.status & status::DRIVER_OK != 0 && (self.failed || !session.is_running())
         };
-        let Some(session) =
-            self.front.session.filter(is_dead).filter(|_| kind::is_disk(self.site.device))
-        else {
-            return Ok(Vec::new());
-        };
-        let (window, sizes) = (self.site.memory.window, &self.site.device.queue_sizes);
+        let Some(session) = self.front.session.filter(is_dead) else { return Ok(Vec::new()) };
+        let (window, described) = (self.site.memory.window, &self.site.device.queues);
         let queues = self.queues.iter().zip(session.rings).enumerate();
         queues
             .map(|(index, (signal, ring))| GuestQueue {
@@ -198,21 +210,24 @@ impl<'a> Bridge<'a> {
                 features: session.features,
                 signal,
             })
+            .filter(|queue| described[queue.index].carries.can_be_refused())
             .filter(|queue| {
-                queue.ring.is_live() && queue.ring.check(sizes[queue.index], window).is_ok()
+                queue.ring.is_live()
+                    && queue.ring.check(described[queue.index].entries, window).is_ok()
             })
             .map(|queue| Relay::refuse(queue, self.site))
             .collect()
     }
 
-    /// True if requests have completed, which clears the backend's record.
+    /// True if anything has completed.
     fn note_progress(&mut self) -> bool {
-        let count = self.attached.as_mut().map_or(0, |it| it.count_completions(self.site));
-        self.completed += count;
-        if count != 0 {
-            self.retry = Retry::default();
+        let Some(attached) = &mut self.attached else { return false };
+        let completions = attached.count_completions(self.site);
+        self.completed += completions.count;
+        if completions.has_answer {
+            self.retry.answered();
         }
-        count != 0
+        completions.count != 0
     }
 
     /// Returns once the backend has left the guest's memory alone. True if it had been started.
@@ -221,20 +236,20 @@ impl<'a> Bridge<'a> {
         let Some(attached) = self.attached.take() else { return false };
         let was_started = attached.features.is_some();
         drop(attached);
-        self.kind.wait_until_idle(self.site);
+        storage::wait_until_idle(self.site);
         was_started
     }
 
     fn obey(&mut self, request: DeviceRequest) -> Result<DeviceStatus> {
         self.note_progress();
         if let DeviceRequest::Change(change) = request {
-            self.kind.check_change(&change)?;
+            storage::check_change(&change, self.site)?;
             if self.detach() {
                 self.inherit();
             }
-            self.kind.change(&change, self.site)?;
+            storage::apply_change(&change, self.site)?;
         }
-        let image = self.kind.image(self.site);
+        let image = storage::current_image(self.site);
         Ok(DeviceStatus { requests: self.completed, is_failed: self.failed, image })
     }
 
@@ -243,7 +258,7 @@ impl<'a> Bridge<'a> {
         let before = self.resets.replace(session.resets);
         if before.is_none() && session.is_running() {
             // Only an earlier bridge can have let the driver get this far.
-            self.kind.wait_until_idle(self.site);
+            storage::wait_until_idle(self.site);
             self.inherit();
         }
         let was_reset = before.is_some_and(|resets| resets != session.resets);
@@ -275,22 +290,24 @@ impl<'a> Bridge<'a> {
         let attached = match &mut self.attached {
             Some(attached) => attached,
             empty => {
-                let backend = self.kind.launch(self.site)?;
-                self.front.offer.features =
-                    self.kind.features(backend.features()) & feature::CARRIED;
+                let backend = launch(self.protocol.prepare()?, self.site)?;
+                let shown = backend.features() & !hidden_features(self.site);
+                self.front.offer.features = self.protocol.features(shown) & feature::CARRIED;
                 empty.insert(Attached::new(backend))
             }
         };
         let mut config_is_stale = attached.backend.poll()? || is_new;
         let session = self.front.session.unwrap_or_else(Session::new_zeroed);
-        if let Some(remark) = self.kind.attend(&mut self.front.offer.memo)? {
+        let geometry = offer_queues(&session, &mut self.front.offer, self.site);
+        config_is_stale |= self.geometry.replace(geometry) != Some(geometry);
+        if let Some(remark) = self.protocol.attend(&mut self.front.offer.memo)? {
             self.front.log(&anyhow!(remark));
         }
 
         let write = session.config_write;
         // Noted first, so that a write which kills one backend is not sent to the next.
         if std::mem::replace(&mut self.config_serial, write.serial) != write.serial
-            && self.kind.has_writable_config()
+            && self.protocol.has_writable_config()
             && let Some(bytes) = write.bytes.get(..write.len as usize)
         {
             attached.backend.write_config(write.offset, bytes)?;
@@ -298,7 +315,7 @@ impl<'a> Bridge<'a> {
         }
         if config_is_stale {
             let mut config = attached.backend.read_config()?;
-            self.kind.patch_config(&mut config);
+            self.protocol.patch_config(&mut config, geometry);
             self.front.offer.config = config;
         }
         if !session.is_running() {
@@ -309,7 +326,7 @@ impl<'a> Bridge<'a> {
         let started = attached.follow(
             (&session, sizes),
             (self.queues, &self.accounts),
-            &*self.kind,
+            &*self.protocol,
             self.site,
         )?;
         if std::mem::take(&mut self.owes_call) {
@@ -336,7 +353,7 @@ impl<'a> Bridge<'a> {
     /// Takes over a running device from a backend that has gone.
     fn inherit(&mut self) {
         self.owes_call = true;
-        if self.kind.recovery(self.site.device) == Recovery::Impossible {
+        if self.site.device.recovery == Recovery::None {
             self.give_up(anyhow!("its state was lost with its backend"));
         }
     }
@@ -346,6 +363,15 @@ impl<'a> Bridge<'a> {
         self.detach();
         self.failed = true;
     }
+}
+
+/// Sizes the queues for the guest's pages.
+fn offer_queues(session: &Session, offer: &mut Offer, site: Site) -> Geometry {
+    let large_page = LARGE_PAGES.into_iter().find(|&size| u64::from(size) == session.page_bytes);
+    for (offered, queue) in offer.queue_max.iter_mut().zip(&site.device.queues) {
+        *offered = large_page.map_or(queue.entries, |_| queue.entries_with_large_pages);
+    }
+    Geometry { page_bytes: large_page.unwrap_or(SMALL_PAGE), queue_entries: offer.queue_max[0] }
 }
 
 /// Checks a running session, and returns the size of each live ring.

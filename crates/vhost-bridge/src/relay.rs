@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use backends::relay::{Forwarding, Job, Traffic};
 use sel4_virt_sys::Ring;
+use service_manifest::Carries;
+use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -34,6 +36,20 @@ pub struct GuestQueue<'a> {
     pub signal: &'a Signal,
 }
 
+impl GuestQueue<'_> {
+    fn traffic(&self, site: Site) -> Traffic {
+        let merges_buffers = self.features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
+        match site.device.queues[self.index].carries {
+            Carries::BlockRequests => Traffic::DiskRequests,
+            Carries::ScsiCommands => Traffic::ScsiCommands,
+            Carries::SentPackets => Traffic::SentPackets,
+            Carries::ReceivedPackets if merges_buffers => Traffic::MergedPackets,
+            Carries::ReceivedPackets => Traffic::ReceivedPackets,
+            Carries::Requests | Carries::Buffers => Traffic::Other,
+        }
+    }
+}
+
 /// Once this is dropped, the relay has passed on all that its backend finished, and has exited.
 pub struct Relay {
     socket: UnixStream,
@@ -50,7 +66,6 @@ impl Relay {
     /// Also returns the ring and the signal that the backend gets in place of the guest's.
     pub fn forward(
         queue: GuestQueue,
-        traffic: Traffic,
         account: &Account,
         site: Site,
     ) -> Result<(Self, Ring, Signal)> {
@@ -60,7 +75,6 @@ impl Relay {
         let forwarding = Forwarding {
             ring,
             offset,
-            traffic,
             bytes_per_second: limits.bytes_per_second.map_or(0, Into::into),
             requests_per_second: limits.requests_per_second.map_or(0, Into::into),
             debt_nanoseconds: debt.unwrap_or_default().as_nanos().try_into()?,
@@ -84,6 +98,7 @@ impl Relay {
             window_size: window.size,
             ring: queue.ring,
             features: queue.features,
+            traffic: queue.traffic(site),
             has_backend: has_backend.into(),
         };
         relay.send(&site.memory.window_file, queue.signal, &job).map(|()| relay)

@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, umount2};
 use nix::unistd::Gid;
-use service_manifest::Device;
+use service_manifest::ServedDevice;
 
 use crate::{Settings, sys};
 
@@ -30,7 +30,7 @@ fn make_private(folder: &Path) -> std::io::Result<()> {
 }
 
 impl Sandbox {
-    pub fn new(device: &Device, settings: &Settings) -> Result<Self> {
+    pub fn new(device: &ServedDevice, settings: &Settings) -> Result<Self> {
         let (folder, user) = (settings.run_directory.join(&device.label), device.user);
         fs::create_dir_all(&folder)
             .and_then(|()| make_private(&folder))
@@ -43,8 +43,8 @@ impl Sandbox {
         if let Some(namespace) = self.namespace.get() {
             return Ok(namespace);
         }
-        let namespace =
-            sys::new_user_namespace(user, Device::IDS).context("cannot make a user namespace")?;
+        let namespace = sys::new_user_namespace(user, ServedDevice::IDS)
+            .context("cannot make a user namespace")?;
         Ok(self.namespace.get_or_init(|| namespace))
     }
 
@@ -78,7 +78,7 @@ impl Sandbox {
     pub fn confine(
         &self,
         command: &mut Command,
-        device: &Device,
+        device: &ServedDevice,
         keeps_owners: bool,
     ) -> Result<()> {
         let Some(user) = self.user else { return Ok(()) };

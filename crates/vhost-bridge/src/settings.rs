@@ -6,13 +6,9 @@ use std::time::Duration;
 pub struct Settings {
     /// Holds the backends' sockets. It is created if missing.
     pub run_directory: PathBuf,
-    /// Holds `trestle-block` and `trestle-net`. If empty, they are looked up in `PATH`.
-    pub program_directory: PathBuf,
     pub relay_program: PathBuf,
     /// How long a backend may take to listen, or to answer.
     pub reply_deadline: Duration,
-    /// How long a backend may leave requests unanswered. It doubles with each failure in a row.
-    pub stall_deadline: Duration,
     /// How long a backend has between SIGTERM and SIGKILL.
     pub exit_deadline: Duration,
 }
@@ -22,10 +18,8 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             run_directory: service_manifest::RUN_DIRECTORY.into(),
-            program_directory: PathBuf::new(),
             relay_program: "trestle-relay".into(),
             reply_deadline: Duration::from_secs(30),
-            stall_deadline: Duration::from_secs(3),
             exit_deadline: Duration::from_secs(1),
         }
     }

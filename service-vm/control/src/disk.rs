@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use service_manifest::{
-    BRIDGE_MANIFEST, Device, DeviceRequest, DeviceStatus, DiskChange, IMAGE_DIRECTORY, Kind,
-    RUN_DIRECTORY, Size,
+    BRIDGE_MANIFEST, DeviceRequest, DeviceStatus, DiskChange, IMAGE_DIRECTORY, RUN_DIRECTORY,
+    ServedDevice, Size, Storage,
 };
 
 use crate::guest::Guest;
@@ -60,16 +60,12 @@ fn change(label: &str, change: DiskChange, as_json: bool) -> Result<()> {
 /// Fails if any disk but `except` has this file, or would get it back from the system file.
 fn check_unused(file: &Path, except: &str) -> Result<()> {
     let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
-    let devices: Vec<Device> =
+    let devices: Vec<ServedDevice> =
         fs::read(BRIDGE_MANIFEST).map_or(Ok(Vec::new()), |json| serde_json::from_slice(&json))?;
     for device in devices.iter().filter(|device| device.label != except) {
-        let images = match &device.kind {
-            Kind::Block(block) => {
-                [Some(block.image.path.clone()), ask(&device.label, &DeviceRequest::Status)?.image]
-            }
-            Kind::Custom(custom) => [custom.image.as_ref().map(|image| image.path.clone()), None],
-            Kind::Net(_) | Kind::KernelVsock { .. } => continue,
-        };
+        let Some(Storage::Image(declared)) = &device.storage else { continue };
+        let images =
+            [Some(declared.path.clone()), ask(&device.label, &DeviceRequest::Status)?.image];
         if images.iter().flatten().any(|image| identity(image) == identity(file)) {
             bail!("{} belongs to {}", file.display(), device.label);
         }

@@ -33,7 +33,9 @@ pub fn take(step: &Step, children: &Children) -> Result<()> {
             mount_new(source, target, "", MsFlags::MS_BIND, "")
         }
         Step::BringUp(name) => interfaces::bring_up(name),
-        Step::AddBridge(name) => interfaces::add_bridge(name),
+        Step::AddBridge { name, mtu } => {
+            interfaces::add_bridge(name).and_then(|()| interfaces::set_mtu(name, *mtu))
+        }
         Step::AddVlan { name, port, id } => {
             interfaces::bring_up(port).and_then(|()| interfaces::add_vlan(name, port, *id))
         }

@@ -65,6 +65,10 @@ pub fn set_mac(name: &str, mac: [u8; 6]) -> Result<()> {
     link(name, 0, [LinkAttribute::Address(mac.into())])
 }
 
+pub fn set_mtu(name: &str, mtu: u16) -> Result<()> {
+    link(name, 0, [LinkAttribute::Mtu(mtu.into())])
+}
+
 pub fn join(port: &str, bridge: &str) -> Result<()> {
     link(port, 0, [LinkAttribute::Controller(index(bridge)?)])
 }

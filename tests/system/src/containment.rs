@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use system_plan::{Access, Plan};
+use system_plan::{Access, Layout};
 
 use crate::load::{DiskLoad, TcpLoad};
 use crate::time::seconds_for_work;
@@ -23,12 +23,12 @@ pub fn tests() -> Vec<Test> {
 pub const NEIGHBOUR: &str = "packages = ['fio']
     device = [{ type = 'block', image = 'guest.img', size = '16M', service = 'io' }, { type = 'net', service = 'io' }]\n";
 
-fn with_hostile_guest(lab: &Lab, neighbour: &str) -> Result<Plan> {
+fn with_hostile_guest(lab: &Lab, neighbour: &str) -> Result<Layout> {
     lab.build_guest("hostile-guest")?;
     let hostile = "[vm.hostile]\nmemory = '16M'\nkernel = 'hostile-guest'\nshared_memory = 'all'\nrestart = 'never'
         device = [{ type = 'block', image = 'a.img', size = '1M' }, { type = 'net', backend = 'trestle-net' },
                   { type = 'net', requests_per_second = 1000000 }]";
-    lab.plan(&Lab::system("window", &format!("{neighbour}{hostile}")))
+    lab.layout(&Lab::system("window", &format!("{neighbour}{hostile}")))
 }
 
 pub fn assert_no_vmm_stopped(lab: &Lab) {
@@ -85,13 +85,13 @@ fn a_service_vm_that_scribbles_on_its_links_harms_nobody_else(lab: &Lab) -> Resu
     lab.build_program("scribbler")?;
     let others = "[service.evil]\nmemory = '96M'\nmanages = ['victim']\nwatchdog = 'off'\nfiles = { '/usr/bin/scribbler' = 'scribbler' }
         [vm.victim]\nmemory = '96M'\nload_unsigned = true\ndevice = [{ type = 'net', service = 'evil' }]";
-    let plan = lab.plan(&Lab::system("window", &format!("{NEIGHBOUR}{others}")))?;
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let layout = lab.layout(&Lab::system("window", &format!("{NEIGHBOUR}{others}")))?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     let (disk, tcp) =
         (DiskLoad::start(&mut machine, "--rate_iops=200")?, TcpLoad::start(&mut machine)?);
     machine.wait_until_up("victim")?;
-    let (map, desk) = (plan.vms[1].config.map, plan.vms[3].desk.unwrap().base);
-    let pages = [map.link(0), map.link(1), desk + (1 << 20), plan.vms[3].pools[0].base];
+    let (map, desk) = (layout.vms[1].config.map, layout.vms[3].desk.unwrap().base);
+    let pages = [map.link(0), map.link(1), desk + (1 << 20), layout.vms[3].windows[0].base];
     machine
         .run("evil", &format!("scribbler 2000 {}", pages.map(|page| page.to_string()).join(" ")))?;
     // Each VMM still answers.
@@ -169,16 +169,16 @@ fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
 }
 
 fn a_minimal_service_vm_is_small_and_serves(lab: &Lab) -> Result<()> {
-    let plan = lab.plan(Lab::example("minimal")?)?;
+    let layout = lab.layout(Lab::example("minimal")?)?;
     let [kernel, initrd] =
-        lab.builder.vm_images(&plan, 0, Access::AsDeclared, &mut lab.builder.output()?)?;
+        lab.builder.vm_images(&layout, 0, Access::AsDeclared, &mut lab.builder.output()?)?;
     println!("the minimal service VM has {} + {} bytes", kernel.len(), initrd.len());
-    assert!(kernel.len() + initrd.len() < 11_250_000 && plan.vms[0].ram.size == 64 << 20);
+    assert!(kernel.len() + initrd.len() < 11_250_000 && layout.vms[0].ram.size == 64 << 20);
     // A message of the module loader's.
     let can_load = |kernel: &[u8]| kernel.windows(13).any(|text| text == b"version magic");
     assert!(can_load(&fs::read(&lab.builder.linux.image)?) && !can_load(&kernel));
 
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     assert!(machine.capture("io", "true")?.errors.contains("No such file"));
     let (disk, tcp) = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
     tcp.await_progress(lab)?;

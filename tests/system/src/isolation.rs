@@ -4,7 +4,7 @@ use std::fs;
 use anyhow::Result;
 use object::{Object, ObjectSegment};
 use system_plan::DEFAULT_SYSTEM;
-use system_plan::microkit::PROGRAMS;
+use system_plan::emit::microkit::PROGRAMS;
 use trestle::host::sdk::Sdk;
 use trestle::run::Platform;
 
@@ -36,10 +36,10 @@ fn a_bad_access_aborts_only_its_maker(lab: &Lab) -> Result<()> {
 }
 
 fn a_service_vm_reads_only_what_is_shared(lab: &Lab, sharing: &str) -> Result<()> {
-    let plan = lab.plan(&DEFAULT_SYSTEM.replace("= \"window\"", &format!("= '{sharing}'")))?;
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let layout = lab.layout(&DEFAULT_SYSTEM.replace("= \"window\"", &format!("= '{sharing}'")))?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     machine.wait_until_up("guest")?;
-    let (ram, pools) = (plan.vms[1].ram, &plan.vms[1].pools);
+    let (ram, windows) = (layout.vms[1].ram, &layout.vms[1].windows);
     // The guest's device tree lies at the start of its RAM.
     let first_word = machine.capture("io", &format!("devmem {}", ram.base))?;
     if sharing == "all" {
@@ -50,7 +50,7 @@ fn a_service_vm_reads_only_what_is_shared(lab: &Lab, sharing: &str) -> Result<()
         let statuses =
             machine.run("io", &format!("for page in {pages}; do devmem $page; echo $?; done"))?;
         assert_eq!(statuses, format!("{KILLED_BY_SIGBUS}\n").repeat(256));
-        machine.run("io", &format!("devmem {}", pools[0].base))?;
+        machine.run("io", &format!("devmem {}", windows[0].base))?;
     }
     machine.shut_down()
 }
@@ -62,7 +62,7 @@ fn a_panicking_pd_says_where(lab: &Lab) -> Result<()> {
     let labels = lab.path("sdk/board/qemu_virt_aarch64/release/invocations_all.json");
     fs::write(&labels, fs::read_to_string(&labels)?.replace("VPPI\": ", "VPPI\": 9"))?;
     let mut machine =
-        lab.boot_on(&Platform::Sel4(Sdk::at(lab.path("sdk"))?), &lab.plan(DEFAULT_SYSTEM)?)?;
+        lab.boot_on(&Platform::Sel4(Sdk::at(lab.path("sdk"))?), &lab.layout(DEFAULT_SYSTEM)?)?;
     assert!(machine.wait_until_up("guest").unwrap_err().to_string().contains("lost its VMM"));
     assert!(lab.console().contains("panicked at crates/microkit-rt/src/objects.rs:"));
     Ok(())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use system_plan::{Board, Plan, System};
+use system_plan::{Board, Layout, System};
 use tempfile::TempDir;
 use trestle::build::{Builder, sources};
 use trestle::host::process::{Background, CommandOutcome, command};
@@ -92,33 +92,37 @@ impl Lab {
         Ok(fs::copy(folder.join(target).join("board").join(name), self.path(name)).map(drop)?)
     }
 
-    pub fn plan(&self, text: &str) -> Result<Plan> {
-        self.plan_for("qemu-virt", text)
+    pub fn layout(&self, text: &str) -> Result<Layout> {
+        self.layout_for("qemu-virt", text)
     }
 
-    pub fn plan_for(&self, board: &str, text: &str) -> Result<Plan> {
+    pub fn layout_for(&self, board: &str, text: &str) -> Result<Layout> {
         let system = System::parse("test", text, Some(self.folder.path()))?;
-        Ok(Plan::new(system, Board::emulated(board).map_err(Error::msg)?)?)
+        Ok(Layout::new(
+            system,
+            Board::emulated(board).map_err(Error::msg)?,
+            self.platform.hypervisor(),
+        )?)
     }
 
     /// Every boot in one test uses the same disk.
     pub fn boot(&self, text: &str) -> Result<Machine> {
-        self.boot_on(&self.platform, &self.plan(text)?)
+        self.boot_on(&self.platform, &self.layout(text)?)
     }
 
-    pub fn boot_on(&self, platform: &Platform, plan: &Plan) -> Result<Machine> {
-        self.start(self.launch(platform, plan)?)
+    pub fn boot_on(&self, platform: &Platform, layout: &Layout) -> Result<Machine> {
+        self.start(self.launch(platform, layout)?)
     }
 
     /// On a processor whose clock counts its instructions, at two nanoseconds each.
-    pub fn boot_counted(&self, plan: &Plan) -> Result<Machine> {
-        let mut launch = self.launch(&self.platform, plan)?;
+    pub fn boot_counted(&self, layout: &Layout) -> Result<Machine> {
+        let mut launch = self.launch(&self.platform, layout)?;
         launch.qemu.args(["-icount", "shift=1"]);
         self.start(launch)
     }
 
-    pub fn launch(&self, platform: &Platform, plan: &Plan) -> Result<Launch> {
-        Launch::in_state(&self.builder, platform, plan, &State::lock(&self.path("state"))?, false)
+    pub fn launch(&self, platform: &Platform, layout: &Layout) -> Result<Launch> {
+        Launch::in_state(&self.builder, platform, layout, &State::lock(&self.path("state"))?, false)
     }
 
     pub fn start(&self, launch: Launch) -> Result<Machine> {

@@ -90,9 +90,9 @@ fn a_manager_starts_pauses_and_stops_its_own_guests(lab: &Lab) -> Result<()> {
 /// Writes `Image` and `initrd` for a built-in guest named `loaded`, and returns `system` with
 /// those and `others` in its service VM's `/files`.
 fn with_image(lab: &Lab, system: &str, others: &[&str]) -> Result<String> {
-    let plan = lab.plan("[vm.loaded]\nmemory = '64M'")?;
+    let layout = lab.layout("[vm.loaded]\nmemory = '64M'")?;
     let [kernel, initrd] =
-        lab.builder.vm_images(&plan, 0, Access::Open, &mut lab.builder.output()?)?;
+        lab.builder.vm_images(&layout, 0, Access::Open, &mut lab.builder.output()?)?;
     fs::write(lab.path("Image"), kernel)?;
     fs::write(lab.path("initrd"), initrd)?;
     let files =
@@ -118,8 +118,8 @@ fn assert_stop_wipes(machine: &mut Machine, base: u64, size: u64) -> Result<()> 
 
 fn a_slot_takes_an_image_and_is_wiped_after_it(lab: &Lab) -> Result<()> {
     let system = Lab::example("managed")?.replace("[vm.slot]", "[vm.slot]\nshared_memory = 'all'");
-    let plan = lab.plan(&with_image(lab, &system, &[])?)?;
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let layout = lab.layout(&with_image(lab, &system, &[])?)?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     machine.run("io", PUT)?;
     let start =
         format!("start slot --kernel Image --initrd initrd --cmdline '{BUILT_IN_CMDLINE} chosen'");
@@ -137,7 +137,7 @@ fn a_slot_takes_an_image_and_is_wiped_after_it(lab: &Lab) -> Result<()> {
         machine.run("slot", "reboot")?;
     }
     machine.wait_until_up("slot")?;
-    let ram = plan.vms[2].ram;
+    let ram = layout.vms[2].ram;
     assert_stop_wipes(&mut machine, ram.base, ram.size)?;
     control(&mut machine, "start slot")?;
     assert_eq!(machine.run("slot", "hostname; nproc")?, "slot\n2\n");
@@ -152,8 +152,8 @@ fn only_a_signed_image_starts(lab: &Lab) -> Result<()> {
         lab.tool("sign")?.args(parts).args(["--key", key, "--output", signature]).read()?;
     }
     assert!(lab.tool("make-key")?.arg("release.key").read().is_err());
-    let plan = lab.plan(&system)?;
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let layout = lab.layout(&system)?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     machine.run("io", PUT)?;
     let start = format!(
         "start slot --kernel Image --initrd initrd --signature Image.sig --cmdline '{BUILT_IN_CMDLINE}'"
@@ -179,7 +179,7 @@ fn only_a_signed_image_starts(lab: &Lab) -> Result<()> {
     control(&mut machine, &start)?;
     machine.run("slot", "[ $(hostname) = loaded ] && yes | dd of=/dev/vda bs=64k count=8 iflag=fullblock oflag=direct")?;
 
-    let pool = plan.vms[1].pools[0];
+    let pool = layout.vms[1].windows[0];
     assert_stop_wipes(&mut machine, pool.base, pool.size)?;
     machine.shut_down()
 }

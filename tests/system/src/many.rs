@@ -36,13 +36,13 @@ fn four_guests_with_eight_devices_talk_to_one_another(lab: &Lab) -> Result<()> {
 }
 
 fn each_service_vm_sees_only_its_own_window(lab: &Lab) -> Result<()> {
-    let plan = lab.plan(Lab::example("two-services")?)?;
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let layout = lab.layout(Lab::example("two-services")?)?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     echo_through_this_machine(&mut machine, "guest", 2)?;
     machine.run("guest", "echo kept | dd of=/dev/vda conv=sync,fsync")?;
     assert_eq!(machine.run("storage", "head -n 1 /data/disks/guest.img")?, "kept\n");
     for (own, service) in ["network", "storage"].into_iter().enumerate() {
-        for (device, pool) in plan.vms[2].pools.iter().enumerate() {
+        for (device, pool) in layout.vms[2].windows.iter().enumerate() {
             let status = machine.capture(service, &format!("devmem {}", pool.base))?.status;
             assert_eq!(status, if device == own { 0 } else { KILLED_BY_SIGBUS });
         }

@@ -112,9 +112,9 @@ fn a_guest_and_its_service_vm_have_four_vcpus_each(lab: &Lab) -> Result<()> {
 
 /// Emulated cores spin on seL4's lock, so this is slow on a busy host.
 fn vms_on_separate_cores_do_io(lab: &Lab) -> Result<()> {
-    let plan = lab.plan(Lab::example("separate-cores")?)?;
-    assert!(plan.is_smp());
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let layout = lab.layout(Lab::example("separate-cores")?)?;
+    assert!(layout.is_smp());
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     machine.run("guest", &format!("sh -ec '{DISK_KEEPS_DATA}' 0 && ping -c 3 10.0.2.2"))?;
     machine.shut_down()
 }

@@ -93,7 +93,7 @@ fn networks_keep_guests_apart(lab: &Lab) -> Result<()> {
     fs::write(lab.path("blob"), "firmware\n")?;
     let system = Lab::example("networks")?
         .replace("[service.io]", "[service.io]\nfirmware = { 'maker/chip.bin' = 'blob' }");
-    let mut launch = lab.launch(&lab.platform, &lab.plan(&system)?)?;
+    let mut launch = lab.launch(&lab.platform, &lab.layout(&system)?)?;
     let capture = trestle::run::qemu::option_value(&lab.path("frames"));
     launch.qemu.args(["-object", &format!("filter-dump,id=dump,netdev=net,file={capture}")]);
     let mut machine = lab.start(launch)?;
@@ -123,11 +123,12 @@ fn networks_keep_guests_apart(lab: &Lab) -> Result<()> {
 
 /// Boots a system whose `io` takes the key `admin`, and returns the port that leads to its ssh.
 fn boot_with_ssh(lab: &Lab, system: &str) -> Result<(Machine, u16)> {
-    let (plan, port) = (lab.plan(system)?, TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
-    let mut launch = lab.launch(&lab.platform, &plan)?;
+    let (layout, port) =
+        (lab.layout(system)?, TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
+    let mut launch = lab.launch(&lab.platform, &layout)?;
     let forward = format!("{port}:io:22").parse().map_err(anyhow::Error::msg)?;
     let mac = State::lock(&lab.path("state"))?.board_mac()?;
-    let _qemus_sockets = Forwarder::new(&[forward], &plan, &mac)?.attach(&mut launch.qemu)?;
+    let _qemus_sockets = Forwarder::new(&[forward], &layout, &mac)?.attach(&mut launch.qemu)?;
     let mut machine = lab.start(launch)?;
     machine.wait_until_up("io").map(|()| (machine, port))
 }

@@ -208,10 +208,10 @@ fn a_guest_that_hangs_is_restarted(lab: &Lab) -> Result<()> {
 
 fn a_dead_vmm_is_reported_and_restarted(lab: &Lab) -> Result<()> {
     tools::install(&lab.builder.cache, &[&[("gdb-multiarch", "gdb-multiarch")]])?;
-    let (plan, port, script) =
-        (lab.plan(&system(OURS, "vhost-net"))?, gdb::check_port(0)?, lab.path("gdbinit"));
-    let mut launch = lab.launch(&lab.platform, &plan)?;
-    gdb::attach(&mut launch.qemu, port, &plan, lab.builder.programs.folder(), &script)?;
+    let (layout, port, script) =
+        (lab.layout(&system(OURS, "vhost-net"))?, gdb::check_port(0)?, lab.path("gdbinit"));
+    let mut launch = lab.launch(&lab.platform, &layout)?;
+    gdb::attach(&mut launch.qemu, port, &layout, lab.builder.programs.folder(), &script)?;
     let mut machine = lab.start(launch)?;
     let debug = |commands: &[&str]| {
         let mut gdb = command("timeout");

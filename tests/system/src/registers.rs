@@ -97,7 +97,7 @@ fn stepping_is_exact_and_stops_nobody(lab: &Lab, board: &str, cores: &str) -> Re
         "[service.other]\nmemory = '96M'\nwatchdog = 'off'
          [vm.guest]\nmemory = '96M'\ncores = [{cores}]\nfiles = {{ '/usr/bin/stepper' = 'stepper' }}"
     );
-    let mut machine = lab.boot_on(&lab.platform, &lab.plan_for(board, &system)?)?;
+    let mut machine = lab.boot_on(&lab.platform, &lab.layout_for(board, &system)?)?;
     machine.wait_until_up("other")?;
     // The busy shell brings interrupts, and on a second vCPU runs the kernel's same code.
     let stops = machine.run("guest", "while :; do : </; done & stepper 20; kill $!")?;

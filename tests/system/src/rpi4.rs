@@ -22,9 +22,9 @@ pub fn tests() -> Vec<Test> {
 
 fn the_card_boots_and_keeps_its_guests_files(lab: &Lab) -> Result<()> {
     let system = DEFAULT_SYSTEM.replace("\"1GiB\"", "'16M'");
-    let plan = lab.plan_for("rpi4", &system)?;
+    let layout = lab.layout_for("rpi4", &system)?;
     let mount = "mkdir /mnt && mount -t ext2 /dev/vda /mnt";
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     assert!(machine.run("io", "mount")?.contains("/dev/mmcblk0p2 on /data"));
     // The partition, and the file system in it, have grown to the end of the 1 GiB card.
     assert_eq!(
@@ -45,7 +45,7 @@ fn the_card_boots_and_keeps_its_guests_files(lab: &Lab) -> Result<()> {
     machine.shut_down()?;
     assert!(lab.console().contains("Hit any key"));
 
-    let mut machine = lab.boot_on(&lab.platform, &plan)?;
+    let mut machine = lab.boot_on(&lab.platform, &layout)?;
     let found =
         machine.run("guest", &format!("{mount} && cat /mnt/file /sys/class/net/eth0/address"))?;
     assert_eq!(found, format!("kept\n{address}"));
@@ -54,11 +54,11 @@ fn the_card_boots_and_keeps_its_guests_files(lab: &Lab) -> Result<()> {
 
 /// An emulator with the card that `build-image` would make, and the files that it starts from.
 fn emulator(lab: &Lab, system: &str) -> Result<(Command, trestle::build::Output)> {
-    let plan = lab.plan_for("rpi4", system)?;
-    let mut output = lab.builder.sel4_image(lab.sdk()?, &plan, Access::AsDeclared)?;
+    let layout = lab.layout_for("rpi4", system)?;
+    let mut output = lab.builder.sel4_image(lab.sdk()?, &layout, Access::AsDeclared)?;
     let qemu = card_board::emulator(
         &lab.builder,
-        &plan,
+        &layout,
         &mut output,
         &State::lock(&lab.path("state"))?,
         false,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Error, Result};
 use fdt::Fdt;
 use fdt::node::FdtNode;
-use system_plan::{Board, Plan, System};
+use system_plan::{Board, Hypervisor, Layout, System};
 use vm_config::pd::{Alarm, Uart};
 use vm_config::{BootLayout, Line, Range, Trigger};
 
@@ -98,10 +98,10 @@ fn the_rpi4_board_file_agrees_with_linuxs_device_tree(lab: &Lab) -> Result<()> {
         .collect();
     let system =
         System::parse("test", &format!("[vm.all]\nmemory = '64M'\npassthrough = {named:?}"), None)?;
-    let plan = Plan::new(system, board.clone())?;
-    let (vm, layout) =
-        (&plan.vms[0], BootLayout { device_tree: 0, kernel: 0, initrd: Range::default() });
-    let bytes = vm_config::device_tree(&vm.config, &layout, None)
+    let layout = Layout::new(system, board.clone(), Hypervisor::Sel4)?;
+    let (vm, boot_layout) =
+        (&layout.vms[0], BootLayout { device_tree: 0, kernel: 0, initrd: Range::default() });
+    let bytes = vm_config::device_tree(&vm.config, &boot_layout, None)
         .map_err(|error| Error::msg(error.to_string()))?;
     let generated = Fdt::new(&bytes).map_err(Error::msg)?;
     let pages: Vec<Range> =

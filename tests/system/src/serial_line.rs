@@ -36,16 +36,16 @@ fn carry(mut from: UnixStream, mut to: UnixStream, lost: &AtomicUsize) -> Result
 
 fn commands_survive_a_line_that_loses_bytes(lab: &Lab) -> Result<()> {
     static LOST: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
-    let plan = lab.plan(
+    let layout = lab.layout(
         "[vm.guest]\nmemory = '64M'\nshell = true\n[vm.other]\nmemory = '64M'\nshell = true",
     )?;
-    let output = lab.builder.sel4_image(lab.sdk()?, &plan, Access::AsDeclared)?;
-    let mut board = qemu::virt(&State::lock(&lab.path("state"))?.peripherals(&plan, false)?, 1);
-    qemu::load_sel4(&mut board, &output.path(Output::SEL4_IMAGE), plan.board.load_address);
+    let output = lab.builder.sel4_image(lab.sdk()?, &layout, Access::AsDeclared)?;
+    let mut board = qemu::virt(&State::lock(&lab.path("state"))?.peripherals(&layout, false)?, 1);
+    qemu::load_sel4(&mut board, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
     let _board = lab.start_with_socket(board)?;
 
     let listener = UnixListener::bind(lab.path("lossy"))?;
-    let mut machine = Machine::on_serial_port(&lab.path("lossy"), &plan)?;
+    let mut machine = Machine::on_serial_port(&lab.path("lossy"), &layout)?;
     Lab::be_patient(&mut machine);
     let (host, board) = (listener.accept()?.0, UnixStream::connect(lab.path("serial"))?);
     for (ends, lost) in

@@ -41,7 +41,7 @@ pub fn seconds_for_work(machine: &mut Machine, vm: &str) -> Result<f64> {
 }
 
 fn a_budget_caps_a_guest(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot_counted(&lab.plan(Lab::example("budget")?)?)?;
+    let mut machine = lab.boot_counted(&lab.layout(Lab::example("budget")?)?)?;
     machine.wait_until_up("capped")?;
     let share = seconds_for_work(&mut machine, "free")? / seconds_for_work(&mut machine, "capped")?;
     assert!((0.22..0.28).contains(&share), "{share}");
@@ -49,7 +49,7 @@ fn a_budget_caps_a_guest(lab: &Lab) -> Result<()> {
 }
 
 fn a_real_time_guest_does_not_wait_for_others(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot_counted(&lab.plan(Lab::example("real-time")?)?)?;
+    let mut machine = lab.boot_counted(&lab.layout(Lab::example("real-time")?)?)?;
     machine.wait_until_up("other")?;
     let alone = seconds_for_work(&mut machine, "control")?;
     machine.run(
@@ -63,7 +63,7 @@ fn a_real_time_guest_does_not_wait_for_others(lab: &Lab) -> Result<()> {
 }
 
 fn limits_hold_and_spare_the_neighbour(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot_counted(&lab.plan(Lab::example("limits")?)?)?;
+    let mut machine = lab.boot_counted(&lab.layout(Lab::example("limits")?)?)?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let connect = format!("nc {LOOPBACK} {}", listener.local_addr()?.port());
     let bytes = 1536 << 10;
@@ -101,9 +101,9 @@ fn limits_hold_and_spare_the_neighbour(lab: &Lab) -> Result<()> {
 fn a_guest_cannot_renew_its_limit(lab: &Lab) -> Result<()> {
     let disk =
         "device = [{ type = 'block', image = 'a.img', size = '1M', bytes_per_second = '64K' }]";
-    let plan = lab.plan(&Lab::system("window", disk))?;
-    let queue_ready = plan.vms[1].config.map.virtio(0) + QUEUE_READY;
-    let mut machine = lab.boot_counted(&plan)?;
+    let layout = lab.layout(&Lab::system("window", disk))?;
+    let queue_ready = layout.vms[1].config.map.virtio(0) + QUEUE_READY;
+    let mut machine = lab.boot_counted(&layout)?;
     let read = "dd if=/dev/vda of=/dev/null bs=64k count=1 iflag=direct || exit";
     let restart_queue = format!("devmem {queue_ready} 32 0; devmem {queue_ready} 32 1");
     let rebind = "cd /sys/bus/virtio/drivers/virtio_blk; echo virtio0 >unbind; echo virtio0 >bind";

@@ -4,7 +4,7 @@ use vm_config::Range;
 use vm_config::pd::Entropy;
 
 use super::Board;
-use crate::placement::LARGE_PAGE;
+use crate::layout::placement::LARGE_PAGE;
 
 /// seL4 puts its first objects at the end of its last bank.
 const FIRST_OBJECTS_BYTES: u64 = 16 << 20;

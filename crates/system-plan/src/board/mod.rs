@@ -42,7 +42,7 @@ pub struct Board {
     pub emulator: Option<Emulator>,
     pub console: Console,
     pub timer: Timer,
-    pub devices: BTreeMap<String, Device>,
+    pub devices: BTreeMap<String, Hardware>,
 }
 
 /// Arguments of `fdtput`, less the file.
@@ -98,7 +98,7 @@ pub struct Timer {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Device {
+pub struct Hardware {
     /// A system file cannot name it; it comes with the devices that need it.
     pub is_internal: bool,
     pub needs: Vec<String>,
@@ -156,7 +156,7 @@ impl Board {
         let real = Self::real(name, None)?;
         let Some(emulator) = real.emulator.clone() else { return Ok(real) };
         let mut board = Self::load(name, Some(&emulator.model), emulator.board)?;
-        board.devices.extend(emulator.absent.into_iter().map(|name| (name, Device::default())));
+        board.devices.extend(emulator.absent.into_iter().map(|name| (name, Hardware::default())));
         Ok(board)
     }
 

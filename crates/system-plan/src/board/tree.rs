@@ -3,14 +3,14 @@
 use toml::{Table, Value};
 use vm_config::{FIRST_FREE_PHANDLE, Line, Node, interrupt_parent};
 
-use super::{Device, Interrupt};
+use super::{Hardware, Interrupt};
 
 /// The nodes of one VM's devices, whose interrupts it knows by their place in `interrupts`.
 ///
 /// In a list of cells, `"interrupt N"` stands for the controller and the cells of the board's
 /// interrupt N, and `"&name"` for the node that has `phandle = ["&name"]`.
 pub(crate) fn device_nodes(
-    devices: &[&Device],
+    devices: &[&Hardware],
     interrupts: &[Interrupt],
     is_service: bool,
 ) -> Vec<Node> {

@@ -1,7 +1,6 @@
 //! The system file's keys, with the place of each value.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU64;
 use std::ops::Range;
 
 use serde::Deserialize;
@@ -67,7 +66,7 @@ pub struct Vm {
     pub public_key: Option<Text>,
     pub load_unsigned: Option<Spanned<bool>>,
     pub image_room: Option<Spanned<Size>>,
-    pub device: Vec<Spanned<Device>>,
+    pub device: Vec<Spanned<DeviceKeys>>,
 }
 
 #[derive(Deserialize)]
@@ -76,6 +75,7 @@ pub struct Network {
     pub service: Option<Text>,
     pub port: Option<Text>,
     pub vlan: Option<Spanned<u16>>,
+    pub mtu: Option<Spanned<u16>>,
     pub address: Option<Spanned<Address>>,
 }
 
@@ -120,55 +120,8 @@ pub fn in_order<T>(tables: BTreeMap<Text, T>) -> Vec<(Text, T)> {
     tables
 }
 
-/// Declares a device's table, with the keys that only some types take.
-macro_rules! device {
-    ($($key:ident: $value:ty,)*) => {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields, expecting = "a [[vm.NAME.device]] table")]
-        pub struct Device {
-            pub r#type: Text,
-            pub service: Option<Text>,
-            pub polling: Option<Spanned<bool>>,
-            $(pub $key: Option<Spanned<$value>>,)*
-        }
-
-        impl Device {
-            /// Those that are set.
-            pub fn specific_keys(&self) -> impl Iterator<Item = Key> {
-                [$(key(stringify!($key), self.$key.as_ref())),*].into_iter().flatten()
-            }
-        }
-    };
-}
-
-device! {
-    backend: String,
-    image: String,
-    size: Size,
-    read_only: bool,
-    mac: String,
-    address: Address,
-    any_mac: bool,
-    any_ip: bool,
-    network: String,
-    bytes_per_second: Size,
-    requests_per_second: NonZeroU64,
-    source: String,
-    folder: String,
-    tag: String,
-    mount: String,
-    cid: u32,
-    virtio_id: u32,
-    queues: Vec<u16>,
-    command: Vec<String>,
-    socket_suffix: String,
-    config_size: u32,
-    window: Size,
-    device_files: Vec<String>,
-    packages: Vec<Text>,
-    files: BTreeMap<Text, Text>,
-    kernel_config: Vec<Text>,
-}
+/// Which keys a device takes depends on its type.
+pub type DeviceKeys = BTreeMap<Text, Spanned<toml::Value>>;
 
 /// A key's value, or the default.
 pub fn value<T: Clone + Default>(key: &Option<Spanned<T>>) -> T {

@@ -10,7 +10,7 @@ use vm_config::Restart;
 use super::{SharedMemory, System, file, own_guest};
 use crate::Error;
 use crate::error::{Source, choices};
-use crate::placement::LARGE_PAGE;
+use crate::layout::placement::LARGE_PAGE;
 
 /// The driver's register holds half of this at the fastest counter that a board has.
 const LONGEST_WATCHDOG_SECONDS: u64 = 120;
@@ -19,6 +19,8 @@ const DEFAULT_IMAGE_ROOM: u64 = 64 << 20;
 #[derive(Clone, Debug)]
 pub struct Lifecycle {
     pub watchdog_seconds: Option<u32>,
+    /// The file asks for a watchdog, as opposed to leaving the default.
+    pub demands_watchdog: bool,
     pub restart: Restart,
     /// Set if it waits for its manager to start it.
     pub no_autostart: Option<Spanned<bool>>,
@@ -70,6 +72,7 @@ impl Lifecycle {
             .map_or(DEFAULT_IMAGE_ROOM, |room| room.get_ref().0.next_multiple_of(LARGE_PAGE));
         Ok(Self {
             watchdog_seconds,
+            demands_watchdog: table.watchdog.is_some() && watchdog_seconds.is_some(),
             restart: table.restart,
             no_autostart: table.autostart.clone().filter(|flag| !flag.get_ref()),
             manages: table.manages.clone(),

@@ -8,7 +8,6 @@ mod lifecycle;
 mod native;
 mod network;
 mod own_guest;
-mod stock;
 mod storage;
 mod time;
 
@@ -17,21 +16,19 @@ use std::path::Path;
 
 pub use address::Address;
 pub use contents::{Contents, Profile};
-pub use device::{Block, Device, DeviceKind, Nic};
+pub use device::{Device, Nic};
 pub use lifecycle::Lifecycle;
 pub use native::{Component, Member, Region};
-pub use network::Network;
+pub use network::{DEFAULT_MTU, Network};
 pub use own_guest::OwnGuest;
 use serde::Deserialize;
-pub use stock::Daemon;
-pub(crate) use stock::extended_kernel;
 pub use storage::Disk;
 pub use time::Schedule;
 use toml::Spanned;
 use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
 
 use crate::error::Source;
-use crate::placement::LARGE_PAGE;
+use crate::layout::placement::LARGE_PAGE;
 use crate::{Error, Size};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -212,7 +209,11 @@ impl System {
         let contents = Contents::read(source, &table, folder)?;
         let lifecycle = Lifecycle::read(source, &table, is_service, folder)?;
         let (vcpus, core) = self.read_cores(&name, table.cores)?;
-        let devices = table.device.into_iter().map(|device| Device::read(self, device, folder));
+        let devices = table
+            .device
+            .into_iter()
+            .enumerate()
+            .map(|(number, keys)| Device::read(self, format!("{name}.{number}"), keys, folder));
         Ok(Vm {
             is_service,
             memory,

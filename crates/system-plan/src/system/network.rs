@@ -6,6 +6,11 @@ use super::{Address, Profile, System, device, file};
 use crate::Error;
 use crate::error::choices;
 
+/// Ethernet's, and all that the boards' NICs carry.
+pub const DEFAULT_MTU: u16 = 1500;
+/// From the least that IPv6 allows to the most that a tap takes.
+const MTUS: std::ops::RangeInclusive<u16> = 1280..=65521;
+
 #[derive(Clone, Debug)]
 pub struct Network {
     pub name: Spanned<String>,
@@ -13,6 +18,7 @@ pub struct Network {
     /// The board's device that it is tied to.
     pub port: Option<Spanned<String>>,
     pub vlan: Option<u16>,
+    pub mtu: u16,
     /// The service VM's own.
     pub address: Spanned<Address>,
 }
@@ -36,6 +42,15 @@ impl System {
         {
             return Err(self.source.at(vlan, "`vlan` goes with `port`, and is from 1 to 4094"));
         }
+        if let Some(mtu) = &table.mtu {
+            if !MTUS.contains(mtu.get_ref()) {
+                let message = format!("`mtu` is from {} to {}", MTUS.start(), MTUS.end());
+                return Err(self.source.at(mtu, message));
+            } else if table.port.is_some() && *mtu.get_ref() > DEFAULT_MTU {
+                let message = format!("a `port` carries an `mtu` of at most {DEFAULT_MTU}");
+                return Err(self.source.at(mtu, message));
+            }
+        }
         let vlan = table.vlan.map(Spanned::into_inner);
         if let Some(port) = &table.port
             && let Some(other) = self
@@ -51,6 +66,7 @@ impl System {
             service: device::find_service(self, table.service.as_ref(), &name)?,
             port: table.port,
             vlan,
+            mtu: table.mtu.map_or(DEFAULT_MTU, Spanned::into_inner),
             address: table.address.unwrap_or(Spanned::new(name.span(), Address::None)),
             name,
         })

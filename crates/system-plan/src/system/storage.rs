@@ -1,18 +1,16 @@
 //! What devices keep on their service VM's disk: images, and shared folders.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use service_manifest::{ImageFormat, RequestLimit};
+use service_manifest::{ImageFormat, qcow2};
 use toml::Spanned;
 
-use super::file;
+use super::device::Table;
 use crate::error::Source;
 use crate::{Error, Size};
 
 const SECTOR: u64 = 512;
-const QCOW2_MAGIC: &[u8] = b"QFI\xfb";
 const DEFAULT_FOLDER_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug)]
@@ -32,8 +30,6 @@ pub struct Disk {
 impl Disk {
     /// The folder of all images and shared folders, from the root of the data partition.
     pub const FOLDER: &str = "disks";
-    /// Keeps a full queue inside the pool: 128 requests of 128 KiB, and their headers.
-    pub const WINDOW_LIMIT: RequestLimit = RequestLimit { segments: 32, segment_bytes: 4096 };
 }
 
 /// The last part of `path`, and the file on this machine to import, if there is one.
@@ -51,13 +47,10 @@ fn locate(
     Ok((Spanned::new(path.span(), name.into()), import.filter(|it| it.symlink_metadata().is_ok())))
 }
 
-pub(super) fn read_share(
-    source: &Source,
-    table: &file::Device,
-    folder: Option<&Path>,
-) -> Result<Disk, Error> {
-    let Some(path) = &table.folder else {
-        return Err(source.at(&table.r#type, "this device needs `folder`, a folder's name"));
+pub(super) fn read_share(table: &Table, folder: Option<&Path>) -> Result<Disk, Error> {
+    let source = table.source;
+    let Some(path) = &table.get("folder")? else {
+        return Err(table.error("this device needs `folder`, a folder's name"));
     };
     let (name, import) = locate(source, path, folder)?;
     if let Some(import) = import.as_ref().filter(|import| !import.is_dir()) {
@@ -68,22 +61,19 @@ pub(super) fn read_share(
         format: None,
         size: None,
         source: import,
-        capacity: table.size.as_ref().map_or(DEFAULT_FOLDER_BYTES, |size| size.get_ref().0),
-        read_only: file::value(&table.read_only),
+        capacity: table.value("size")?.map_or(DEFAULT_FOLDER_BYTES, |Size(bytes)| bytes),
+        read_only: table.value("read_only")?.unwrap_or(false),
     })
 }
 
-pub(super) fn read_disk(
-    source: &Source,
-    table: &file::Device,
-    folder: Option<&Path>,
-) -> Result<Disk, Error> {
-    let Some(image) = &table.image else {
-        return Err(source.at(&table.r#type, "this device needs `image`, a file name"));
+pub(super) fn read_disk(table: &Table, folder: Option<&Path>) -> Result<Disk, Error> {
+    let source = table.source;
+    let Some(image) = &table.get("image")? else {
+        return Err(table.error("this device needs `image`, a file name"));
     };
     let (name, import) = locate(source, image, folder)?;
     let is_qcow2 = name.get_ref().to_lowercase().ends_with(".qcow2");
-    let size = table.size.as_ref().map(|size| size.get_ref().0.next_multiple_of(SECTOR));
+    let size = table.value("size")?.map(|Size(bytes)| bytes.next_multiple_of(SECTOR));
     let imported_size = match &import {
         Some(path) => inspect_image(path, is_qcow2)
             .map_err(|problem| source.at(image, format!("{}: {problem}", path.display())))?,
@@ -98,7 +88,7 @@ pub(super) fn read_disk(
         size,
         source: import,
         capacity: imported_size.max(size.unwrap_or(0)),
-        read_only: file::value(&table.read_only),
+        read_only: table.value("read_only")?.unwrap_or(false),
     })
 }
 
@@ -108,20 +98,13 @@ fn inspect_image(path: &Path, is_qcow2: bool) -> Result<u64, String> {
     if !metadata.is_file() {
         return Err("it is not a regular file".into());
     }
-    let mut header = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(32).read_to_end(&mut header))
-        .map_err(|error| error.to_string())?;
-    let field = |index: usize| header.as_chunks().0.get(index).copied().map(u64::from_be_bytes);
-    match (is_qcow2, header.starts_with(QCOW2_MAGIC)) {
-        (true, false) => Err("it is not a qcow2 image".into()),
+    let image = File::open(path).map_err(|error| error.to_string())?;
+    match (is_qcow2, qcow2::has_magic(&image)) {
+        (true, _) => {
+            let size = qcow2::disk_size(&image).map_err(|error| error.to_string())?;
+            Ok(size.max(metadata.len()))
+        }
         (false, true) => Err("it is a qcow2 image, so its name must end in .qcow2".into()),
-        (true, true) if field(1) != Some(0) => {
-            Err("it has a backing file; flatten it with `qemu-img convert`".into())
-        }
-        (true, true) => {
-            field(3).map(|size| size.max(metadata.len())).ok_or("it is cut short".into())
-        }
         (false, false) if metadata.len() == 0 || !metadata.len().is_multiple_of(SECTOR) => {
             Err(format!("its size, {}, is not a whole number of sectors", Size(metadata.len())))
         }

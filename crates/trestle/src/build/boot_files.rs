@@ -4,8 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use system_plan::Plan;
+use system_plan::Layout;
 use system_plan::board::TreeEdits;
+use system_plan::emit;
 
 use super::{Builder, Output, debian};
 use crate::host::cache::{key, remove_folder};
@@ -33,9 +34,12 @@ pub fn edit_tree(file: &Path, edits: &TreeEdits) -> Result<()> {
 
 impl Builder {
     /// Moves the seL4 image in `output` to a folder there, with all else that a boot needs.
-    pub fn boot_files(&self, plan: &Plan, output: &mut Output) -> Result<BootFiles> {
-        let card =
-            plan.board.card.as_ref().with_context(|| format!("{} has no card", plan.board.name))?;
+    pub fn boot_files(&self, layout: &Layout, output: &mut Output) -> Result<BootFiles> {
+        let card = layout
+            .board
+            .card
+            .as_ref()
+            .with_context(|| format!("{} has no card", layout.board.name))?;
         tools::install(&self.cache, &[CARD_TOOLS])?;
         let wanted: Vec<&String> = card.files.iter().chain([&card.u_boot]).collect();
         let (packaged, inputs) = self.cache.pinned_entry(
@@ -71,16 +75,16 @@ impl Builder {
         let device_tree = folder.join(file_name(&card.device_tree));
         fs::copy(self.linux.device_trees.join(&card.device_tree), &device_tree)?;
         edit_tree(&device_tree, &card.device_tree_edits)?;
-        fs::rename(output.path(Output::SEL4_IMAGE), folder.join(Plan::IMAGE_FILE))?;
-        fs::write(folder.join("config.txt"), plan.firmware_config())?;
+        fs::rename(output.path(Output::SEL4_IMAGE), folder.join(emit::card::IMAGE_FILE))?;
+        fs::write(folder.join("config.txt"), emit::card::firmware_config(layout))?;
 
-        fs::write(output.path("script"), plan.boot_script())?;
+        fs::write(output.path("script"), emit::card::boot_script(layout))?;
         let mut mkimage = command("mkimage");
         mkimage
             .args(["-A", "arm64", "-T", "script", "-C", "none", "-d"])
             .env("SOURCE_DATE_EPOCH", "0");
-        mkimage.arg(output.path("script")).arg(folder.join(Plan::SCRIPT_FILE)).read()?;
-        fs::write(output.path("environment"), plan.boot_environment())?;
+        mkimage.arg(output.path("script")).arg(folder.join(emit::card::SCRIPT_FILE)).read()?;
+        fs::write(output.path("environment"), emit::card::boot_environment(layout))?;
         let mut mkenvimage = command("mkenvimage");
         mkenvimage.args(["-s", ENVIRONMENT_BYTES, "-o"]).arg(folder.join("uboot.env"));
         mkenvimage.arg(output.path("environment")).read()?;

@@ -44,6 +44,9 @@ impl Builder {
                 &fs::read(if program == Program::Module { &linux.module } else { &built })?,
             )?;
         }
+        for name in &software.backends {
+            add(&format!("/usr/bin/{name}"), &fs::read(self.programs.folder().join(name))?)?;
+        }
         let mut folders = Vec::new();
         if !software.kernel_config.is_empty() {
             folders.push((MODULES, linux.stock_modules));

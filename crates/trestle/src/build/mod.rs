@@ -1,4 +1,4 @@
-//! From a plan to something that boots.
+//! From a layout to something that boots.
 
 pub mod boot_files;
 mod can_driver;

@@ -64,7 +64,7 @@ impl Programs {
             tools::install_rust_targets(&workshop, &tools::BOARD_TARGETS)?;
             let mut step = Step::begin("building Trestle's programs for the board");
             let builds: [(_, &[_], &[_]); 2] = [
-                (PD_TARGET, &["pds"], &system_plan::microkit::PROGRAMS),
+                (PD_TARGET, &["pds"], &system_plan::emit::microkit::PROGRAMS),
                 (LINUX_TARGET, &LINUX_PACKAGES, &LINUX_PROGRAMS),
             ];
             let in_folder = |program| {

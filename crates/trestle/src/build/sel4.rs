@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Result, ensure};
-use system_plan::microkit::{ImageFile, Region, VmImages};
-use system_plan::{Access, Plan};
+use system_plan::emit;
+use system_plan::emit::microkit::{ImageFile, Region, VmImages};
+use system_plan::{Access, Layout};
 
 use super::loader::LoaderImage;
 use super::{Builder, Output};
@@ -24,26 +25,26 @@ impl Builder {
     /// A VM's kernel and initrd, checked to fit its memory.
     pub fn vm_images(
         &self,
-        plan: &Plan,
+        layout: &Layout,
         vm: usize,
         access: Access,
         output: &mut Output,
     ) -> Result<[Vec<u8>; 2]> {
-        let images = match (&plan.system.vms[vm].own, plan.software(vm, access)) {
+        let images = match (&layout.system.vms[vm].own, emit::root::software(layout, vm, access)) {
             (Some(own), _) => [own.kernel.clone(), own.initrd.clone()],
             (None, software) => {
                 let software = software.unwrap_or_default();
                 [fs::read(self.linux_for(&software)?.image)?, self.initramfs(&software, output)?]
             }
         };
-        plan.check_images(vm, &images[0], images[1].len() as u64)?;
+        layout.check_images(vm, &images[0], images[1].len() as u64)?;
         Ok(images)
     }
 
     /// Writes [`Output::SEL4_IMAGE`].
-    pub fn sel4_image(&self, sdk: &Sdk, plan: &Plan, access: Access) -> Result<Output> {
-        let config = if plan.is_smp() { "smp-release" } else { "release" };
-        let kernel = sdk.kernel(&plan.board.sdk_board, config)?;
+    pub fn sel4_image(&self, sdk: &Sdk, layout: &Layout, access: Access) -> Result<Output> {
+        let config = if layout.is_smp() { "smp-release" } else { "release" };
+        let kernel = sdk.kernel(&layout.board.sdk_board, config)?;
         let numbers = kernel.numbers()?;
         let mut output = self.output()?;
         output.inputs.insert(kernel.input()?);
@@ -51,15 +52,15 @@ impl Builder {
         // VMs with the same kernel share one copy of it.
         let mut files: BTreeMap<Vec<u8>, ImageFile> = BTreeMap::new();
         let mut images = Vec::new();
-        for vm in 0..plan.vms.len() {
-            let [kernel, initrd] = self.vm_images(plan, vm, access, &mut output)?.map(|bytes| {
+        for vm in 0..layout.vms.len() {
+            let [kernel, initrd] = self.vm_images(layout, vm, access, &mut output)?.map(|bytes| {
                 let file = ImageFile { name: format!("image-{}", files.len()), len: bytes.len() };
                 files.entry(bytes).or_insert(file).clone()
             });
             images.push(VmImages { kernel, initrd });
         }
-        let plan = plan.refit(files.values(), &kernel.memory()?)?;
-        let mut description = plan.microkit(&images, numbers, access);
+        let layout = layout.for_build(files.values().map(|file| file.len), &kernel.memory()?)?;
+        let mut description = emit::microkit::describe(&layout, &images, numbers, access);
         let setups = description.files.iter().map(|(name, bytes)| (name, bytes));
         for (name, bytes) in files.iter().map(|(bytes, file)| (&file.name, bytes)).chain(setups) {
             fs::write(output.path(name), bytes)?;
@@ -74,7 +75,7 @@ impl Builder {
             fs::write(output.path("system.xml"), xml)?;
             let mut microkit = sdk.tool();
             microkit.current_dir(output.path("")).args(["system.xml", "--output", LINKED]);
-            microkit.args(["--board", &plan.board.sdk_board, "--config", config]);
+            microkit.args(["--board", &layout.board.sdk_board, "--config", config]);
             microkit.arg("--search-path").arg(self.programs.folder()).read()?;
             LoaderImage::new(fs::read(output.path(LINKED))?, &kernel)
         };

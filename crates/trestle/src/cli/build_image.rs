@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use system_plan::system::Disk;
-use system_plan::{Access, Board, Plan, Size};
+use system_plan::{Access, Board, Layout, Size};
 
 use super::{ModelArgument, SystemArgument};
 use crate::build::lock::Lock;
@@ -35,8 +35,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
-        let plan = self.system.plan(self.model.board(&self.board)?)?;
-        let has_card = plan.board.card.is_some();
+        let layout = self.system.layout(self.model.board(&self.board)?)?;
+        let has_card = layout.board.card.is_some();
         ensure!(has_card || self.boot_files.is_none(), "{} has no boot partition", self.board);
         let target = self.output.unwrap_or_else(|| format!("trestle-{}.img", self.board).into());
         let target = std::path::absolute(target)?;
@@ -49,8 +49,8 @@ impl Arguments {
         let cache = if self.lock { Cache::open() } else { self.system.pinned_cache() }?;
         let sdk = Sdk::get(&cache)?;
         let builder = Builder::new(cache)?;
-        let mut built = builder.sel4_image(&sdk, &plan, Access::AsDeclared)?;
-        let boot = has_card.then(|| builder.boot_files(&plan, &mut built)).transpose()?;
+        let mut built = builder.sel4_image(&sdk, &layout, Access::AsDeclared)?;
+        let boot = has_card.then(|| builder.boot_files(&layout, &mut built)).transpose()?;
 
         if let Some(file) = new_lock {
             Lock::update(&file, &built.inputs)?;
@@ -65,13 +65,13 @@ impl Arguments {
                 folder.join("versions.txt")
             }
             (Some(boot), None) => {
-                write_card(&plan, &boot.folder, &built, &target).map(|()| versions_of(&target))?
+                write_card(&layout, &boot.folder, &built, &target).map(|()| versions_of(&target))?
             }
-            (None, _) => write_loadable(&plan, &built, &target).map(|()| versions_of(&target))?,
+            (None, _) => write_loadable(&layout, &built, &target).map(|()| versions_of(&target))?,
         };
         fs::write(&versions, built.versions_text())?;
         say(format_args!("{} lists what is in it", versions.display()));
-        warn_of_open_doors(&plan);
+        warn_of_open_doors(&layout);
         Ok(())
     }
 }
@@ -108,9 +108,9 @@ fn copy_files(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-fn write_card(plan: &Plan, boot_folder: &Path, built: &Output, target: &Path) -> Result<()> {
+fn write_card(layout: &Layout, boot_folder: &Path, built: &Output, target: &Path) -> Result<()> {
     // The board creates and grows the guests' images once the partition fills the card.
-    let imports = plan.disks().filter_map(|disk| {
+    let imports = layout.disks().filter_map(|disk| {
         let capacity = disk.source.as_ref()?.metadata().ok()?.len();
         Some(Disk { capacity, ..disk.clone() })
     });
@@ -118,17 +118,17 @@ fn write_card(plan: &Plan, boot_folder: &Path, built: &Output, target: &Path) ->
     data_disk::prepare(&data, &imports.iter().collect::<Vec<_>>(), false)?;
     card::write(target, boot_folder, &data, |len| len)?;
     let needed = target.metadata()?.len() - data.metadata()?.len()
-        + data_disk::size_for(plan.disks().map(|disk| disk.capacity).sum());
+        + data_disk::size_for(layout.disks().map(|disk| disk.capacity).sum());
     say(format_args!("wrote {}, for a card of at least {}", target.display(), Size(needed)));
     Ok(())
 }
 
-fn write_loadable(plan: &Plan, built: &Output, target: &Path) -> Result<()> {
+fn write_loadable(layout: &Layout, built: &Output, target: &Path) -> Result<()> {
     let disk = with_suffix(target, ".disk");
     fs::copy(built.path(Output::SEL4_IMAGE), target)
         .with_context(|| format!("cannot write {}", target.display()))?;
-    data_disk::prepare(&disk, &plan.disks().collect::<Vec<_>>(), false)?;
-    let (target, address) = (target.display(), plan.board.load_address);
+    data_disk::prepare(&disk, &layout.disks().collect::<Vec<_>>(), false)?;
+    let (target, address) = (target.display(), layout.board.load_address);
     say(format_args!(
         "wrote {target}, to be loaded at {address:#x}, and its disk, {}",
         disk.display()
@@ -136,20 +136,20 @@ fn write_loadable(plan: &Plan, built: &Output, target: &Path) -> Result<()> {
     Ok(())
 }
 
-fn warn_of_open_doors(plan: &Plan) {
-    let shells = plan
+fn warn_of_open_doors(layout: &Layout) {
+    let shells = layout
         .system
         .vms
         .iter()
         .filter(|vm| vm.shell)
         .map(|vm| format!("a root shell in {}", vm.name));
-    let prompt = (plan.system.has_boot_prompt && plan.board.card.is_some())
+    let prompt = (layout.system.has_boot_prompt && layout.board.card.is_some())
         .then(|| "U-Boot's prompt".into());
     let doors: Vec<String> = shells.chain(prompt).collect();
     if !doors.is_empty() {
         say(format_args!(
             "as {} asks, anyone at the serial port gets {}",
-            plan.system.name(),
+            layout.system.name(),
             doors.join(", ")
         ));
     }

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::{Error, Result};
 use clap::builder::PossibleValuesParser;
-use system_plan::{Board, DEFAULT_SYSTEM, Plan, System};
+use system_plan::{Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
 use crate::build::lock::Lock;
 use crate::host::cache::Cache;
@@ -130,12 +130,12 @@ impl SystemArgument {
         Ok(cache)
     }
 
-    fn plan(&self, board: Board) -> Result<Plan> {
+    fn layout(&self, board: Board) -> Result<Layout> {
         let system = match self.file() {
             Some(file) => System::load(file)?,
             None => System::parse("the built-in system", DEFAULT_SYSTEM, None)?,
         };
-        Ok(Plan::new(system, board)?)
+        Ok(Layout::new(system, board, Hypervisor::Sel4)?)
     }
 }
 
@@ -160,15 +160,20 @@ impl Command {
             Self::DebianGuest(arguments) => arguments.run()?,
             Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
             Self::Check { system, board, model } => {
-                write!(std::io::stdout(), "{}", system.plan(model.board(&board.board)?)?)?
+                let layout = system.layout(model.board(&board.board)?)?;
+                write!(
+                    std::io::stdout(),
+                    "{}",
+                    system_plan::emit::report::Report { layout: &layout }
+                )?
             }
             Self::Export { image, output, system, board, state } => {
                 let state = state.lock(&system)?;
-                let plan = system.plan(board.emulated()?)?;
+                let layout = system.layout(board.emulated()?)?;
                 let export = |disk: &Path| data_disk::export(disk, &image, &output);
-                match plan.board.card {
-                    Some(_) => state.with_data_partition(&plan, export)?,
-                    None => export(&state.disk(&plan))?,
+                match layout.board.card {
+                    Some(_) => state.with_data_partition(&layout, export)?,
+                    None => export(&state.disk(&layout))?,
                 }
             }
         }

@@ -2,7 +2,7 @@ use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use system_plan::Plan;
+use system_plan::Layout;
 
 use super::{BoardArgument, StateArgument, SystemArgument};
 use crate::build::Builder;
@@ -60,10 +60,10 @@ fn split_exec(text: &str) -> Result<(String, String), &'static str> {
 
 impl Arguments {
     pub fn run(self) -> Result<u8> {
-        let plan = self.system.plan(self.board.emulated()?)?;
-        self.check_commands(&plan)?;
+        let layout = self.system.layout(self.board.emulated()?)?;
+        self.check_commands(&layout)?;
         let state = self.state.lock(&self.system)?;
-        let forwarder = Forwarder::new(&self.forward, &plan, &state.board_mac()?)?;
+        let forwarder = Forwarder::new(&self.forward, &layout, &state.board_mac()?)?;
         let is_on_sel4 = matches!(self.hypervisor, Choice::Sel4);
         ensure!(
             self.gdb.is_none() || is_on_sel4,
@@ -71,23 +71,24 @@ impl Arguments {
         );
         let gdb_port = self.gdb.map(gdb::check_port).transpose()?;
         let cache = self.system.pinned_cache()?;
-        let platform = self.platform(&plan, &cache)?;
+        let platform = self.platform(&layout, &cache)?;
         let hypervisor = platform.hypervisor();
+        let layout = Layout::new(layout.system, layout.board, hypervisor)?;
 
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS])?;
         let builder = Builder::new(cache)?;
-        let mut launch = Launch::in_state(&builder, &platform, &plan, &state, self.reimport)?;
+        let mut launch = Launch::in_state(&builder, &platform, &layout, &state, self.reimport)?;
         let versions = state.path("versions.txt");
         std::fs::write(&versions, launch.output.versions_text())?;
         say(format_args!("{} lists what it is built from", versions.display()));
 
         if let Some(port) = gdb_port {
             let (programs, script) = (builder.programs.folder(), state.path("gdbinit"));
-            gdb::attach(&mut launch.qemu, port, &plan, programs, &script)?;
+            gdb::attach(&mut launch.qemu, port, &layout, programs, &script)?;
         }
         let qemus_sockets = forwarder.attach(&mut launch.qemu)?;
 
-        let first = plan.first_guest();
+        let first = layout.first_guest();
         let has_agent = launch.members[first].has_agent;
         let is_attached = self.exec.is_empty() && (stdin().is_terminal() || !has_agent);
         let mut machine = launch.start(if is_attached {
@@ -101,7 +102,7 @@ impl Arguments {
             self.timeout.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
         let result = match is_attached {
             true => attach_terminal(&mut machine, first).map(|()| 0),
-            false => self.run_commands(&mut machine, plan.name(first)),
+            false => self.run_commands(&mut machine, layout.name(first)),
         };
 
         let shutdown = machine.shut_down();
@@ -118,12 +119,11 @@ impl Arguments {
     }
 
     /// Chooses, and says which.
-    fn platform(&self, plan: &Plan, cache: &Cache) -> Result<Platform> {
+    fn platform(&self, layout: &Layout, cache: &Cache) -> Result<Platform> {
         let running =
-            format!("running {} on an emulated {} with", plan.system.name(), plan.board.name);
+            format!("running {} on an emulated {} with", layout.system.name(), layout.board.name);
         let on_kvm = format!("{running} KVM, which gives none of seL4's isolation");
         if let Choice::Kvm = self.hypervisor {
-            plan.check_for_kvm()?;
             say(on_kvm);
             return Ok(Platform::Kvm);
         }
@@ -139,13 +139,13 @@ impl Arguments {
             }
             Err(reason) => {
                 say(format_args!("{on_kvm}, because {reason:#}"));
-                Ok(plan.check_for_kvm().map(|()| Platform::Kvm)?)
+                Ok(Platform::Kvm)
             }
         }
     }
 
-    fn check_commands(&self, plan: &Plan) -> Result<()> {
-        let vms: Vec<&str> = (0..plan.vms.len()).map(|vm| plan.name(vm)).collect();
+    fn check_commands(&self, layout: &Layout) -> Result<()> {
+        let vms: Vec<&str> = (0..layout.vms.len()).map(|vm| layout.name(vm)).collect();
         for (name, _) in &self.exec {
             let is_known = vms.contains(&name.as_str());
             ensure!(is_known, "--exec: there is no VM named `{name}`, only {}", vms.join(", "));

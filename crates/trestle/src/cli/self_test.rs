@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use system_plan::Plan;
-use system_plan::system::DeviceKind;
+use system_plan::Layout;
+use system_plan::device_type::Protocol;
 
 use super::{BoardArgument, ModelArgument, SystemArgument};
 use crate::run::Machine;
@@ -28,25 +28,26 @@ pub struct Arguments {
 }
 
 /// A name and a shell command for each thing that a VM has. None of them writes to a disk.
-fn checks(plan: &Plan, vm: usize) -> Vec<(String, String)> {
+fn checks(layout: &Layout, vm: usize) -> Vec<(String, String)> {
     let mut checks = vec![("timer".to_owned(), "sleep 1".to_owned())];
-    for name in &plan.vms[vm].hardware {
-        checks.extend(plan.board.devices[name].self_test.clone().map(|test| (name.clone(), test)));
+    for name in &layout.vms[vm].hardware {
+        checks
+            .extend(layout.board.devices[name].self_test.clone().map(|test| (name.clone(), test)));
     }
     let (mut disks, mut nics) = ('a'..='z', 0..);
-    for (number, device) in plan.system.vms[vm].devices.iter().enumerate() {
-        checks.extend(match device.kind {
-            DeviceKind::Block(_) => disks.next().map(|letter| {
+    for (number, device) in layout.system.vms[vm].devices.iter().enumerate() {
+        checks.extend(match device.description.protocol {
+            Protocol::Block => disks.next().map(|letter| {
                 (
                     format!("vd{letter}"),
                     format!("dd if=/dev/vd{letter} of=/dev/null count=1 iflag=direct"),
                 )
             }),
-            DeviceKind::Daemon(_) => Some((
+            Protocol::Plain => Some((
                 device.type_name.to_string(),
                 format!("ls /sys/bus/virtio/devices/virtio{number}/driver"),
             )),
-            DeviceKind::Net(_) => nics.next().map(|number: u32| {
+            Protocol::Net => nics.next().map(|number: u32| {
                 (
                     format!("eth{number}"),
                     format!("grep -v '^0$' /sys/class/net/eth{number}/statistics/rx_packets"),
@@ -60,13 +61,13 @@ fn checks(plan: &Plan, vm: usize) -> Vec<(String, String)> {
 impl Arguments {
     /// Returns whether everything works.
     pub fn run(self) -> Result<bool> {
-        let plan = self.system.plan(self.model.board(&self.board.board)?)?;
-        let mut machine = Machine::on_serial_port(&self.serial, &plan)?;
+        let layout = self.system.layout(self.model.board(&self.board.board)?)?;
+        let mut machine = Machine::on_serial_port(&self.serial, &layout)?;
         let mut all_work = true;
-        for vm in 0..plan.vms.len() {
-            let name = plan.name(vm);
+        for vm in 0..layout.vms.len() {
+            let name = layout.name(vm);
             for (what, script) in
-                [("boot".to_owned(), "true".to_owned())].into_iter().chain(checks(&plan, vm))
+                [("boot".to_owned(), "true".to_owned())].into_iter().chain(checks(&layout, vm))
             {
                 machine.deadline = Some(Instant::now() + Duration::from_secs(self.timeout.into()));
                 let outcome = machine.capture(name, &script);

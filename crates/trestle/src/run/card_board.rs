@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use system_plan::Plan;
+use system_plan::Layout;
 
 use super::data_disk;
 use super::qemu::option_value;
@@ -21,10 +21,10 @@ impl State {
     /// Runs `work` on a copy of the card's data partition, which is absent if there is no card yet.
     pub fn with_data_partition<T>(
         &self,
-        plan: &Plan,
+        layout: &Layout,
         work: impl FnOnce(&Path) -> Result<T>,
     ) -> Result<T> {
-        let (card, data) = (self.disk(plan), self.path(&format!("{}-data", plan.board.name)));
+        let (card, data) = (self.disk(layout), self.path(&format!("{}-data", layout.board.name)));
         if card.exists() {
             card::read_data(&card, &data)?;
         } else if data.exists() {
@@ -39,18 +39,21 @@ impl State {
 /// Writes the card, with the data that it had, and returns a QEMU that lacks only a console.
 pub fn emulator(
     builder: &Builder,
-    plan: &Plan,
+    layout: &Layout,
     output: &mut Output,
     state: &State,
     reimport: bool,
 ) -> Result<Command> {
-    let emulator =
-        plan.board.emulator.as_ref().with_context(|| format!("QEMU has no {}", plan.board.name))?;
-    let (boot, image) = (builder.boot_files(plan, output)?, state.disk(plan));
-    state.with_data_partition(plan, |data| {
+    let emulator = layout
+        .board
+        .emulator
+        .as_ref()
+        .with_context(|| format!("QEMU has no {}", layout.board.name))?;
+    let (boot, image) = (builder.boot_files(layout, output)?, state.disk(layout));
+    state.with_data_partition(layout, |data| {
         // QEMU's SD cards come only in such sizes.
         let write = || card::write(&image, &boot.folder, data, u64::next_power_of_two);
-        data_disk::prepare_and(data, &plan.disks().collect::<Vec<_>>(), reimport, write)
+        data_disk::prepare_and(data, &layout.disks().collect::<Vec<_>>(), reimport, write)
     })?;
 
     // What the firmware would have put in the tree.
@@ -74,7 +77,7 @@ pub fn emulator(
         false => HostPackages::get(&builder.cache, &["qemu-system-arm"])?.command(QEMU),
     };
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]).args(&emulator.machine);
-    qemu.args(emulator.single_core.iter().filter(|_| !plan.is_smp()));
+    qemu.args(emulator.single_core.iter().filter(|_| !layout.is_smp()));
     qemu.arg("-kernel").arg(boot.u_boot).arg("-dtb").arg(tree);
     qemu.args([
         "-drive",

@@ -11,9 +11,10 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use service_manifest::{Kind, Mac, NetBackend};
-use system_plan::Plan;
-use system_plan::system::{Address, DeviceKind};
+use service_manifest::{Mac, Protocol};
+use system_plan::Layout;
+use system_plan::emit;
+use system_plan::system::Address;
 
 use super::qemu::USER_NETWORK;
 use super::qmp::Monitor;
@@ -62,10 +63,10 @@ pub struct Forwarder(Vec<Route>);
 
 impl Forwarder {
     /// Checks that each VM can be reached, and that each port is free.
-    pub fn new(forwards: &[Forward], plan: &Plan, board_mac: &str) -> Result<Self> {
+    pub fn new(forwards: &[Forward], layout: &Layout, board_mac: &str) -> Result<Self> {
         let routes = forwards.iter().map(|forward| {
-            ensure!(plan.board.card.is_none(), "QEMU's {} has no network", plan.board.name);
-            let target = target(plan, &forward.vm, board_mac)?;
+            ensure!(layout.board.card.is_none(), "QEMU's {} has no network", layout.board.name);
+            let target = target(layout, &forward.vm, board_mac)?;
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, forward.host_port))
                 .with_context(|| format!("cannot listen on port {}", forward.host_port))?;
             let forward = Forward { host_port: listener.local_addr()?.port(), ..forward.clone() };
@@ -135,20 +136,20 @@ impl Forwarder {
 }
 
 /// The VM's first NIC that is on the board's network.
-fn target(plan: &Plan, name: &str, board_mac: &str) -> Result<Target> {
-    let index = (0..plan.vms.len()).find(|&vm| plan.name(vm) == name);
+fn target(layout: &Layout, name: &str, board_mac: &str) -> Result<Target> {
+    let index = (0..layout.vms.len()).find(|&vm| layout.name(vm) == name);
     let index = index.with_context(|| format!("there is no VM named `{name}`"))?;
     let has_real_nic = |vm: usize| {
-        plan.vms[vm].hardware.iter().any(|name| plan.board.devices[name].interface.is_some())
+        layout.vms[vm].hardware.iter().any(|name| layout.board.devices[name].interface.is_some())
     };
-    let vm = &plan.system.vms[index];
+    let vm = &layout.system.vms[index];
     let virtual_nic = || {
         vm.devices.iter().enumerate().find_map(|(number, device)| {
-            let DeviceKind::Net(nic) = &device.kind else { return None };
-            let served = &plan.vms[device.service].served;
+            let nic = device.nic.as_ref()?;
+            let served = &layout.vms[device.service].served;
             let link = served.iter().position(|&link| link == (index, number))?;
-            let served = plan.served_devices(device.service).swap_remove(link);
-            let Kind::Net(net) = served.kind else { return None };
+            let served = emit::bridge::manifest(layout, device.service).swap_remove(link);
+            let Protocol::Net(net) = served.protocol else { return None };
             let mac = match net.mac {
                 Mac::Fixed(mac) => mac,
                 // From the real NIC's address, as sysfs shows that.
@@ -156,10 +157,9 @@ fn target(plan: &Plan, name: &str, board_mac: &str) -> Result<Target> {
                     Mac::derive(&served.label, format!("{board_mac}\n").as_bytes())
                 }
             };
-            // passt keeps its guest behind the service VM's own address.
-            let is_bridged = net.backend != NetBackend::Passt
+            let is_bridged = nic.is_on_network
                 && has_real_nic(device.service)
-                && nic.network.is_none_or(|it| plan.system.networks[it].is_untagged_uplink());
+                && nic.network.is_none_or(|it| layout.system.networks[it].is_untagged_uplink());
             is_bridged.then_some((nic.address, mac))
         })
     };
@@ -167,7 +167,7 @@ fn target(plan: &Plan, name: &str, board_mac: &str) -> Result<Target> {
         let octets = board_mac.split(':').map(|octet| u8::from_str_radix(octet, 16).ok());
         octets
             .collect::<Option<Vec<_>>>()
-            .and_then(|mac| Some((plan.uplink_address(index), mac.try_into().ok()?)))
+            .and_then(|mac| Some((layout.uplink_address(index), mac.try_into().ok()?)))
     } else {
         virtual_nic()
     };

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use system_plan::Plan;
-use system_plan::microkit::PROGRAMS;
+use system_plan::Layout;
+use system_plan::emit::microkit::PROGRAMS;
 
 use super::console_shell::quoted;
 use crate::status::say;
@@ -27,20 +27,20 @@ pub fn check_port(port: u16) -> Result<u16> {
 pub fn attach(
     qemu: &mut Command,
     port: u16,
-    plan: &Plan,
+    layout: &Layout,
     programs: &Path,
     script: &Path,
 ) -> Result<()> {
     qemu.args(["-S", "-gdb", &format!("tcp:127.0.0.1:{port}")]);
-    std::fs::write(script, commands(port, plan, programs)?)?;
+    std::fs::write(script, commands(port, layout, programs)?)?;
     let script = quoted(script.as_os_str().as_encoded_bytes());
     say(format_args!("waiting for: gdb-multiarch -x {}", String::from_utf8_lossy(&script)));
-    let example = plan.name(plan.first_guest());
+    let example = layout.name(layout.first_guest());
     say(format_args!("there, `break-vmm-{example} LOCATION` stops only in that VM's VMM"));
     Ok(())
 }
 
-fn commands(port: u16, plan: &Plan, programs: &Path) -> Result<String> {
+fn commands(port: u16, layout: &Layout, programs: &Path) -> Result<String> {
     let elf = |program| {
         let path = programs.join(program).display().to_string();
         format!("\"{}\"", path.replace('\\', "\\\\").replace('"', "\\\""))
@@ -50,7 +50,7 @@ fn commands(port: u16, plan: &Plan, programs: &Path) -> Result<String> {
     text += "set $running_vmm = (char *) &microkit_name\nset $vmm_start = (char *) &PROGRAM_BASE\n";
     // Other programs have functions of the same names, and cannot read that address.
     let is_in_vmm = "$pc >= $vmm_start && $pc < $running_vmm";
-    for (index, name) in (0..plan.vms.len()).map(|vm| plan.name(vm)).enumerate() {
+    for (index, name) in (0..layout.vms.len()).map(|vm| layout.name(vm)).enumerate() {
         writeln!(text, "set $vmm_{index} = \"vmm-{name}\"\ndefine break-vmm-{name}")?;
         writeln!(text, "  break $arg0 if {is_in_vmm} && $_streq($running_vmm, $vmm_{index})\nend")?;
     }

@@ -5,7 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use console_wire::{Stream, StreamId};
-use system_plan::{Access, Hypervisor, Plan, Software, kvm};
+use system_plan::emit;
+use system_plan::emit::kvm;
+use system_plan::{Access, Hypervisor, Layout, Software};
 
 use super::qemu::{self, Peripherals};
 use super::state::State;
@@ -38,37 +40,37 @@ pub struct Launch {
 }
 
 impl State {
-    pub fn disk(&self, plan: &Plan) -> PathBuf {
-        self.path(&format!("{}.img", plan.board.name))
+    pub fn disk(&self, layout: &Layout) -> PathBuf {
+        self.path(&format!("{}.img", layout.board.name))
     }
 
-    /// Makes the board's disk ready for `plan`.
-    pub fn peripherals(&self, plan: &Plan, reimport: bool) -> Result<Peripherals> {
-        data_disk::prepare(&self.disk(plan), &plan.disks().collect::<Vec<_>>(), reimport)?;
-        let mut peripherals = Peripherals::new(&self.disk(plan), self.board_mac()?);
-        peripherals.reserve(&plan.fixed_addresses()).map(|()| peripherals)
+    /// Makes the board's disk ready for `layout`.
+    pub fn peripherals(&self, layout: &Layout, reimport: bool) -> Result<Peripherals> {
+        data_disk::prepare(&self.disk(layout), &layout.disks().collect::<Vec<_>>(), reimport)?;
+        let mut peripherals = Peripherals::new(&self.disk(layout), self.board_mac()?);
+        peripherals.reserve(&layout.fixed_addresses()).map(|()| peripherals)
     }
 }
 
-pub fn members(plan: &Plan, access: Access) -> Vec<Member> {
-    let member = |(index, name)| match plan.system.vms.get(index) {
+pub fn members(layout: &Layout, access: Access) -> Vec<Member> {
+    let member = |(index, name)| match layout.system.vms.get(index) {
         Some(vm) => {
-            let has_agent = plan.vm_config(index, access).has_agent;
+            let has_agent = emit::vmm::config(layout, index, access).has_agent;
             Member { name, is_vm: true, is_service: vm.is_service, has_agent }
         }
         None => Member { name, ..Member::default() },
     };
-    plan.port_names().into_iter().enumerate().map(member).collect()
+    emit::microkit::port_names(layout).into_iter().enumerate().map(member).collect()
 }
 
 impl Machine {
-    /// Talks to a board that runs an image of `plan`, through a serial port or a socket.
-    pub fn on_serial_port(path: &Path, plan: &Plan) -> Result<Self> {
+    /// Talks to a board that runs an image of `layout`, through a serial port or a socket.
+    pub fn on_serial_port(path: &Path, layout: &Layout) -> Result<Self> {
         let wiring =
             Wiring::serial_port(path).with_context(|| format!("cannot open {}", path.display()))?;
         let machine = Self::connect(
             wiring,
-            members(plan, Access::AsDeclared),
+            members(layout, Access::AsDeclared),
             Screen::new(std::io::stderr()),
         )?;
         machine.greet();
@@ -81,45 +83,45 @@ impl Launch {
     pub fn in_state(
         builder: &Builder,
         platform: &Platform,
-        plan: &Plan,
+        layout: &Layout,
         state: &State,
         reimport: bool,
     ) -> Result<Self> {
-        let (Platform::Sel4(sdk), Some(_)) = (platform, &plan.board.card) else {
-            return Self::new(builder, platform, plan, &state.peripherals(plan, reimport)?);
+        let (Platform::Sel4(sdk), Some(_)) = (platform, &layout.board.card) else {
+            return Self::new(builder, platform, layout, &state.peripherals(layout, reimport)?);
         };
-        let mut output = builder.sel4_image(sdk, plan, Access::Open)?;
-        let mut qemu = card_board::emulator(builder, plan, &mut output, state, reimport)?;
+        let mut output = builder.sel4_image(sdk, layout, Access::Open)?;
+        let mut qemu = card_board::emulator(builder, layout, &mut output, state, reimport)?;
         let mut wiring = Wiring::default();
         wiring.serial(&mut qemu, None)?;
-        Ok(Self { qemu, output, wiring, members: members(plan, Access::Open) })
+        Ok(Self { qemu, output, wiring, members: members(layout, Access::Open) })
     }
 
     /// On QEMU's `virt` machine.
     pub fn new(
         builder: &Builder,
         platform: &Platform,
-        plan: &Plan,
+        layout: &Layout,
         peripherals: &Peripherals,
     ) -> Result<Self> {
+        assert_eq!(platform.hypervisor(), layout.hypervisor);
         match platform {
-            Platform::Sel4(sdk) => Self::on_sel4(builder, sdk, plan, peripherals),
-            Platform::Kvm => Self::on_kvm(builder, plan, peripherals),
+            Platform::Sel4(sdk) => Self::on_sel4(builder, sdk, layout, peripherals),
+            Platform::Kvm => Self::on_kvm(builder, layout, peripherals),
         }
     }
 
-    fn on_kvm(builder: &Builder, plan: &Plan, peripherals: &Peripherals) -> Result<Self> {
-        let plan = &plan.check_for_kvm().map(|()| plan.for_kvm())?;
+    fn on_kvm(builder: &Builder, layout: &Layout, peripherals: &Peripherals) -> Result<Self> {
         let mut output = builder.output()?;
-        let guests =
-            (1..plan.vms.len()).map(|vm| builder.vm_images(plan, vm, Access::Open, &mut output));
-        let host = plan.kvm_host(guests.collect::<Result<Vec<_>>>()?);
-        let mut members = members(plan, Access::Open);
-        members.truncate(plan.vms.len());
+        let guests = (1..layout.vms.len())
+            .map(|vm| builder.vm_images(layout, vm, Access::Open, &mut output));
+        let host = kvm::host(layout, guests.collect::<Result<Vec<_>>>()?);
+        let mut members = members(layout, Access::Open);
+        members.truncate(layout.vms.len());
         Self::linux(
             builder,
             output,
-            (&host, &plan.vm_config(0, Access::Open).cmdline),
+            (&host, &emit::vmm::config(layout, 0, Access::Open).cmdline),
             members,
             peripherals,
         )
@@ -162,16 +164,17 @@ impl Launch {
     fn on_sel4(
         builder: &Builder,
         sdk: &Sdk,
-        plan: &Plan,
+        layout: &Layout,
         peripherals: &Peripherals,
     ) -> Result<Self> {
-        let output = builder.sel4_image(sdk, plan, Access::Open)?;
+        let output = builder.sel4_image(sdk, layout, Access::Open)?;
         // The SMP kernel starts every core that the board has.
-        let mut qemu = qemu::virt(peripherals, if plan.is_smp() { plan.board.cores } else { 1 });
-        qemu::load_sel4(&mut qemu, &output.path(Output::SEL4_IMAGE), plan.board.load_address);
+        let mut qemu =
+            qemu::virt(peripherals, if layout.is_smp() { layout.board.cores } else { 1 });
+        qemu::load_sel4(&mut qemu, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
         let mut wiring = Wiring::default();
         wiring.serial(&mut qemu, None)?;
-        Ok(Self { qemu, output, wiring, members: members(plan, Access::Open) })
+        Ok(Self { qemu, output, wiring, members: members(layout, Access::Open) })
     }
 
     pub fn start(self, screen: Screen) -> Result<Machine> {

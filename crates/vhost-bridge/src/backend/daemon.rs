@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
-use service_manifest::{BridgeOptions, ConfigWrites, Kind};
+use service_manifest::{self as manifest, ConfigWrites, Quirks, Storage};
 use vhost::VhostBackend;
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
 use vhost::vhost_user::{
@@ -35,14 +35,6 @@ const CONNECT_INTERVAL: Duration = Duration::from_millis(10);
 /// A dying process closes its socket just before its exit status can be had.
 const EXIT_LAG: Duration = Duration::from_millis(20);
 
-pub struct Launch {
-    pub command: Command,
-    pub input: Stdio,
-    /// Where the daemon will listen.
-    pub socket: PathBuf,
-    pub config_len: u32,
-}
-
 pub struct Daemon {
     frontend: Frontend,
     socket: UnixStream,
@@ -52,7 +44,7 @@ pub struct Daemon {
     features: u64,
     protocol: Protocol,
     config_len: u32,
-    options: BridgeOptions,
+    quirks: Quirks,
     /// All that the driver has written to config space.
     written_config: Config,
     display: Option<Display>,
@@ -60,22 +52,23 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn launch(launch: Launch, site: Site) -> Result<Box<dyn Backend>> {
-        Self::launch_with(BridgeOptions::default(), launch, site)
-    }
-
-    pub fn launch_with(
-        options: BridgeOptions,
-        launch: Launch,
+    /// `command` stands in for the one in `described`.
+    pub fn launch(
+        mut command: Command,
+        input: Stdio,
+        described: manifest::Daemon,
         site: Site,
     ) -> Result<Box<dyn Backend>> {
-        let Launch { mut command, input, socket: path, config_len } = launch;
+        let manifest::Daemon { socket_suffix, config_size: config_len, quirks, .. } = described;
+        let mut path = site.socket().into_os_string();
+        path.push(socket_suffix);
+        let path = PathBuf::from(path);
         let settings = site.settings;
         ensure!(
             config_len as usize <= CONFIG_BYTES,
             "config space is at most {CONFIG_BYTES} bytes"
         );
-        let keeps_owners = matches!(&site.device.kind, Kind::Custom(it) if it.folder.is_some());
+        let keeps_owners = matches!(site.device.storage, Some(Storage::Folder(_)));
         site.sandbox.confine(&mut command, site.device, keeps_owners)?;
         // If a stale socket cannot be removed, the daemon says so when it binds.
         let _ = fs::remove_file(&path);
@@ -90,13 +83,13 @@ impl Daemon {
             features: 0,
             protocol: Protocol::empty(),
             config_len,
-            options,
+            quirks,
             written_config: [0; CONFIG_BYTES],
             display: None,
             late_call: None,
         };
         daemon.shake_hands()?;
-        if let Some(path) = &daemon.options.display {
+        if let Some(path) = &daemon.quirks.display {
             daemon.display = Some(Display::open(path.as_ref(), daemon.socket.try_clone()?)?);
         }
         Ok(Box::new(daemon))
@@ -181,7 +174,7 @@ impl Backend for Daemon {
             })?;
             part.copy_from_slice(&bytes);
         }
-        for &(offset, value) in &self.options.config_words {
+        for &(offset, value) in &self.quirks.config_words {
             config[offset.into()..][..4].copy_from_slice(&value.to_le_bytes());
         }
         Ok(config)
@@ -193,7 +186,7 @@ impl Backend for Daemon {
         }
         self.written_config[offset as usize..][..bytes.len()].copy_from_slice(bytes);
         let whole = self.written_config;
-        let (offset, bytes) = match self.options.config_writes {
+        let (offset, bytes) = match self.quirks.config_writes {
             ConfigWrites::AsWritten => (offset, bytes),
             ConfigWrites::Whole => (0, &whole[..self.config_len as usize]),
             ConfigWrites::Ignore => return Ok(()),
@@ -213,7 +206,7 @@ impl Backend for Daemon {
 
     fn start_ring(&mut self, queue: &Queue, memory: &Memory) -> Result<()> {
         let can_enable = self.can_enable();
-        let is_late = self.options.late_calls == Some(queue.index);
+        let is_late = self.quirks.late_calls == Some(queue.index);
         let late_call = is_late.then(|| LateCall::new(queue.signal)).transpose()?;
         let signal = late_call.as_ref().map_or(queue.signal, |late| &late.signal);
         let queue = Queue { signal, ..*queue };
@@ -236,6 +229,11 @@ impl Backend for Daemon {
             }
             frontend.get_vring_base(index).map(drop).context("GET_VRING_BASE")
         })
+    }
+
+    fn ping(&mut self, patience: Duration) -> Result<()> {
+        watchdog::guard(&self.socket, patience, || Ok(self.frontend.get_features().map(drop)?))
+            .with_context(|| format!("{} does not answer", self.process.name))
     }
 
     fn watched(&self) -> Vec<RawFd> {

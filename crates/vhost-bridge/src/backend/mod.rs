@@ -4,19 +4,21 @@ mod daemon;
 mod display;
 mod late_call;
 mod requests;
+pub mod storage_daemon;
 mod vhost_net;
 mod vhost_vsock;
 mod watchdog;
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use sel4_virt_sys::{CONFIG_BYTES, Ring};
-use service_manifest::Device;
+use service_manifest::ServedDevice;
 use vhost::{VhostBackend, VringConfigData};
 
-pub use daemon::{Daemon, Launch};
+pub use daemon::Daemon;
 pub use vhost_net::VhostNet;
 pub use vhost_vsock::VhostVsock;
 
@@ -44,6 +46,11 @@ pub trait Backend {
 
     fn stop_ring(&mut self, index: usize) -> Result<()>;
 
+    /// Fails unless the backend shows that it is running. The kernel always is.
+    fn ping(&mut self, _patience: Duration) -> Result<()> {
+        Ok(())
+    }
+
     /// Descriptors that become readable when [`poll`](Self::poll) has something to say.
     fn watched(&self) -> Vec<RawFd> {
         Vec::new()
@@ -58,7 +65,7 @@ pub trait Backend {
 /// What a backend is started for.
 #[derive(Clone, Copy)]
 pub struct Site<'a> {
-    pub device: &'a Device,
+    pub device: &'a ServedDevice,
     pub settings: &'a Settings,
     pub memory: &'a Memory,
     pub sandbox: &'a Sandbox,

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+/// A deadline passes in parts, so that time in which the whole service VM stood still hardly counts.
+const WAITS: u32 = 8;
+
 /// Runs `exchange`, and shuts `socket` down under it if it takes longer than `deadline`.
 pub fn guard<T>(
     socket: &UnixStream,
@@ -17,7 +20,9 @@ pub fn guard<T>(
     let (done, finished) = mpsc::channel::<()>();
     thread::scope(|scope| {
         let watchdog = thread::Builder::new().spawn_scoped(scope, move || {
-            let expired = finished.recv_timeout(deadline) == Err(RecvTimeoutError::Timeout);
+            let is_silent =
+                |_| finished.recv_timeout(deadline / WAITS) == Err(RecvTimeoutError::Timeout);
+            let expired = (0..WAITS).all(is_silent);
             if expired {
                 let _ = socket.shutdown(Shutdown::Both);
             }

@@ -5,14 +5,13 @@ use std::path::Path;
 use std::process::Command;
 
 use service_manifest::ImageFormat::{self, Qcow2, Raw};
-use service_manifest::Kind;
 use virtio_mmio_front::register as reg;
 
 use crate::support::{MIB, Rig, disk, scratch};
 
 /// The size that the guest sees, unless the device fails.
 fn serve(image: &Path, format: ImageFormat, size: u64) -> Option<u64> {
-    let mut rig = Rig::serving(Kind::Block(disk(image, format, size)));
+    let mut rig = Rig::serving(disk(image, format, size));
     rig.reset();
     rig.fault.is_none().then(|| u64::from(rig.page.get(reg::CONFIG)) * 512)
 }

@@ -3,14 +3,14 @@
 use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
-use service_manifest::{Kind, Mac, Net, NetBackend};
+use service_manifest::{Mac, Net, Protocol, ServedDevice};
 use vhost::vhost_user::message::FrontendReq::SET_FEATURES;
 use virtio_bindings::virtio_net::{
-    VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_MAC,
+    VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MTU,
 };
 
-use crate::support::Rig;
 use crate::support::fake::{self, Fake};
+use crate::support::{Rig, stand_in};
 
 const MAC: [u8; 6] = [0x52, 0x54, 0, 0x12, 0x34, 0x56];
 
@@ -32,10 +32,13 @@ fn started_nic() -> (Rig, Fake) {
         allows_any_ip: false,
         address: None,
         others_addresses: Vec::new(),
-        backend: NetBackend::TrestleNet,
+        has_tap: true,
+        mtu: 9000,
     };
     let (mut rig, fake) =
-        fake::device_with(Kind::Net(net), |state| state.features = !(1 << VIRTIO_NET_F_MAC));
+        fake::device_with(ServedDevice { protocol: Protocol::Net(net), ..stand_in(0) }, |state| {
+            state.features = !(1 << VIRTIO_NET_F_MAC)
+        });
     rig.start();
     (rig, fake)
 }
@@ -47,6 +50,7 @@ fn the_tap_is_up_on_its_bridge() {
     let tap = ip("-details link show tap0");
     for part in [
         ",UP",
+        "mtu 9000",
         "master br0",
         "ether fe:ff:ff:ff:ff:ff",
         "pi off",
@@ -72,4 +76,11 @@ fn the_bridge_supplies_the_mac_address() {
 fn offloads_are_offered_but_no_control_queue() {
     let bits = 1 << VIRTIO_NET_F_GUEST_TSO4 | 1 << VIRTIO_NET_F_CTRL_VQ;
     assert_eq!(started_nic().0.offer().features & bits, 1 << VIRTIO_NET_F_GUEST_TSO4);
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn the_guest_is_told_the_mtu() {
+    let (offer, bit) = (started_nic().0.offer(), 1 << VIRTIO_NET_F_MTU);
+    assert_eq!((offer.features & bit, &offer.config[10..12]), (bit, &9000u16.to_le_bytes()[..]));
 }

@@ -2,23 +2,12 @@
 
 use std::io::Read;
 
-use sel4_virt_sys::{CONTROL, Health, Session, feature};
+use sel4_virt_sys::{Health, feature};
 use vhost::vhost_user::message::FrontendReq::*;
 use virtio_mmio_front::register as reg;
 
-use crate::support::fake::{self, PROTOCOL, PROTOCOL_FEATURES, stand_in};
-use crate::support::{Rig, WINDOW, ring};
-
-/// Publishes a change that a correct front would not make.
-fn forge(rig: &mut Rig, change: impl FnOnce(&mut Session)) {
-    let mut session = rig.link.bridge_end().read().unwrap();
-    change(&mut session);
-    session.generation += 1;
-    rig.link.front_end().publish(&session);
-    rig.link.front_end().raise(1 << CONTROL);
-    rig.port.wake().unwrap();
-    rig.settle();
-}
+use crate::support::fake::{self, PROTOCOL, PROTOCOL_FEATURES};
+use crate::support::{WINDOW, ring, stand_in};
 
 #[test]
 fn a_backend_with_all_64_feature_bits_leaks_none() {
@@ -38,7 +27,7 @@ fn only_implemented_protocol_features_are_negotiated() {
 fn access_platform_is_never_passed_on() {
     let (mut rig, fake) = fake::device_with(stand_in(0), |state| state.features = !0);
     rig.start();
-    forge(&mut rig, |session| session.features |= feature::ACCESS_PLATFORM);
+    rig.forge(|session| session.features |= feature::ACCESS_PLATFORM);
     assert_eq!(rig.offer().health, Health::SERVING);
     assert_eq!(fake.body::<u64>(SET_FEATURES), feature::CARRIED | PROTOCOL_FEATURES);
 }
@@ -133,7 +122,7 @@ fn a_ring_outside_the_window_never_reaches_the_backend() {
     let (mut rig, fake) = fake::device();
     rig.start();
     fake.state().messages.clear();
-    forge(&mut rig, |session| session.rings[1] = ring(1000));
+    rig.forge(|session| session.rings[1] = ring(1000));
     assert_eq!((rig.offer().health, fake.requests()), (Health::FAILED, vec![]));
 }
 
@@ -141,6 +130,6 @@ fn a_ring_outside_the_window_never_reaches_the_backend() {
 fn features_that_were_not_offered_fail_the_device() {
     let (mut rig, _fake) = fake::device();
     rig.start();
-    forge(&mut rig, |session| session.features |= feature::EVENT_IDX);
+    rig.forge(|session| session.features |= feature::EVENT_IDX);
     assert_eq!(rig.offer().health, Health::FAILED);
 }

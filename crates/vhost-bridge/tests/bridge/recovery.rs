@@ -5,19 +5,20 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sel4_virt_sys::feature;
-use service_manifest::{Block, BlockBackend, ImageFormat, Kind};
+use service_manifest::{Carries, Hang, ImageFormat, Recovery, ServedDevice};
 use tempfile::TempDir;
 use vhost::vhost_user::message::FrontendReq::{self, *};
 use virtio_mmio_front::register as reg;
 
-use crate::support::fake::{self, Fake, PROTOCOL_FEATURES, custom, stand_in};
-use crate::support::{MIB, PATIENCE, PROGRAMS, Rig, disk, scratch};
+use crate::support::fake::{self, Fake, PROTOCOL_FEATURES};
+use crate::support::{MIB, PATIENCE, PROGRAMS, Rig, custom, disk, queues, scratch, stand_in};
 
+const IMPATIENT: Hang = Hang { request_seconds: 0, ping_seconds: None };
 const SHORT_DEADLINE: Duration = Duration::from_secs(1);
 
-fn in_order_disk(directory: &TempDir) -> Kind {
+fn in_order_disk(directory: &TempDir) -> ServedDevice {
     let disk = disk(&directory.path().join("disk"), ImageFormat::Raw, MIB);
-    Kind::Block(Block { backend: BlockBackend::TrestleBlock, ..disk })
+    ServedDevice { launch: stand_in(60).launch, recovery: Recovery::Resume, ..disk }
 }
 
 fn mute_at(request: FrontendReq, deadline: Duration) -> (Rig, Fake) {
@@ -72,8 +73,7 @@ fn a_reset_tries_a_failed_backend_again() {
 #[test]
 fn a_backend_that_ignores_sigterm_is_killed_before_a_reset_completes() {
     let directory = scratch();
-    let mut rig =
-        Rig::serving(Kind::Block(disk(&directory.path().join("d"), ImageFormat::Raw, MIB)));
+    let mut rig = Rig::serving(disk(&directory.path().join("d"), ImageFormat::Raw, MIB));
     rig.start();
     let (backend, _) = rig.backend();
     kill(backend, Signal::SIGSTOP).unwrap();
@@ -103,11 +103,14 @@ fn an_in_order_backend_resumes_at_the_used_index() {
     assert_eq!(fake.body::<[u32; 2]>(SET_VRING_BASE), [0, 5]);
 }
 
+fn stateful() -> ServedDevice {
+    ServedDevice { recovery: Recovery::None, ..stand_in(8) }
+}
+
 fn file_server() -> (Rig, Fake) {
     let mut rig = Rig::new();
     let fake = Fake::listen(&rig);
-    rig.virtio_id = Some(26);
-    rig.serve(stand_in(8), PATIENCE);
+    rig.serve(stateful(), PATIENCE);
     rig.start();
     (rig, fake)
 }
@@ -123,8 +126,7 @@ fn a_backend_that_holds_state_is_not_replaced_even_when_idle() {
 fn a_backend_that_leaves_requests_unanswered_is_replaced() {
     let (directory, mut rig) = (scratch(), Rig::new());
     let fake = Fake::listen(&rig);
-    rig.stall_deadline = Duration::ZERO;
-    rig.serve(in_order_disk(&directory), PATIENCE);
+    rig.serve(ServedDevice { hang: IMPATIENT, ..in_order_disk(&directory) }, PATIENCE);
     rig.start();
     rig.set_indices(9, 5);
     rig.expect_interrupt(reg::USED_BUFFER);
@@ -147,7 +149,7 @@ fn a_new_bridge_resumes_a_running_session() {
 #[test]
 fn a_new_bridge_does_not_guess_at_a_backends_state() {
     let (mut rig, _fake) = file_server();
-    rig.serve(stand_in(8), PATIENCE);
+    rig.serve(stateful(), PATIENCE);
     rig.expect_failure();
 }
 
@@ -163,4 +165,22 @@ fn a_reset_waits_for_the_children_of_a_backend_too() {
     assert!(kill(child, None).is_ok());
     rig.reset();
     assert!(kill(child, None).is_err());
+}
+
+#[test]
+fn a_backend_that_hangs_each_time_fails_the_device() {
+    let device = ServedDevice { queues: queues(Carries::Requests), hang: IMPATIENT, ..stand_in(8) };
+    let (mut rig, _fake) = fake::device_with(device, |_| {});
+    rig.start();
+    rig.set_indices(9, 5);
+    rig.expect_failure();
+}
+
+#[test]
+fn a_backend_that_is_owed_nothing_still_has_to_answer_the_bridge() {
+    let hang = Hang { request_seconds: 30, ping_seconds: Some(1) };
+    let (mut rig, fake) = fake::device_with(ServedDevice { hang, ..stateful() }, |_| {});
+    rig.start();
+    fake.state().mute_at = Some(GET_FEATURES);
+    rig.expect_failure();
 }

@@ -28,6 +28,8 @@ use crate::ring::Chain;
 /// Received packets wait here for their turn, so few buffers keep that wait short.
 const RECEIVE_DEPTH: usize = 128;
 const DISK_HEADER_AND_STATUS: u32 = 17;
+/// The start of a response: no sense data, and VIRTIO_SCSI_S_TARGET_FAILURE, which is not retried.
+const SCSI_FAILURE: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7];
 const PACKET_HEADER: u32 = 12;
 /// Of `num_buffers` in a received packet's header.
 const BUFFER_COUNT_OFFSET: u64 = 10;
@@ -38,6 +40,7 @@ const BUFFER_COUNT_OFFSET: u64 = 10;
 pub enum Traffic {
     Other,
     DiskRequests,
+    ScsiCommands,
     SentPackets,
     ReceivedPackets,
     /// A packet may span several buffers.
@@ -53,7 +56,7 @@ impl Traffic {
     /// The bytes of a request that are not its payload.
     fn overhead(self) -> u32 {
         match self {
-            Self::Other => 0,
+            Self::Other | Self::ScsiCommands => 0,
             Self::DiskRequests => DISK_HEADER_AND_STATUS,
             _ => PACKET_HEADER,
         }
@@ -175,8 +178,7 @@ impl Relay {
                     bytes += len;
                 }
             }
-            None if self.traffic == Traffic::DiskRequests => mark_failed(&chain, &self.buffers),
-            None => {}
+            None => _ = mark_failed(&chain, &self.buffers, self.traffic),
         }
         if !self.traffic.is_received() {
             self.meter.charge(u32::saturating_sub(bytes, self.traffic.overhead()), now);
@@ -232,21 +234,29 @@ impl Relay {
     }
 }
 
-fn mark_failed(request: &Chain, buffers: &Buffers) {
-    if let Some(status) = request.last_byte {
-        _ = buffers.memory().write_obj(VIRTIO_BLK_S_IOERR.to_le_bytes()[0], status);
+/// Tells the driver of the failure, if this traffic has a way to. Returns how much it wrote.
+fn mark_failed(request: &Chain, buffers: &Buffers, traffic: Traffic) -> usize {
+    match (traffic, request.last_byte, request.lengths) {
+        (Traffic::DiskRequests, Some(status), _) => {
+            _ = buffers.memory().write_obj(VIRTIO_BLK_S_IOERR.to_le_bytes()[0], status);
+            1
+        }
+        (Traffic::ScsiCommands, _, Some(lengths)) => {
+            buffers.write(lengths.readable, &SCSI_FAILURE);
+            SCSI_FAILURE.len().min(lengths.writable)
+        }
+        _ => 0,
     }
 }
 
 /// Fails the requests of a disk that has no backend. Linux ignores NEEDS_RESET, and would wait for
 /// them for ever. True if more may be waiting.
-pub fn refuse(guest: &mut Ring) -> bool {
+pub fn refuse(guest: &mut Ring, traffic: Traffic) -> bool {
     let (mut buffers, size) = (guest.new_buffers(), guest.size().into());
     let fail_next = || {
         buffers.clear();
         let request = guest.pop_or_ask_for_kick(&mut buffers)?;
-        mark_failed(&request, &buffers);
-        guest.complete(request.head, 1);
+        guest.complete(request.head, mark_failed(&request, &buffers, traffic));
         Some(())
     };
     let count = std::iter::from_fn(fail_next).take(size).count();

@@ -36,6 +36,7 @@ pub struct Job {
     /// The guest's, checked.
     pub ring: sel4_virt_sys::Ring,
     pub features: u64,
+    pub traffic: Traffic,
     /// 1 if a [`Forwarding`] follows, and 0 to fail every request.
     pub has_backend: u64,
 }
@@ -47,7 +48,6 @@ pub struct Forwarding {
     pub ring: sel4_virt_sys::Ring,
     /// Of this queue's ring in that file.
     pub offset: u64,
-    pub traffic: Traffic,
     /// Zero for no limit.
     pub bytes_per_second: u64,
     pub requests_per_second: u64,
@@ -127,7 +127,7 @@ pub fn run() -> Result<()> {
     let mut guest = guest_ring(&job, window, call)?;
     if job.has_backend == 0 {
         return until_stopped(&bridge, &[&kick], || {
-            Ok(refuse(&mut guest).then_some(Duration::ZERO))
+            Ok(refuse(&mut guest, job.traffic).then_some(Duration::ZERO))
         });
     }
     let ([rings, backend_kick, backend_call], forwarding) = receive::<Forwarding>(&bridge)?;
@@ -140,7 +140,7 @@ pub fn run() -> Result<()> {
     };
     let start = Instant::now() + Duration::from_nanos(forwarding.debt_nanoseconds);
     let mut relay =
-        Relay::new(guest, private, signaller(backend_kick), (forwarding.traffic, limits), start);
+        Relay::new(guest, private, signaller(backend_kick), (job.traffic, limits), start);
     until_stopped(&bridge, &[&kick, &backend_call], || relay.work(Instant::now()))?;
     let debt = relay.finish(Instant::now());
     Ok(reply.write_all(&u64::try_from(debt.as_nanos())?.to_ne_bytes())?)

@@ -122,7 +122,7 @@ fn a_disk_without_a_backend_fails_each_request() {
     let window = Window::default();
     let (mut driver, status) = (Driver::new(&window, 8), window.writable(1));
     let head = driver.add(&[window.readable(&[0; 16]), status]);
-    assert!(!refuse(&mut ring(&driver)));
+    assert!(!refuse(&mut ring(&driver), Traffic::DiskRequests));
     assert_eq!(
         (driver.take_all(), window.read(status)),
         (vec![Used { head, len: 1 }], vec![IO_ERROR])

@@ -9,12 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use sel4_virt_sys::feature;
-use service_manifest::{Custom, Kind};
+use service_manifest::ServedDevice;
 use vhost::vhost_user::message::FrontendReq as Request;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{PATIENCE, PROGRAMS, Rig};
+use super::{PATIENCE, Rig, stand_in};
 
 pub const PROTOCOL_FEATURES: u64 = 1 << 30;
 /// MQ, REPLY_ACK, BACKEND_REQ and CONFIG.
@@ -40,25 +40,16 @@ pub struct State {
 
 pub struct Fake(Arc<Mutex<State>>);
 
-pub fn custom(command: &[&str], config_len: u32) -> Kind {
-    let command = command.iter().map(|&word| word.into()).collect();
-    Kind::Custom(Custom { command, config_len, ..Custom::default() })
-}
-
-pub fn stand_in(config_len: u32) -> Kind {
-    custom(&[&format!("{PROGRAMS}/stand-in"), "--socket", "{socket}"], config_len)
-}
-
 /// A custom device with the default fake behind it.
 pub fn device() -> (Rig, Fake) {
     device_with(stand_in(8), |_| {})
 }
 
-pub fn device_with(kind: Kind, script: impl FnOnce(&mut State)) -> (Rig, Fake) {
+pub fn device_with(device: ServedDevice, script: impl FnOnce(&mut State)) -> (Rig, Fake) {
     let mut rig = Rig::new();
     let fake = Fake::listen(&rig);
     script(&mut fake.state());
-    rig.serve(kind, PATIENCE);
+    rig.serve(device, PATIENCE);
     (rig, fake)
 }
 

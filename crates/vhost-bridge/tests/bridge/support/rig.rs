@@ -3,14 +3,13 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use sel4_virt_sys::{Link, Offer, Ring, Window, status};
-use service_manifest::{Block, BlockBackend, Device, Image, ImageFormat, Kind};
+use sel4_virt_sys::{CONTROL, Link, Offer, Ring, Session, Window, status};
+use service_manifest::ServedDevice;
 use tempfile::TempDir;
 use vhost_bridge::{LocalFront, LocalPort, Settings, serve};
 use virtio_mmio_front::{Fault, Front, Outcome, RegisterPage, register as reg};
@@ -20,20 +19,12 @@ use zerocopy::FromZeros;
 pub const MIB: u64 = 1 << 20;
 pub const WINDOW: Window = Window { base: 0x4000_0000, size: 2 * MIB };
 pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
-/// The ID of a device whose backend can be replaced at any time.
-const STATELESS: u32 = 4;
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Not in /tmp, which may refuse direct I/O.
 pub fn scratch() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
-}
-
-pub fn disk(image: &Path, format: ImageFormat, size: u64) -> Block {
-    let backend = BlockBackend::QemuStorageDaemon;
-    let image = Image { path: image.into(), format, size: Some(size), read_only: false };
-    Block { image, request_limit: None, backend }
 }
 
 /// Where [`Rig::start`] puts a queue.
@@ -48,8 +39,6 @@ pub struct Rig {
     pub window: File,
     pub fault: Option<Fault>,
     pub port: LocalFront,
-    pub virtio_id: Option<u32>,
-    pub stall_deadline: Duration,
     /// Short, as the path of a socket must be.
     pub directory: TempDir,
     front: Front<'static>,
@@ -71,57 +60,27 @@ impl Rig {
         };
         let front = Front::new(device, page, link);
         let directory = tempfile::tempdir().unwrap();
-        Self {
-            link,
-            page,
-            window,
-            fault: None,
-            virtio_id: None,
-            stall_deadline: PATIENCE,
-            port,
-            directory,
-            front,
-            unserved: Some(unserved),
-        }
+        Self { link, page, window, fault: None, port, directory, front, unserved: Some(unserved) }
     }
 
-    pub fn serving(kind: Kind) -> Self {
+    pub fn serving(device: ServedDevice) -> Self {
         let mut rig = Self::new();
-        rig.serve(kind, PATIENCE);
+        rig.serve(device, PATIENCE);
         rig
     }
 
     /// Starts a bridge. A second one replaces the first, which hears nothing more from the front.
-    pub fn serve(&mut self, kind: Kind, reply_deadline: Duration) {
+    pub fn serve(&mut self, device: ServedDevice, reply_deadline: Duration) {
         let port = self.unserved.take().unwrap_or_else(|| {
             let port;
             (port, self.port) =
                 LocalPort::new(self.link, self.window.try_clone().unwrap()).unwrap();
             port
         });
-        let device = Device {
-            label: "guest.0".into(),
-            window_base: WINDOW.base,
-            window_size: WINDOW.size,
-            queue_sizes: vec![64, 64],
-            is_polled: false,
-            virtio_id: self.virtio_id.unwrap_or(if matches!(kind, Kind::Block(_)) {
-                2
-            } else {
-                STATELESS
-            }),
-            device_files: Vec::new(),
-            limits: Default::default(),
-            user: None,
-            awaited: None,
-            kind,
-        };
         let settings = Settings {
             run_directory: self.directory.path().join("run"),
-            program_directory: PROGRAMS.into(),
             relay_program: env!("CARGO_BIN_EXE_trestle-relay").into(),
             reply_deadline,
-            stall_deadline: self.stall_deadline,
             exit_deadline: Duration::from_secs(1),
         };
         thread::spawn(move || serve(&device, port, &settings).unwrap());
@@ -210,15 +169,30 @@ impl Rig {
 
     /// Does what a driver does, with every offered feature and queue 0.
     pub fn start(&mut self) {
+        self.start_without(0);
+    }
+
+    pub fn start_without(&mut self, declined: u64) {
         self.reset();
         let found = status::ACKNOWLEDGE | status::DRIVER;
         self.write(reg::STATUS, found.into());
-        self.write_features(self.offer().features);
+        self.write_features(self.offer().features & !declined);
         self.write(reg::STATUS, (found | status::FEATURES_OK).into());
         self.write_ring(0, ring(0));
         self.write(reg::STATUS, (found | status::FEATURES_OK | status::DRIVER_OK).into());
         self.settle();
         assert_eq!(self.fault, None);
+    }
+
+    /// Publishes a change behind the front's back.
+    pub fn forge(&mut self, change: impl FnOnce(&mut Session)) {
+        let mut session = self.link.bridge_end().read().unwrap();
+        change(&mut session);
+        session.generation += 1;
+        self.link.front_end().publish(&session);
+        self.link.front_end().raise(1 << CONTROL);
+        self.port.wake().unwrap();
+        self.settle();
     }
 
     /// Makes queue 0 look as if it had been in use.

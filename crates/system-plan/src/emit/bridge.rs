@@ -1,0 +1,111 @@
+//! What a service VM's bridge is told about each device that it serves.
+
+use std::path::{Path, PathBuf};
+
+use service_manifest::{Folder, Image, Launch, Mac, Net, Protocol, Queue, ServedDevice, Storage};
+
+use super::root::DATA;
+use crate::layout::networks::{bridge_name, lease_file};
+use crate::system::{Device, Disk, Nic};
+use crate::{Layout, device_type};
+
+pub fn manifest(layout: &Layout, service: usize) -> Vec<ServedDevice> {
+    let links = (0..).zip(&layout.vms[service].served);
+    links.map(|(link, &(guest, number))| served_device(layout, link, guest, number)).collect()
+}
+
+fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> ServedDevice {
+    let device = &layout.system.vms[guest].devices[number];
+    let (description, backend) = (&device.description, &device.backend);
+    let virtio = &layout.vms[guest].config.virtio[number];
+    let has_own_window = virtio.pool.is_some();
+    let window = virtio.pool.unwrap_or(layout.vms[guest].config.ram);
+    let mut values = device.values.clone();
+    values
+        .extend(device.nic.as_ref().map(|nic| ("mtu".into(), layout.mtu(nic.network).to_string())));
+    ServedDevice {
+        label: device.label.clone(),
+        window_base: window.base,
+        window_size: window.size,
+        queues: description.queues.iter().map(|it| queue(it, has_own_window)).collect(),
+        protocol: match (&device.nic, description.protocol) {
+            (Some(nic), _) => Protocol::Net(net(layout, link, device, nic)),
+            (None, device_type::Protocol::Block) => {
+                let cap = description.window_request.filter(|_| has_own_window);
+                Protocol::Block { request_bytes: cap.and_then(|size| size.0.try_into().ok()) }
+            }
+            (None, _) => Protocol::Plain,
+        },
+        storage: device.storage.as_ref().map(|disk| storage(device, disk)),
+        limits: device.limits,
+        launch: launch(device, virtio.is_polled),
+        values,
+        recovery: backend.recovery,
+        hang: backend.hang,
+        hidden_features: backend.hidden_features.iter().map(|bit| 1 << bit).sum(),
+        user: Some((1 + link) * ServedDevice::IDS),
+        awaited: awaited(layout, device).map(PathBuf::from),
+        device_files: backend.device_files.iter().map(|file| device.expand(file)).collect(),
+    }
+}
+
+fn queue(described: &device_type::Queue, has_own_window: bool) -> Queue {
+    let fitted = |fewer: Option<u16>, usual| fewer.filter(|_| has_own_window).unwrap_or(usual);
+    let entries = fitted(described.in_window, described.entries);
+    let entries_with_large_pages = fitted(described.with_large_pages, entries);
+    Queue { carries: described.carries, entries, entries_with_large_pages }
+}
+
+fn storage(device: &Device, disk: &Disk) -> Storage {
+    let path = Path::new(DATA).join(Disk::FOLDER).join(disk.name.get_ref());
+    let (size, read_only) = (disk.size, disk.read_only);
+    let is_attachable = device.description.storage == Some(device_type::Storage::AttachableImage);
+    match disk.format {
+        Some(format) => Storage::Image(Image { path, format, size, read_only, is_attachable }),
+        None => Storage::Folder(Folder { path, read_only }),
+    }
+}
+
+fn launch(device: &Device, is_polled: bool) -> Launch {
+    let mut launch = device.backend.launch.clone();
+    if let Launch::Daemon(daemon) = &mut launch {
+        let is_set = |flag: &String| device.values.get(flag).is_some_and(|value| value == "true");
+        let for_flags = device.backend.arguments_if.iter().filter(|(flag, _)| is_set(flag));
+        let for_polling = device.backend.polling_arguments.iter().filter(|_| is_polled);
+        let added = for_flags.map(|(_, arguments)| arguments).chain(for_polling);
+        daemon.command.extend(added.flatten().cloned());
+    }
+    launch
+}
+
+fn awaited(layout: &Layout, device: &Device) -> Option<String> {
+    if device.backend.uses_own_sockets {
+        // It copies the service VM's addresses when it starts.
+        return layout.leasing_bridge(device.service).map(|bridge| lease_file(&bridge));
+    }
+    device.backend.awaits.as_ref().map(|path| device.expand(path))
+}
+
+fn net(layout: &Layout, link: u32, device: &Device, nic: &Nic) -> Net {
+    let neighbours = layout.nics_on(device.service, nic.network);
+    let addresses = neighbours.filter_map(|(_, other)| other.address.fixed());
+    Net {
+        has_tap: nic.is_on_network,
+        tap: format!("tap{link}"),
+        bridge: bridge_name(nic.network),
+        allows_any_mac: nic.allows_any_mac,
+        allows_any_ip: nic.allows_any_ip,
+        address: nic.address.fixed(),
+        others_addresses: addresses.filter(|&other| Some(other) != nic.address.fixed()).collect(),
+        mac: match &nic.mac {
+            Some(mac) => Mac::Fixed(*mac.get_ref()),
+            None => Mac::Derived { board_identity: board_identity(layout, device.service) },
+        },
+        mtu: layout.mtu(nic.network),
+    }
+}
+
+fn board_identity(layout: &Layout, service: usize) -> Option<PathBuf> {
+    let nic_address = || Some(format!("/sys/class/net/{}/address", layout.uplink(service)?));
+    layout.board.identity.clone().or_else(nic_address).map(Into::into)
+}

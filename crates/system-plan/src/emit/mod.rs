@@ -1,0 +1,9 @@
+//! Emitters. Each reads a [`Layout`](crate::Layout), and none changes it.
+
+pub mod bridge;
+pub mod card;
+pub mod kvm;
+pub mod microkit;
+pub mod report;
+pub mod root;
+pub mod vmm;

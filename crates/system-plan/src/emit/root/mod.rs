@@ -1,0 +1,79 @@
+//! The root file system of each built-in VM.
+
+mod devices;
+mod management;
+mod networks;
+mod software;
+
+use service_manifest::{ServedDevice, Step};
+use software::argv;
+pub use software::{Program, Software};
+
+use super::bridge;
+use crate::device_type::Kernel;
+use crate::system::Profile;
+use crate::{Access, Layout};
+
+pub(super) const DATA: &str = "/data";
+
+/// None for a guest with its own kernel.
+pub fn software(layout: &Layout, index: usize, access: Access) -> Option<Software> {
+    let vm = Some(&layout.system.vms[index]).filter(|vm| vm.own.is_none())?;
+    let mut software = common_software(layout, index, access);
+    if vm.is_service {
+        let served = bridge::manifest(layout, index);
+        software.add_service(layout, index, &served);
+        software.add_bridge(&served);
+        software.add_control(layout, index);
+    } else {
+        software.add_guest_interfaces(layout, index);
+        vm.devices.iter().for_each(|device| software.add_driver(device));
+    }
+    Some(software)
+}
+
+pub(super) fn common_software(layout: &Layout, index: usize, access: Access) -> Software {
+    let (vm, contents) = (&layout.system.vms[index], &layout.system.vms[index].contents);
+    let mut software = match contents.profile {
+        Profile::Standard => Software::bare(layout.name(index)),
+        Profile::Minimal => Software::empty(layout.name(index)),
+    };
+    software.profile = contents.profile;
+    software.board_kernel_config = layout.board.kernel_config.clone();
+    software.packages.extend(contents.packages.iter().cloned());
+    software.files.extend(contents.files.clone());
+    software.kernel_config.extend(contents.kernel_config.iter().cloned());
+    software.kernel_config.extend(Kernel::Devices.options().filter(|_| !vm.regions.is_empty()));
+    (software.init.startup, software.init.services) =
+        (contents.startup.clone(), contents.services.clone());
+    software.init.watchdog_seconds = layout.vms[index].config.watchdog_seconds;
+    software.init.shell = access.opens(vm) && contents.profile == Profile::Standard;
+    software.init.agent = access.opens(vm).then(|| "/dev/ttyAMA1".into());
+    software
+}
+
+impl Software {
+    /// The disk, the network and the backends.
+    pub(super) fn add_service(&mut self, layout: &Layout, index: usize, served: &[ServedDevice]) {
+        if let Some(disk) = layout.hardware(index).find_map(|device| device.disk.as_deref()) {
+            self.init.setup.push(match layout.board.card {
+                Some(_) => {
+                    self.programs.insert(Program::Card);
+                    Step::Run(argv([Program::Card.path(), disk, DATA]))
+                }
+                None => Step::Mount {
+                    source: disk.into(),
+                    target: DATA.into(),
+                    kind: Some("ext4".into()),
+                },
+            });
+            self.streamline_disk(disk);
+        }
+        for network in layout.networks_of(index) {
+            self.add_network(layout, index, network);
+        }
+        for (device, served) in layout.served_devices(index).zip(served) {
+            self.add_backend(device, served);
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! A system fitted to a board: who owns which device, and where everything is.
+
+mod hardware;
+mod hypervisor;
+mod links;
+mod memory;
+pub(crate) mod networks;
+pub(crate) mod placement;
+
+pub use hypervisor::Hypervisor;
+use placement::LARGE_PAGE;
+use vm_config::{BootLayout, Range, VmConfig, device_tree};
+
+use crate::board::{self, Board, Interrupt, KernelMemory};
+use crate::system::{Device, Disk, System};
+use crate::{Error, Size};
+
+/// For seL4, the PDs and their page tables.
+const KERNEL_RESERVE: u64 = 32 << 20;
+/// What a kernel and initrds without added packages come to, until the build knows.
+const TYPICAL_IMAGES: u64 = 32 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub board: Board,
+    pub hypervisor: Hypervisor,
+    pub system: System,
+    /// In the order of [`System::vms`].
+    pub vms: Vec<PlacedVm>,
+    /// Where each of [`System::regions`] is.
+    pub regions: Vec<Range>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PlacedVm {
+    /// The build adds the command line and says whether there is an agent.
+    pub config: VmConfig,
+    /// Physical addresses.
+    pub ram: Range,
+    pub windows: Vec<Range>,
+    /// For a managed guest: what it shares with its manager, and where loaded images are kept.
+    pub desk: Option<Range>,
+    pub store: Option<Range>,
+    /// The board's devices that it owns.
+    pub hardware: Vec<String>,
+    pub interrupts: Vec<Interrupt>,
+    /// The VMs that it serves or is served by.
+    pub peers: Vec<usize>,
+    /// The guest and the device number of each link that it serves.
+    pub served: Vec<(usize, usize)>,
+    /// The guests whose links follow those.
+    pub managed: Vec<usize>,
+}
+
+impl Layout {
+    pub fn new(system: System, board: Board, hypervisor: Hypervisor) -> Result<Self, Error> {
+        let own = system.vms.iter().filter_map(|vm| vm.own.as_ref());
+        let own_bytes: usize = own.map(|own| own.kernel.len() + own.initrd.len()).sum();
+        Self::with_images(system, board, hypervisor, TYPICAL_IMAGES + own_bytes as u64)
+    }
+
+    /// The same system laid out anew, for kernels and initrds of these sizes and for this seL4.
+    pub fn for_build(
+        &self,
+        image_lens: impl Iterator<Item = usize>,
+        memory: &KernelMemory,
+    ) -> Result<Self, Error> {
+        let image_bytes = image_lens.map(|len| (len as u64).next_multiple_of(LARGE_PAGE)).sum();
+        let board = self.board.under(memory).map_err(|why| self.system.source.error(None, why))?;
+        Self::with_images(self.system.clone(), board, self.hypervisor, image_bytes)
+    }
+
+    /// Checks that a VM can boot from these.
+    pub fn check_images(&self, index: usize, kernel: &[u8], initrd_len: u64) -> Result<(), Error> {
+        let (vm, config) = (&self.system.vms[index], &self.vms[index].config);
+        // Linux copies the built-in initramfs to a tmpfs, which may fill half of the free memory.
+        let copies = if vm.own.is_some() { 1 } else { 3 };
+        let refuse = |problem| self.system.source.at(&vm.memory, problem);
+        let boot_layout =
+            BootLayout::new(config.ram, kernel, kernel.len() as u64, copies * initrd_len);
+        let boot_layout = boot_layout.map_err(|error| refuse(error.to_string()))?;
+        device_tree(config, &boot_layout, None).map(drop).map_err(|error| refuse(error.to_string()))
+    }
+
+    fn with_images(
+        system: System,
+        board: Board,
+        hypervisor: Hypervisor,
+        image_bytes: u64,
+    ) -> Result<Self, Error> {
+        hypervisor.check(&system, &board)?;
+        let components = system.components.iter();
+        let programs =
+            components.flat_map(|it| it.data.iter().map(|(_, bytes)| bytes).chain([&it.program]));
+        let image_bytes = (image_bytes + programs.map(|bytes| bytes.len() as u64).sum::<u64>())
+            .next_multiple_of(LARGE_PAGE);
+        let room = board.load_address.saturating_sub(board.ram[0].base + KERNEL_RESERVE / 2);
+        if image_bytes > room {
+            let (needed, room) = (Size(image_bytes), Size(room / LARGE_PAGE * LARGE_PAGE));
+            let message = format!(
+                "the kernels, initrds and packages come to {needed}, and {} can load {room}; \
+                 keep large software on a disk",
+                board.name
+            );
+            return Err(system.source.error(None, message));
+        }
+        let mut layout = Self {
+            vms: vec![PlacedVm::default(); system.vms.len()],
+            regions: Vec::new(),
+            board,
+            hypervisor,
+            system,
+        };
+        layout.assign_hardware()?;
+        // An image is in memory twice: in the initial task, and in the region filled from it.
+        layout.place_memory(KERNEL_RESERVE + 2 * image_bytes)?;
+        layout.link_devices()?;
+        layout.link_managers();
+        layout.link_regions()?;
+        layout.check_networks()?;
+        Ok(layout)
+    }
+
+    pub fn name(&self, vm: usize) -> &str {
+        self.system.vms[vm].name.get_ref()
+    }
+
+    /// The VM that the terminal is attached to at first.
+    pub fn first_guest(&self) -> usize {
+        self.system.vms.iter().position(|vm| !vm.is_service).unwrap_or(0)
+    }
+
+    pub fn is_smp(&self) -> bool {
+        let components = self.system.components.iter().map(|component| &component.core);
+        self.system.vms.iter().map(|vm| &vm.core).chain(components).any(|core| *core.get_ref() != 0)
+    }
+
+    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
+        self.system
+            .vms
+            .iter()
+            .flat_map(|vm| &vm.devices)
+            .filter_map(|device| device.storage.as_ref())
+    }
+
+    /// The devices that a service VM serves, in the order of its links.
+    pub fn served_devices(&self, service: usize) -> impl Iterator<Item = &Device> {
+        let served = self.vms[service].served.iter();
+        served.map(|&(guest, number)| &self.system.vms[guest].devices[number])
+    }
+
+    pub(crate) fn hardware(&self, vm: usize) -> impl Iterator<Item = &board::Hardware> {
+        self.vms[vm].hardware.iter().map(|name| &self.board.devices[name])
+    }
+
+    /// The end of the memory that all of a VM's DMA devices reach, if it has any.
+    pub fn dma_limit(&self, vm: usize) -> Option<u64> {
+        self.hardware(vm).filter_map(|device| device.dma_limit).min()
+    }
+
+    /// What a device's backend can reach: at its physical address, and at the guest's.
+    pub fn window(&self, guest: usize, device: usize) -> (Range, u64) {
+        let placed = &self.vms[guest];
+        match placed.config.virtio[device].pool {
+            Some(pool) => (placed.windows[device], pool.base),
+            None => (placed.ram, placed.config.ram.base),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! `type = "custom"`: a description that is made from the device's own table.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
+use service_manifest::{
+    Argv, Carries, ConfigWrites, Daemon, Hang, ImageFormat, Launch, Quirks, Recovery,
+};
+use toml::Spanned;
+
+use super::Table;
+use crate::device_type::{
+    Backend, DeviceType, Kernel, Key, Mount, Protocol, Queue, Storage, ValueType,
+};
+use crate::system::{check_packages, contents, file, own_guest};
+use crate::{Error, Size};
+
+pub(super) const NAME: &str = "custom";
+pub(super) const KEYS: [&str; 11] = [
+    "virtio_id",
+    "queues",
+    "command",
+    "socket_suffix",
+    "config_size",
+    "window",
+    "recovery",
+    "device_files",
+    "packages",
+    "files",
+    "kernel_config",
+];
+/// The keys that a command gets by naming them.
+const PLACEHOLDER_KEYS: [(&str, ValueType, Option<&str>); 3] = [
+    ("source", ValueType::Text { max_bytes: None }, None),
+    ("tag", ValueType::Text { max_bytes: Some(36) }, Some("{folder_name}")),
+    ("cid", ValueType::Number { min: 3, max: 0xffff_fffe }, Some("{guest_number}")),
+];
+const DEFAULT_WINDOW: Size = Size(20 << 20);
+/// Nothing is known of the daemon, so it gets long.
+const HANG: Hang = Hang { request_seconds: 90, ping_seconds: Some(30) };
+
+pub(super) fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
+    let (Some(id), Some(sizes), Some(command)) =
+        (table.get::<u32>("virtio_id")?, table.get("queues")?, table.get::<Argv>("command")?)
+    else {
+        return Err(table.error("a custom device needs `virtio_id`, `queues` and `command`"));
+    };
+    let uses = |name: &str| command.get_ref().iter().any(|it| it.contains(&format!("{{{name}}}")));
+    if *id.get_ref() == 0 {
+        return Err(table.source.at(&id, "virtio's device IDs start at 1"));
+    } else if !uses("socket") {
+        let message = "put {socket} where the daemon takes its socket's path";
+        return Err(table.source.at(&command, message));
+    }
+    // Whichever daemon serves it, the guest has the same driver, and a disk is still a disk.
+    let mut stock_types = DeviceType::names().filter_map(DeviceType::named);
+    let stock = stock_types.find(|stock| stock.virtio_id == *id.get_ref());
+    let disk = stock.as_ref().filter(|stock| stock.protocol == Protocol::Block);
+    let keys = PLACEHOLDER_KEYS.into_iter().filter(|(name, ..)| uses(name));
+    let keys = keys.map(|(name, value, default)| {
+        (name.into(), Key { value, default: default.map(String::from) })
+    });
+    let storage = [("image", Storage::Image), ("folder", Storage::Folder)];
+    let storage = storage.into_iter().find(|(name, _)| uses(name)).map(|(_, storage)| storage);
+    let mount = Mount {
+        file_system: "virtiofs".into(),
+        source: if uses("tag") { "{tag}" } else { "{folder_name}" }.into(),
+    };
+    Ok(DeviceType {
+        virtio_id: *id.get_ref(),
+        protocol: disk.map_or(Protocol::Plain, |disk| disk.protocol),
+        queues: queues(table, &sizes, disk.map_or(Carries::Buffers, |it| it.queues[0].carries))?,
+        window: table.value("window")?.unwrap_or(DEFAULT_WINDOW),
+        window_request: disk.and_then(|disk| disk.window_request),
+        storage,
+        mount: (storage == Some(Storage::Folder)).then_some(mount),
+        takes_limits: false,
+        keys: keys.collect(),
+        kernel: stock.as_ref().map_or(Kernel::Devices, |stock| stock.kernel),
+        kernel_config: contents::kernel_options(
+            table.source,
+            &table.texts("kernel_config")?,
+            folder,
+        )?,
+        mock: None,
+        backends: vec![backend(table, &command)?],
+    })
+}
+
+fn queues(table: &Table, sizes: &Spanned<Vec<u16>>, carries: Carries) -> Result<Vec<Queue>, Error> {
+    let list = sizes.get_ref();
+    if !(1..=MAX_QUEUES).contains(&list.len()) || !list.iter().all(|size| size.is_power_of_two()) {
+        let message = format!("list 1 to {MAX_QUEUES} queue sizes, each a power of two");
+        return Err(table.source.at(sizes, message));
+    }
+    let queue = |&entries| Queue { carries, entries, in_window: None, with_large_pages: None };
+    Ok(list.iter().map(queue).collect())
+}
+
+fn backend(table: &Table, command: &Spanned<Argv>) -> Result<Backend, Error> {
+    let config_size = table.get::<u32>("config_size")?;
+    if let Some(size) = config_size.as_ref().filter(|it| *it.get_ref() as usize > CONFIG_BYTES) {
+        return Err(table.source.at(size, format!("config space is at most {CONFIG_BYTES} bytes")));
+    }
+    let packages = table.texts("packages")?;
+    check_packages(table.source, &packages)?;
+    let (quirks, words) =
+        split_quirks(command.get_ref()).map_err(|message| table.source.at(command, message))?;
+    Ok(Backend {
+        name: NAME.into(),
+        launch: Launch::Daemon(Daemon {
+            command: words.into(),
+            socket_suffix: table.value("socket_suffix")?.unwrap_or_default(),
+            config_size: config_size.map_or(0, Spanned::into_inner),
+            quirks,
+        }),
+        recovery: table.value("recovery")?.unwrap_or(Recovery::None),
+        hang: HANG,
+        arguments_if: BTreeMap::new(),
+        polling_arguments: None,
+        formats: vec![ImageFormat::Raw, ImageFormat::Qcow2],
+        uses_own_sockets: false,
+        exclusive_keys: Vec::new(),
+        hidden_features: Vec::new(),
+        device_files: table.value("device_files")?.unwrap_or_default(),
+        awaits: None,
+        programs: Vec::new(),
+        packages: packages.into_iter().map(Spanned::into_inner).collect(),
+        from_crate: None,
+        files: Default::default(),
+    })
+}
+
+/// The contents of `files`, by their paths in the service VM.
+pub(super) fn read_files(
+    table: &Table,
+    folder: Option<&Path>,
+) -> Result<BTreeMap<String, Vec<u8>>, Error> {
+    let Some(files) = table.get::<BTreeMap<String, String>>("files")? else {
+        return Ok(BTreeMap::new());
+    };
+    let placed = |text: &String| Spanned::new(files.span(), text.clone());
+    let files = files.get_ref().iter().map(|(target, path)| (placed(target), placed(path)));
+    let files = file::Vm { files: files.collect(), ..file::Vm::default() };
+    own_guest::read_files(table.source, &files, folder)
+}
+
+/// The options for the bridge at the start of a command, and the rest of it.
+fn split_quirks(command: &[String]) -> Result<(Quirks, &[String]), String> {
+    let count = command.iter().take_while(|word| word.starts_with("--")).count();
+    let mut quirks = Quirks::default();
+    for word in &command[..count] {
+        take_quirk(&mut quirks, word).ok_or_else(|| {
+            format!(
+                "`{word}` is not a program, nor one of --config-writes=ignore, \
+                 --config-writes=whole, --config-word=OFFSET:VALUE, --display=PATH and \
+                 --late-calls=QUEUE"
+            )
+        })?;
+    }
+    Ok((quirks, &command[count..]))
+}
+
+fn take_quirk(quirks: &mut Quirks, word: &str) -> Option<()> {
+    match word.split_once('=')? {
+        ("--config-writes", "ignore") => quirks.config_writes = ConfigWrites::Ignore,
+        ("--config-writes", "whole") => quirks.config_writes = ConfigWrites::Whole,
+        ("--config-word", text) => {
+            let (offset, value) = text.split_once(':')?;
+            let offset = offset.parse().ok().filter(|offset| offset % 4 == 0)?;
+            quirks.config_words.push((offset, value.parse().ok()?));
+        }
+        ("--display", path) => quirks.display = Some(path.into()),
+        ("--late-calls", queue) => quirks.late_calls = Some(queue.parse().ok()?),
+        _ => return None,
+    }
+    Some(())
+}

@@ -1,0 +1,254 @@
+//! A guest's virtio device: a type's description, filled in from the device's table.
+
+mod custom;
+mod nic;
+mod table;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+pub use nic::Nic;
+use service_manifest::{Limits, RUN_DIRECTORY, Values, expand};
+pub(super) use table::Table;
+use toml::Spanned;
+
+use super::storage::{read_disk, read_share};
+use super::{Disk, System, file};
+use crate::device_type::{Backend, DeviceType, Protocol, Storage};
+use crate::error::choices;
+use crate::{Error, Size};
+
+/// As vsock counts its guests.
+const FIRST_GUEST_NUMBER: usize = 3;
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// Names it in logs and paths, such as `guest.0`.
+    pub label: String,
+    /// The value of `type`.
+    pub type_name: Spanned<String>,
+    /// Without its mock, if the file names real hardware.
+    pub description: DeviceType,
+    pub backend: Backend,
+    /// For the description's placeholders.
+    pub values: Values,
+    /// The index of its service VM.
+    pub service: usize,
+    /// False if the file turns it off.
+    pub may_poll: bool,
+    pub limits: Limits,
+    /// What it keeps on its service VM's disk.
+    pub storage: Option<Disk>,
+    /// Where the built-in guest mounts it.
+    pub mount: Option<String>,
+    pub nic: Option<Nic>,
+    /// The user's own, for the service VM.
+    pub files: BTreeMap<String, Vec<u8>>,
+}
+
+impl Device {
+    pub(super) fn read(
+        system: &System,
+        label: String,
+        keys: Spanned<file::DeviceKeys>,
+        folder: Option<&Path>,
+    ) -> Result<Self, Error> {
+        let table = Table::new(&system.source, keys)?;
+        let mut description = describe(&table, folder)?;
+        description.mock.take_if(|mock| table.has(&mock.key));
+        let storage = match description.storage {
+            Some(Storage::Image | Storage::AttachableImage) => Some(read_disk(&table, folder)?),
+            Some(Storage::Folder) => Some(read_share(&table, folder)?),
+            None => None,
+        };
+        let backend = choose_backend(&table, &description, storage.as_ref())?;
+        let is_nic = description.protocol == Protocol::Net;
+        let nic = is_nic.then(|| Nic::read(system, &table, &backend)).transpose()?;
+        let limits = Limits {
+            bytes_per_second: table
+                .value("bytes_per_second")?
+                .and_then(|Size(it)| it.try_into().ok()),
+            requests_per_second: table.value("requests_per_second")?,
+        };
+        Ok(Self {
+            values: read_values(system, &table, &description, &label, storage.as_ref())?,
+            service: read_service(system, &table, nic.as_ref())?,
+            may_poll: read_polling(&table, &backend, limits)?,
+            mount: read_mount(&table)?,
+            files: custom::read_files(&table, folder)?,
+            type_name: table.type_name,
+            label,
+            description,
+            backend,
+            limits,
+            storage,
+            nic,
+        })
+    }
+
+    /// Fills the placeholders of some text in its description.
+    pub fn expand(&self, template: &str) -> String {
+        expand(template, &self.values)
+    }
+}
+
+/// Also refuses any key that a device of this type does not take.
+fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
+    let name = table.type_name.get_ref();
+    let mut keys = vec!["type", "service", "polling", "backend"];
+    let description = if name == custom::NAME {
+        keys.extend(custom::KEYS);
+        custom::describe(table, folder)?
+    } else {
+        DeviceType::named(name).ok_or_else(|| {
+            let hint = choices(name, DeviceType::names().chain([custom::NAME]));
+            table.error(format!("no device type `{name}`; {hint}"))
+        })?
+    };
+    match description.storage {
+        Some(Storage::Image | Storage::AttachableImage) => {
+            keys.extend(["image", "size", "read_only"])
+        }
+        Some(Storage::Folder) => keys.extend(["folder", "size", "read_only"]),
+        None => {}
+    }
+    if description.protocol == Protocol::Net {
+        keys.extend(nic::KEYS);
+    }
+    if description.takes_limits {
+        keys.extend(["bytes_per_second", "requests_per_second"]);
+    }
+    keys.extend(description.mount.as_ref().map(|_| "mount"));
+    keys.extend(description.keys.keys().map(String::as_str));
+    table.allow_only(&keys)?;
+    Ok(description)
+}
+
+fn choose_backend(
+    table: &Table,
+    description: &DeviceType,
+    storage: Option<&Disk>,
+) -> Result<Backend, Error> {
+    let format = storage.and_then(|disk| disk.format);
+    let suits = |backend: &&Backend| format.is_none_or(|it| backend.formats.contains(&it));
+    let mut able = description.backends.iter().filter(suits);
+    let Some(wanted) = table.get::<String>("backend")? else {
+        let default = able.next().cloned();
+        return default.ok_or_else(|| table.error("this type of device takes only raw images"));
+    };
+    able.clone().find(|backend| backend.name == *wanted.get_ref()).cloned().ok_or_else(|| {
+        let hint = choices(wanted.get_ref(), able.map(|backend| backend.name.as_str()));
+        table.source.at(&wanted, format!("`{wanted}` cannot serve this device; {hint}"))
+    })
+}
+
+fn read_values(
+    system: &System,
+    table: &Table,
+    description: &DeviceType,
+    label: &str,
+    storage: Option<&Disk>,
+) -> Result<Values, Error> {
+    let earlier_guests = system.vms.iter().filter(|vm| !vm.is_service).count();
+    let given = Values::from([
+        ("run".into(), format!("{RUN_DIRECTORY}/{label}")),
+        ("guest_number".into(), (FIRST_GUEST_NUMBER + earlier_guests).to_string()),
+        ("folder_name".into(), storage.map(|disk| disk.name.to_string()).unwrap_or_default()),
+        ("read_only".into(), storage.is_some_and(|disk| disk.read_only).to_string()),
+    ]);
+    let mut values = given.clone();
+    for (name, key) in &description.keys {
+        let default = key.default.as_ref().map(|template| expand(template, &given));
+        values.insert(name.clone(), table.own_key(name, &key.value, default)?);
+    }
+    Ok(values)
+}
+
+fn read_service(system: &System, table: &Table, nic: Option<&Nic>) -> Result<usize, Error> {
+    if let Some(network) = nic.and_then(|nic| nic.network) {
+        return Ok(system.networks[network].service);
+    }
+    let service = find_service(system, table.get("service")?.as_ref(), &table.type_name)?;
+    let has_named_networks = system.networks.iter().any(|network| network.service == service);
+    if has_named_networks && nic.is_some_and(|nic| nic.is_on_network) {
+        return Err(table.error("its service VM has named networks, so this NIC needs `network`"));
+    }
+    Ok(service)
+}
+
+fn read_polling(table: &Table, backend: &Backend, limits: Limits) -> Result<bool, Error> {
+    let can_poll = backend.polling_arguments.is_some() && limits == Limits::default();
+    match table.get::<bool>("polling")? {
+        Some(polling) if *polling.get_ref() && !can_poll => {
+            let message = "only trestle-block and trestle-net can poll, and only without limits";
+            Err(table.source.at(&polling, message))
+        }
+        polling => Ok(polling.map_or(can_poll, Spanned::into_inner)),
+    }
+}
+
+fn read_mount(table: &Table) -> Result<Option<String>, Error> {
+    match table.get::<String>("mount")? {
+        Some(path) if !path.get_ref().starts_with('/') => {
+            Err(table.source.at(&path, "write the folder's full path in the guest"))
+        }
+        path => Ok(path.map(Spanned::into_inner)),
+    }
+}
+
+/// `user` is what needs one.
+pub(super) fn find_service(
+    system: &System,
+    wanted: Option<&Spanned<String>>,
+    user: &Spanned<String>,
+) -> Result<usize, Error> {
+    let services = system.vms.iter().filter(|vm| vm.is_service);
+    let names: Vec<&str> = services.map(|vm| vm.name.get_ref().as_str()).collect();
+    let Some(wanted) = wanted else {
+        let problem = match names.len() {
+            1 => return Ok(0),
+            0 => "this needs a service VM; add a [service.NAME] table",
+            _ => "there are several service VMs, so this needs `service`",
+        };
+        return Err(system.source.at(user, problem));
+    };
+    names.iter().position(|name| name == wanted.get_ref()).ok_or_else(|| {
+        let hint = choices(wanted.get_ref(), names.iter().copied());
+        system.source.at(wanted, format!("no service VM `{wanted}`; {hint}"))
+    })
+}
+
+/// Two writers would damage an image, and two NICs with one address would lose packets.
+pub(super) fn check_unique(system: &System) -> Result<(), Error> {
+    let devices: Vec<&Device> = system.vms.iter().flat_map(|vm| &vm.devices).collect();
+    for (index, device) in devices.iter().enumerate() {
+        devices[..index].iter().try_for_each(|earlier| check_pair(system, earlier, device))?;
+    }
+    Ok(())
+}
+
+fn check_pair(system: &System, earlier: &Device, device: &Device) -> Result<(), Error> {
+    if let (Some(theirs), Some(ours)) = (&earlier.storage, &device.storage) {
+        let is_same_data = (theirs.format, &theirs.source) == (ours.format, &ours.source);
+        let is_safe = ours.format.is_none() || theirs.read_only && ours.read_only;
+        if theirs.name == ours.name && !(is_same_data && is_safe) {
+            let name = &ours.name;
+            let message = format!(
+                "another disk is named {name}; only read-only ones, and folders, may share"
+            );
+            return Err(system.source.at(name, message));
+        }
+    }
+    let [their_mac, our_mac] = [earlier, device].map(|it| it.nic.as_ref()?.mac.as_ref());
+    if let Some(mac) = our_mac.filter(|_| our_mac == their_mac) {
+        return Err(system.source.at(mac, "another NIC has this address"));
+    }
+    let are_alike = earlier.service == device.service
+        && earlier.type_name == device.type_name
+        && earlier.backend.name == device.backend.name;
+    let clashes = |key: &&String| are_alike && earlier.values.get(*key) == device.values.get(*key);
+    device.backend.exclusive_keys.iter().find(clashes).map_or(Ok(()), |key| {
+        let message = format!("another device has the same `{key}`; give this one its own");
+        Err(system.source.at(&device.type_name, message))
+    })
+}

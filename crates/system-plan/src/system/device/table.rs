@@ -1,0 +1,90 @@
+//! A device's table in the system file. Its keys depend on its type, so they are read one by one.
+
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+
+use crate::Error;
+use crate::device_type::ValueType;
+use crate::error::{Source, choices};
+use crate::system::file::DeviceKeys;
+
+pub struct Table<'a> {
+    pub source: &'a Source,
+    pub type_name: Spanned<String>,
+    keys: DeviceKeys,
+}
+
+impl<'a> Table<'a> {
+    pub fn new(source: &'a Source, keys: Spanned<DeviceKeys>) -> Result<Self, Error> {
+        let type_name = Spanned::new(keys.span(), String::new());
+        let table = Self { source, type_name, keys: keys.into_inner() };
+        let type_name = table.get("type")?.ok_or_else(|| table.error("a device needs `type`"))?;
+        Ok(Self { type_name, ..table })
+    }
+
+    /// An error about the device as a whole.
+    pub fn error(&self, message: impl std::fmt::Display) -> Error {
+        self.source.at(&self.type_name, message)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Spanned<T>>, Error> {
+        let Some(value) = self.keys.get(key) else { return Ok(None) };
+        match T::deserialize(value.get_ref().clone()) {
+            Ok(typed) => Ok(Some(Spanned::new(value.span(), typed))),
+            Err(error) => Err(self.source.at(value, error.message())),
+        }
+    }
+
+    pub fn value<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        Ok(self.get(key)?.map(Spanned::into_inner))
+    }
+
+    /// A list of texts, each with the place of the whole.
+    pub fn texts(&self, key: &str) -> Result<Vec<Spanned<String>>, Error> {
+        let Some(list) = self.get::<Vec<String>>(key)? else { return Ok(Vec::new()) };
+        Ok(list.get_ref().iter().map(|text| Spanned::new(list.span(), text.clone())).collect())
+    }
+
+    pub fn allow_only(&self, known: &[&str]) -> Result<(), Error> {
+        let unknown = self.keys.keys().filter(|key| !known.contains(&key.get_ref().as_str()));
+        let Some(key) = unknown.min_by_key(|key| key.span().start) else { return Ok(()) };
+        let hint = choices(key.get_ref(), known.iter().copied());
+        Err(self.source.at(key, format!("a {} device has no `{key}`; {hint}", self.type_name)))
+    }
+
+    /// The value of one of the type's own keys, or else `default`, as the text of its placeholder.
+    pub fn own_key(
+        &self,
+        key: &str,
+        value_type: &ValueType,
+        default: Option<String>,
+    ) -> Result<String, Error> {
+        let given = match value_type {
+            ValueType::Text { .. } => self.value::<String>(key)?,
+            ValueType::Flag => self.value::<bool>(key)?.map(|flag| flag.to_string()),
+            _ => self.value::<i64>(key)?.map(|number| number.to_string()),
+        };
+        let text = given.or(default);
+        let text = text.ok_or_else(|| self.error(format!("this device needs `{key}`")))?;
+        let number = text.parse::<i64>().unwrap_or_default();
+        let rule = match value_type {
+            _ if text.contains('\0') => "have no NUL".into(),
+            ValueType::Text { max_bytes: Some(max) } if !(1..=*max).contains(&text.len()) => {
+                format!("have 1 to {max} bytes")
+            }
+            ValueType::Number { min, max } if !(min..=max).contains(&&number) => {
+                format!("be from {min} to {max}")
+            }
+            ValueType::OneOf(numbers) if !numbers.contains(&number) => {
+                format!("be one of {numbers:?}")
+            }
+            _ => return Ok(text),
+        };
+        let span = self.keys.get(key).map_or(self.type_name.span(), Spanned::span);
+        Err(self.source.error(Some(span), format!("`{key}` must {rule}")))
+    }
+}
