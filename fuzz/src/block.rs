@@ -1,7 +1,7 @@
 //! The block backend, with a hostile driver.
 
 use backends::DeviceModel;
-use fake_driver::rigs::{BlockRig, OK, image_of, pattern, ring};
+use fake_driver::rigs::{BlockRig, FLUSH, OK, image_of, pattern, ring};
 use fake_driver::{Buffer, Driver, WRITE, block_header};
 
 use crate::input::Input;
@@ -50,5 +50,5 @@ fn add_request(input: &mut Input, driver: &mut Driver) {
 /// What a successor does after a crash.
 fn resume(rig: &mut BlockRig, is_polled: bool) {
     rig.block.stop(0).unwrap();
-    rig.block.start(0, ring(&rig.driver).polled(is_polled), 0).unwrap();
+    rig.block.start(0, ring(&rig.driver).polled(is_polled), FLUSH).unwrap();
 }

@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 
 use backends::{Block, DeviceModel, Image, Net, Progress, Ring};
 use tempfile::NamedTempFile;
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
 use crate::{Buffer, Driver, Used, Window, block_header};
 
 pub const MERGED: u64 = 1 << VIRTIO_NET_F_MRG_RXBUF;
+pub const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
 pub const IMAGE_LEN: usize = 1 << 20;
 pub const OK: u8 = 0;
 pub const IO_ERROR: u8 = 1;
@@ -113,10 +115,14 @@ impl Default for BlockRig {
 
 impl BlockRig {
     pub fn open(file: NamedTempFile, read_only: bool, size: u16) -> Self {
-        let mut block = Block::new(Image::open(file.path(), read_only).unwrap(), 2).unwrap();
+        Self::serve(Image::open(file.path(), read_only).unwrap(), file, size)
+    }
+
+    pub fn serve(image: Image, file: NamedTempFile, size: u16) -> Self {
+        let mut block = Block::new(image, 2).unwrap();
         let window = Window::default();
         let driver = Driver::new(&window, size);
-        block.start(0, ring(&driver), 0).unwrap();
+        block.start(0, ring(&driver), FLUSH).unwrap();
         Self { block, window, driver, file }
     }
 

@@ -1,11 +1,11 @@
 use std::convert::Infallible;
 use std::path::PathBuf;
 
-use anyhow::Context;
-use backends::{Block, Image, serve};
+use anyhow::{Context, ensure};
+use backends::{Block, Image, Scsi, SectorSize, serve};
 use clap::{Parser, value_parser};
 
-/// A vhost-user block backend for a raw image.
+/// A vhost-user disk backend for a raw image.
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
@@ -19,12 +19,23 @@ struct Arguments {
     /// Refuse writes, and let other readers share the image
     #[arg(long)]
     read_only: bool,
+    /// The size of the sectors that the guest sees, in bytes
+    #[arg(long, value_name = "N", value_enum, default_value_t)]
+    sector_size: SectorSize,
+    /// Serve virtio-scsi, with one request queue, in place of virtio-blk
+    #[arg(long)]
+    scsi: bool,
 }
 
 fn main() -> anyhow::Result<Infallible> {
     let arguments = Arguments::parse();
+    ensure!(!arguments.scsi || arguments.queues == 1, "--scsi has one request queue");
     let image = Image::open(&arguments.image, arguments.read_only)
-        .with_context(|| format!("cannot use {}", arguments.image.display()))?;
+        .with_context(|| format!("cannot use {}", arguments.image.display()))?
+        .with_sector_size(arguments.sector_size);
+    if arguments.scsi {
+        return serve(Scsi::new(image)?, &arguments.options);
+    }
     let block = Block::new(image, arguments.queues).context("cannot set up io_uring")?;
     serve(block, &arguments.options)
 }

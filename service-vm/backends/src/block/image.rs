@@ -10,6 +10,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use libc::iovec;
 use rustix::fs::{Advice, AtFlags, SeekFrom, StatxFlags, fadvise, seek, statx};
 use rustix::io::Errno;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
@@ -21,14 +22,27 @@ use super::extents::Extents;
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
+/// The unit in which the guest addresses the disk.
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum SectorSize {
+    #[default]
+    #[value(name = "512")]
+    Bytes512 = 512,
+    #[value(name = "4096")]
+    Bytes4096 = 4096,
+}
+
 pub struct Image {
-    pub(super) file: File,
+    pub(super) direct: File,
+    /// The same file through the page cache, for the transfers that direct I/O cannot take.
+    pub(super) buffered: File,
     pub(super) read_only: bool,
-    /// A whole number of blocks.
-    pub(super) len: u64,
+    pub(super) sector_size: u32,
+    file_len: u64,
+    is_block_device: bool,
     /// Direct I/O takes only offsets and segment lengths that are multiples of this.
-    pub(super) block_size: u32,
-    pub(super) memory_alignment: u32,
+    media_block_size: u32,
+    memory_alignment: u32,
     /// The start of the file's name.
     pub(super) serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
     pub(super) written: Extents,
@@ -38,36 +52,87 @@ pub struct Image {
 
 impl Image {
     pub fn open(path: &Path, read_only: bool) -> anyhow::Result<Self> {
-        let mut file = File::options()
-            .read(true)
-            .write(!read_only)
-            .custom_flags(libc::O_DIRECT)
-            .open(path)
-            .context("cannot open it for direct I/O")?;
+        let open =
+            |flags| File::options().read(true).write(!read_only).custom_flags(flags).open(path);
+        let mut file = open(libc::O_DIRECT).context("cannot open it for direct I/O")?;
         lock(&file, read_only)?;
+        let buffered = open(0).context("cannot open it for buffered I/O")?;
+        // Read-ahead would outlast its request, and so could race with a direct write.
+        fadvise(&buffered, 0, None, Advice::Random)?;
 
         let status = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)?;
         let overwrites_in_place = status.stx_dio_offset_align != 0;
-        let block_size = status.stx_dio_offset_align.max(SECTOR);
+        let media_block_size = status.stx_dio_offset_align.max(SECTOR);
         let memory_alignment = if overwrites_in_place { status.stx_dio_mem_align } else { SECTOR };
-        let len = file.seek(io::SeekFrom::End(0))? / u64::from(block_size) * u64::from(block_size);
+        let file_len = file.seek(io::SeekFrom::End(0))?;
+        let is_block_device = file.metadata()?.file_type().is_block_device();
         let written = if overwrites_in_place && !read_only {
-            written_extents(&file, len).context("cannot find its written extents")?
+            written_extents(&file, file_len).context("cannot find its written extents")?
         } else {
             Extents::default()
         };
         let name = path.file_name().unwrap_or_default().as_bytes();
         let serial = std::array::from_fn(|index| name.get(index).copied().unwrap_or(0));
         Ok(Self {
-            file,
+            direct: file,
+            buffered,
             read_only,
-            len,
-            block_size,
+            sector_size: SectorSize::default() as u32,
+            file_len,
+            is_block_device,
+            media_block_size,
             memory_alignment,
             serial,
             written,
             overwrites_in_place,
         })
+    }
+
+    pub fn with_sector_size(self, size: SectorSize) -> Self {
+        Self { sector_size: size as u32, ..self }
+    }
+
+    /// Treats the media as having blocks of at least this size, whatever the kernel reports.
+    pub fn with_media_block_size(self, size: SectorSize) -> Self {
+        Self { media_block_size: self.media_block_size.max(size as u32), ..self }
+    }
+
+    pub(super) fn sector_count(&self) -> u64 {
+        self.file_len / u64::from(self.sector_size)
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.sector_count() * u64::from(self.sector_size)
+    }
+
+    /// A block of the media holds two to the power of this many sectors.
+    pub(super) fn physical_block_exponent(&self) -> u8 {
+        (self.media_block_size / self.sector_size).max(1).ilog2().to_le_bytes()[0]
+    }
+
+    /// A file system zeroes part of a block, but a block device does not.
+    pub(super) fn can_erase_any_sector(&self) -> bool {
+        !self.is_block_device || self.media_block_size <= self.sector_size
+    }
+
+    /// These bytes, if they are whole sectors of the disk.
+    pub(super) fn range(&self, start: u64, len: u64) -> Option<Range<u64>> {
+        let end = start.checked_add(len)?;
+        // The sector size is a power of two.
+        let is_whole = (start | len) & u64::from(self.sector_size - 1) == 0;
+        (is_whole && end <= self.file_len).then_some(start..end)
+    }
+
+    pub(super) fn takes_direct_io(
+        &self,
+        offset: u64,
+        mut segments: impl Iterator<Item = iovec>,
+    ) -> bool {
+        offset.is_multiple_of(self.media_block_size.into())
+            && segments.all(|segment| {
+                segment.iov_base.addr().is_multiple_of(self.memory_alignment as usize)
+                    && segment.iov_len.is_multiple_of(self.media_block_size as usize)
+            })
     }
 
     /// Whether a direct write to these bytes would need a sync to outlive the service VM.

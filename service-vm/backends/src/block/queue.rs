@@ -3,106 +3,106 @@
 use std::io;
 use std::ops::Range;
 
-use vm_memory::{Bytes, GuestAddress};
-
+use super::engine::Disk;
 use super::extents::Epoch;
-use super::request::{Direction, Request, Status};
-use super::uring::Tag;
-use super::{Disk, Image};
+use super::protocol::{Direction, Failure, Operation, Protocol, Transfer};
+use super::uring::{Route, Tag};
 use crate::Ring;
 use crate::buffers::Buffers;
 
 /// The most requests that a queue runs at once. Others wait in the ring.
 pub const DEPTH: u16 = 256;
-const BOUNCE_LEN: usize = 128 << 10;
 
-/// What is left of a read or write.
-struct Transfer {
-    direction: Direction,
-    data: Range<usize>,
-    disk: Range<u64>,
-    /// The guest's buffers are misaligned, so the data goes piece by piece through ours.
-    bounces: bool,
-    /// How many bytes the guest gets in all.
-    read_len: usize,
-}
-
-impl Transfer {
-    /// The part that one operation moves.
-    fn piece(&self) -> (usize, Range<u64>) {
-        let len = if self.bounces { self.data.len().min(BOUNCE_LEN) } else { self.data.len() };
-        (len, self.disk.start..self.disk.start + len as u64)
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WriteCache {
+    /// A completed write outlives the service VM, and after a flush also a power cut.
+    WriteBack,
+    /// A completed write outlives a power cut.
+    WriteThrough,
 }
 
 /// A request has at most one operation in the kernel.
 enum Stage {
-    /// The bounce buffer belongs to the queue's oldest request.
-    AwaitingBounce(Transfer),
-    /// The epoch is that of a synchronous write.
-    Transferring(Transfer, Option<Epoch>),
+    /// It holds the disk's barrier, and waits for all other I/O to end.
+    AwaitingQuiet(Transfer),
+    /// The epoch is that of a durable write.
+    Transferring(Transfer, Route, Option<Epoch>),
     Erasing {
         disk: Range<u64>,
         unmap: bool,
     },
     Syncing,
-    /// With the number of data bytes that the guest got.
-    Done(Status, usize),
+    Done(Result<(), Failure>),
 }
 
-const FAILED: Stage = Stage::Done(Status::IoError, 0);
+const SUCCEEDED: Stage = Stage::Done(Ok(()));
+const FAILED: Stage = Stage::Done(Err(Failure::Io));
 
-struct Slot {
+struct Request<P> {
     head: u16,
-    chain: Buffers,
-    status: Option<GuestAddress>,
+    buffers: Buffers,
+    protocol: Option<P>,
     stage: Stage,
 }
 
-pub struct RequestQueue {
+pub struct RequestQueue<P> {
     pub ring: Ring,
     number: u16,
-    /// A circle, in which `running` slots from `oldest` on are in use.
-    slots: Vec<Slot>,
+    cache: WriteCache,
+    /// A circle, in which `running` requests from `oldest` on are in flight.
+    requests: Vec<Request<P>>,
     depth: u16,
     oldest: u16,
     running: u16,
-    /// The slots ran out before the ring did, so no kick has been asked for.
+    /// Accepting ended before the ring was empty, so no kick has been asked for.
     throttled: bool,
-    bounce: Buffers,
 }
 
-impl RequestQueue {
-    pub fn new(number: u16, ring: Ring) -> io::Result<Self> {
+impl<P: Protocol> RequestQueue<P> {
+    pub fn new(number: u16, ring: Ring, cache: WriteCache) -> Self {
         let depth = ring.size().min(DEPTH);
-        let slot = |_| Slot { head: 0, chain: ring.new_buffers(), status: None, stage: FAILED };
-        let slots = (0..depth).map(slot).collect();
-        let bounce = Buffers::private(BOUNCE_LEN)?;
-        Ok(Self { ring, number, slots, depth, oldest: 0, running: 0, throttled: false, bounce })
+        let unused =
+            |_| Request { head: 0, buffers: ring.new_buffers(), protocol: None, stage: FAILED };
+        let requests = (0..depth).map(unused).collect();
+        Self { ring, number, cache, requests, depth, oldest: 0, running: 0, throttled: false }
     }
 
-    pub fn can_accept_more(&self) -> bool {
-        self.throttled && self.running < self.depth
+    pub fn can_accept_more(&self, disk: &Disk) -> bool {
+        self.throttled && self.has_room(disk)
     }
 
-    /// Starts as many new requests as there are free slots.
+    pub fn is_drained(&self) -> bool {
+        self.running == 0 && !self.throttled
+    }
+
+    /// Starts as many new requests as there is room for.
     pub fn accept(&mut self, disk: &mut Disk) -> io::Result<()> {
-        while self.running < self.depth {
+        while self.has_room(disk) {
             let index = (self.oldest + self.running) % self.depth;
-            let slot = &mut self.slots[usize::from(index)];
-            slot.chain.clear();
-            let Some(chain) = self.ring.pop_or_ask_for_kick(&mut slot.chain) else { break };
+            let request = &mut self.requests[usize::from(index)];
+            request.buffers.clear();
+            let Some(chain) = self.ring.pop_or_ask_for_kick(&mut request.buffers) else { break };
             self.running += 1;
-            slot.head = chain.head;
-            slot.status = chain.last_byte;
-            let lengths = chain.lengths.ok_or(Status::IoError);
-            let stage = match lengths.and_then(|it| Request::parse(&slot.chain, it, &disk.image)) {
-                Ok(request) => self.begin(index, request, disk)?,
-                Err(status) => Stage::Done(status, 0),
+            let (protocol, operation) = P::parse(&chain, &request.buffers, &disk.image);
+            request.head = chain.head;
+            request.protocol = Some(protocol);
+            self.requests[usize::from(index)].stage = match operation {
+                Some(operation) => self.begin(index, operation, disk)?,
+                None => SUCCEEDED,
             };
-            self.slots[usize::from(index)].stage = stage;
         }
-        self.throttled = self.running == self.depth;
+        self.throttled = !self.has_room(disk);
+        Ok(())
+    }
+
+    /// Starts the request that holds the barrier. Nothing else may be in the kernel.
+    pub fn start_buffered(&mut self, index: u16, disk: &mut Disk) -> io::Result<()> {
+        let Stage::AwaitingQuiet(transfer) = self.take_stage(index) else {
+            unreachable!("the barrier's holder waits until it is in the kernel");
+        };
+        disk.counters.buffered_transfers += 1;
+        self.requests[usize::from(index)].stage =
+            self.start_transfer(index, transfer, Route::Buffered, disk)?;
         Ok(())
     }
 
@@ -113,84 +113,80 @@ impl RequestQueue {
         result: io::Result<usize>,
         disk: &mut Disk,
     ) -> io::Result<()> {
-        let stage = std::mem::replace(&mut self.slots[usize::from(index)].stage, FAILED);
-        self.slots[usize::from(index)].stage = match (stage, result) {
-            (Stage::Transferring(transfer, epoch), Ok(len)) if len == transfer.piece().0 => {
-                self.finish_piece(index, transfer, epoch, disk)?
+        self.requests[usize::from(index)].stage = match self.take_stage(index) {
+            Stage::Transferring(transfer, route, epoch) => {
+                if route == Route::Buffered {
+                    disk.barrier = None;
+                }
+                if result.is_ok_and(|len| len == transfer.data.len()) {
+                    disk.image.written.record_write(transfer.disk, epoch);
+                    SUCCEEDED
+                } else {
+                    FAILED
+                }
             }
-            (Stage::Erasing { disk: range, unmap }, result) => {
+            Stage::Erasing { disk: range, unmap } => {
                 self.finish_erasing(index, range, unmap, result, disk)?
             }
-            (Stage::Syncing, Ok(_)) => Stage::Done(Status::Ok, 0),
+            Stage::Syncing if result.is_ok() => SUCCEEDED,
             _ => FAILED,
         };
         Ok(())
     }
 
     /// Completes finished requests, up to the first that is not.
-    pub fn retire(&mut self, disk: &mut Disk) -> io::Result<()> {
-        while self.running > 0 {
-            let slot = &mut self.slots[usize::from(self.oldest)];
-            match std::mem::replace(&mut slot.stage, FAILED) {
-                Stage::Done(status, len) => {
-                    let byte = slot
-                        .status
-                        .and_then(|at| crate::contiguous::find(slot.chain.memory(), at, 1));
-                    let told = byte.is_some_and(|byte| byte.write_obj(status as u8, 0).is_ok());
-                    self.ring.complete(slot.head, len + usize::from(told));
-                    self.oldest = (self.oldest + 1) % self.depth;
-                    self.running -= 1;
-                }
-                Stage::AwaitingBounce(transfer) => {
-                    let stage = self.start_piece(self.oldest, transfer, disk)?;
-                    self.slots[usize::from(self.oldest)].stage = stage;
-                    break;
-                }
-                unfinished => {
-                    slot.stage = unfinished;
-                    break;
-                }
-            }
+    pub fn retire(&mut self, disk: &mut Disk) {
+        while let request = &mut self.requests[usize::from(self.oldest)]
+            && let Stage::Done(outcome) = request.stage
+            && let Some(protocol) = request.protocol.take()
+        {
+            self.ring.complete(request.head, protocol.report(&request.buffers, outcome));
+            self.oldest = (self.oldest + 1) % self.depth;
+            self.running -= 1;
+            disk.counters.completed_requests += 1;
         }
-        Ok(())
     }
 
-    fn tag(&self, slot: u16) -> Tag {
-        Tag { queue: self.number, slot }
+    fn has_room(&self, disk: &Disk) -> bool {
+        self.running < self.depth && disk.barrier.is_none()
     }
 
-    fn chain(&self, index: u16) -> &Buffers {
-        &self.slots[usize::from(index)].chain
+    fn tag(&self, request: u16) -> Tag {
+        Tag { queue: self.number, request }
     }
 
-    fn begin(&self, index: u16, request: Request, disk: &mut Disk) -> io::Result<Stage> {
-        Ok(match request {
-            Request::Transfer { disk: range, .. } | Request::Erase { disk: range, .. }
+    fn buffers(&self, index: u16) -> &Buffers {
+        &self.requests[usize::from(index)].buffers
+    }
+
+    fn take_stage(&mut self, index: u16) -> Stage {
+        std::mem::replace(&mut self.requests[usize::from(index)].stage, FAILED)
+    }
+
+    fn begin(&self, index: u16, operation: Operation, disk: &mut Disk) -> io::Result<Stage> {
+        Ok(match operation {
+            Operation::Transfer(Transfer { disk: range, .. })
+            | Operation::Erase { disk: range, .. }
                 if range.is_empty() =>
             {
-                Stage::Done(Status::Ok, 0)
+                SUCCEEDED
             }
-            Request::Transfer { direction, data, disk: range } => {
-                let bounces = !is_aligned(self.chain(index), data.clone(), &disk.image);
-                let read_len = if direction == Direction::Read { data.len() } else { 0 };
-                let transfer = Transfer { direction, data, disk: range, bounces, read_len };
-                if bounces {
-                    Stage::AwaitingBounce(transfer)
+            Operation::Transfer(transfer) => {
+                let segments = self.buffers(index).segments(transfer.data.clone());
+                if disk.image.takes_direct_io(transfer.disk.start, segments) {
+                    self.start_transfer(index, transfer, Route::Direct, disk)?
                 } else {
-                    self.start_piece(index, transfer, disk)?
+                    disk.barrier = Some(self.tag(index));
+                    Stage::AwaitingQuiet(transfer)
                 }
             }
-            Request::Flush if disk.image.read_only => Stage::Done(Status::Ok, 0),
-            Request::Flush => {
+            Operation::Flush if disk.image.read_only => SUCCEEDED,
+            Operation::Flush => {
+                disk.counters.flushes += 1;
                 disk.uring.sync_data(self.tag(index))?;
                 Stage::Syncing
             }
-            Request::GetId { data } => {
-                let serial = &disk.image.serial[..data.len().min(disk.image.serial.len())];
-                self.chain(index).write(data.start, serial);
-                Stage::Done(Status::Ok, serial.len())
-            }
-            Request::Erase { disk: range, unmap } => {
+            Operation::Erase { disk: range, unmap } => {
                 disk.image.written.begin_erasure(&range);
                 disk.uring.erase(self.tag(index), &range, unmap)?;
                 Stage::Erasing { disk: range, unmap }
@@ -198,41 +194,23 @@ impl RequestQueue {
         })
     }
 
-    fn start_piece(&self, index: u16, transfer: Transfer, disk: &mut Disk) -> io::Result<Stage> {
-        let (len, range) = transfer.piece();
-        let writes = transfer.direction == Direction::Write;
-        let data = if transfer.bounces {
-            if writes {
-                let start = transfer.data.start;
-                self.bounce.copy_from(0, self.chain(index), start..start + len);
-            }
-            (&self.bounce, 0..len)
-        } else {
-            (self.chain(index), transfer.data.clone())
-        };
-        let sync = writes && disk.image.write_needs_sync(&range);
-        disk.uring.transfer(self.tag(index), transfer.direction, data, range.start, sync)?;
-        Ok(Stage::Transferring(transfer, disk.image.written.epoch().filter(|_| sync)))
-    }
-
-    fn finish_piece(
+    fn start_transfer(
         &self,
         index: u16,
         mut transfer: Transfer,
-        epoch: Option<Epoch>,
+        route: Route,
         disk: &mut Disk,
     ) -> io::Result<Stage> {
-        let (len, range) = transfer.piece();
-        if transfer.bounces && transfer.direction == Direction::Read {
-            self.chain(index).copy_from(transfer.data.start, &self.bounce, 0..len);
-        }
-        transfer.data.start += len;
-        transfer.disk.start = range.end;
-        disk.image.written.record_write(range, epoch);
-        if transfer.data.is_empty() {
-            return Ok(Stage::Done(Status::Ok, transfer.read_len));
-        }
-        self.start_piece(index, transfer, disk)
+        transfer.durable = transfer.direction == Direction::Write
+            && (transfer.durable
+                || self.cache == WriteCache::WriteThrough
+                // The page cache ends with the service VM.
+                || route == Route::Buffered
+                || disk.image.write_needs_sync(&transfer.disk));
+        disk.counters.durable_writes += u64::from(transfer.durable);
+        disk.uring.transfer(self.tag(index), &transfer, self.buffers(index), route)?;
+        let epoch = disk.image.written.epoch().filter(|_| transfer.durable);
+        Ok(Stage::Transferring(transfer, route, epoch))
     }
 
     fn finish_erasing(
@@ -243,8 +221,9 @@ impl RequestQueue {
         result: io::Result<usize>,
         disk: &mut Disk,
     ) -> io::Result<Stage> {
-        let unsupported =
-            result.as_ref().is_err_and(|e| e.raw_os_error() == Some(libc::EOPNOTSUPP));
+        // EINVAL is a block device's answer for part of a block.
+        let error = result.as_ref().err().and_then(io::Error::raw_os_error);
+        let unsupported = matches!(error, Some(libc::EOPNOTSUPP | libc::EINVAL));
         // A hole reads as zeroes too, and more file systems can make one.
         if unsupported && !unmap {
             disk.uring.erase(self.tag(index), &range, true)?;
@@ -257,15 +236,8 @@ impl RequestQueue {
                 disk.uring.sync_data(self.tag(index))?;
                 Stage::Syncing
             }
-            Err(_) if unsupported => Stage::Done(Status::Unsupported, 0),
+            Err(_) if unsupported => Stage::Done(Err(Failure::Unsupported)),
             Err(_) => FAILED,
         })
     }
-}
-
-fn is_aligned(chain: &Buffers, data: Range<usize>, image: &Image) -> bool {
-    chain.segments(data).all(|segment| {
-        segment.iov_base.addr().is_multiple_of(image.memory_alignment as usize)
-            && segment.iov_len.is_multiple_of(image.block_size as usize)
-    })
 }

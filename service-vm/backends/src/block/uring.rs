@@ -1,8 +1,7 @@
-//! Asynchronous I/O on one file, behind a safe interface.
+//! Asynchronous I/O on one image, behind a safe interface.
 
 #![expect(unsafe_code, reason = "the kernel uses a submission's memory after the call returns")]
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
@@ -14,10 +13,12 @@ use io_uring::{IoUring, opcode, squeue};
 use libc::iovec;
 use vm_memory::GuestMemoryMmap;
 
-use super::request::Direction;
+use super::Image;
+use super::protocol::{Direction, Transfer};
 use crate::buffers::{Buffers, MAX_SEGMENTS};
 
-const FILE: Fixed = Fixed(0);
+const DIRECT: Fixed = Fixed(0);
+const BUFFERED: Fixed = Fixed(1);
 const OPERATIONS: [u8; 6] = [
     opcode::Read::CODE,
     opcode::Readv::CODE,
@@ -32,7 +33,14 @@ const SUBMISSIONS: u32 = 256;
 #[derive(Clone, Copy)]
 pub struct Tag {
     pub queue: u16,
-    pub slot: u16,
+    pub request: u16,
+}
+
+/// How a transfer reaches the media.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Direct,
+    Buffered,
 }
 
 pub struct Uring {
@@ -49,7 +57,7 @@ unsafe impl Send for Uring {}
 
 impl Uring {
     /// The caller keeps at most `depth` operations unfinished.
-    pub fn new(file: &File, depth: u32) -> io::Result<Self> {
+    pub fn new(image: &Image, depth: u32) -> io::Result<Self> {
         // Cooperative: a completion need not interrupt the worker, which is never long in user mode.
         let ring = IoUring::builder()
             .setup_coop_taskrun()
@@ -58,7 +66,8 @@ impl Uring {
             .setup_cqsize(depth.max(SUBMISSIONS))
             .build(SUBMISSIONS)?;
         // A lock on standard input is thereby held until a killed process's I/O has ended.
-        ring.submitter().register_files(&[file.as_raw_fd(), io::stdin().as_raw_fd()])?;
+        let files = [image.direct.as_raw_fd(), image.buffered.as_raw_fd(), io::stdin().as_raw_fd()];
+        ring.submitter().register_files(&files)?;
         // seccomp does not see what goes through the ring.
         let allowed = OPERATIONS.map(Restriction::sqe_op).into_iter();
         let fixed = [Restriction::sqe_flags_required(squeue::Flags::FIXED_FILE.bits())];
@@ -68,22 +77,22 @@ impl Uring {
         Ok(Self { ring, segments, mappings: Vec::new(), unfinished: 0 })
     }
 
-    /// Moves `data`, a range of `buffers`, from or to `offset` in the file.
     pub fn transfer(
         &mut self,
         tag: Tag,
-        direction: Direction,
-        (buffers, data): (&Buffers, Range<usize>),
-        offset: u64,
-        sync: bool,
+        transfer: &Transfer,
+        buffers: &Buffers,
+        route: Route,
     ) -> io::Result<()> {
+        let file = if route == Route::Direct { DIRECT } else { BUFFERED };
+        let offset = transfer.disk.start;
         self.make_room(buffers.segment_count())?;
         if !self.mappings.iter().any(|mapping| Arc::ptr_eq(mapping, buffers.memory())) {
             self.mappings.push(buffers.memory().clone());
         }
         let first = self.segments.len();
-        for segment in buffers.segments(data).take(MAX_SEGMENTS) {
-            // The kernel pins each segment in a walk of its own, and bounce buffers often adjoin.
+        for segment in buffers.segments(transfer.data.clone()).take(MAX_SEGMENTS) {
+            // The kernel pins each segment in a walk of its own, and a window's buffers often adjoin.
             match self.segments[first..].last_mut() {
                 Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == segment.iov_base => {
                     last.iov_len += segment.iov_len;
@@ -93,21 +102,21 @@ impl Uring {
         }
         let segments = &self.segments[first..];
         let count = u32::try_from(segments.len()).map_err(io::Error::other)?;
-        let flags = if sync { libc::RWF_DSYNC } else { 0 };
+        let flags = if transfer.durable { libc::RWF_DSYNC } else { 0 };
         // One segment needs no vector for the kernel to copy.
         let only = segments.first().filter(|_| count == 1);
         let only = only.and_then(|it| Some((it.iov_base.cast(), u32::try_from(it.iov_len).ok()?)));
-        let entry = match (direction, only) {
+        let entry = match (transfer.direction, only) {
             (Direction::Read, Some((base, len))) => {
-                opcode::Read::new(FILE, base, len).offset(offset).build()
+                opcode::Read::new(file, base, len).offset(offset).build()
             }
             (Direction::Write, Some((base, len))) => {
-                opcode::Write::new(FILE, base, len).offset(offset).rw_flags(flags).build()
+                opcode::Write::new(file, base, len).offset(offset).rw_flags(flags).build()
             }
             (Direction::Read, None) => {
-                opcode::Readv::new(FILE, segments.as_ptr(), count).offset(offset).build()
+                opcode::Readv::new(file, segments.as_ptr(), count).offset(offset).build()
             }
-            (Direction::Write, None) => opcode::Writev::new(FILE, segments.as_ptr(), count)
+            (Direction::Write, None) => opcode::Writev::new(file, segments.as_ptr(), count)
                 .offset(offset)
                 .rw_flags(flags)
                 .build(),
@@ -117,14 +126,14 @@ impl Uring {
 
     pub fn sync_data(&mut self, tag: Tag) -> io::Result<()> {
         self.make_room(0)?;
-        self.push(tag, opcode::Fsync::new(FILE).flags(FsyncFlags::DATASYNC).build())
+        self.push(tag, opcode::Fsync::new(DIRECT).flags(FsyncFlags::DATASYNC).build())
     }
 
     /// Makes a range read as zeroes, and with `unmap` also frees its blocks.
     pub fn erase(&mut self, tag: Tag, range: &Range<u64>, unmap: bool) -> io::Result<()> {
         self.make_room(0)?;
         let mode = if unmap { libc::FALLOC_FL_PUNCH_HOLE } else { libc::FALLOC_FL_ZERO_RANGE };
-        let entry = opcode::Fallocate::new(FILE, range.end - range.start)
+        let entry = opcode::Fallocate::new(DIRECT, range.end - range.start)
             .offset(range.start)
             .mode(mode | libc::FALLOC_FL_KEEP_SIZE);
         self.push(tag, entry.build())
@@ -139,7 +148,7 @@ impl Uring {
     }
 
     fn push(&mut self, tag: Tag, entry: squeue::Entry) -> io::Result<()> {
-        let entry = entry.user_data(u64::from(tag.queue) << 16 | u64::from(tag.slot));
+        let entry = entry.user_data(u64::from(tag.queue) << 16 | u64::from(tag.request));
         // SAFETY: an entry points only to `segments`, which stay put until the kernel has copied
         // them, and through those into `mappings`, which stay until nothing is unfinished.
         unsafe { self.ring.submission().push(&entry) }.map_err(io::Error::other)?;
@@ -180,10 +189,11 @@ impl Uring {
         if self.unfinished == 0 {
             self.mappings.clear();
         }
-        let [slot_low, slot_high, queue_low, queue_high, ..] = entry.user_data().to_le_bytes();
+        let [request_low, request_high, queue_low, queue_high, ..] =
+            entry.user_data().to_le_bytes();
         let tag = Tag {
             queue: u16::from_le_bytes([queue_low, queue_high]),
-            slot: u16::from_le_bytes([slot_low, slot_high]),
+            request: u16::from_le_bytes([request_low, request_high]),
         };
         let result = entry.result();
         Some((tag, usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))))

@@ -29,7 +29,7 @@ fn a_write_changes_only_its_sectors() {
 }
 
 #[test]
-fn misaligned_transfers_larger_than_the_bounce_buffer_do_not_mix() {
+fn large_misaligned_transfers_do_not_mix() {
     const LEN: u32 = 300 << 10;
     let mut rig = BlockRig::default();
     let odd = |buffer: Buffer| buffer.split_at(1)[1];
