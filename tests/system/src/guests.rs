@@ -158,6 +158,9 @@ fn a_kernel_that_cannot_use_a_window_is_told_so(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// What makes an initrd with only BusyBox usable, as process 1.
+pub const BARE_SHELL: &str = "/bin/busybox --install -s /bin; mkdir /proc; mount -t proc proc /proc; mount -t devtmpfs dev /dev; exec sh";
+
 fn a_separately_built_kernel_does_io_through_its_window(lab: &Lab) -> Result<()> {
     let fragments = ["images/examples/own-kernel.config", "images/linux/window.config"];
     let config = fragments.into_iter().flat_map(sources::under).map(|(_, config)| text(config));
@@ -165,7 +168,7 @@ fn a_separately_built_kernel_does_io_through_its_window(lab: &Lab) -> Result<()>
     fs::copy(linux.image, lab.path("Image"))?;
     // This initrd has BusyBox. Its shell becomes process 1, so there is no init to power off.
     fs::copy(BootFiles::get(&lab.builder.cache)?.initrd(), lab.path("initrd.img"))?;
-    let start = r#"quiet rdinit=/bin/sh -- -c \"/bin/busybox --install -s /bin; mkdir /proc; mount -t proc proc /proc; mount -t devtmpfs dev /dev; exec sh\""#;
+    let start = &format!("quiet rdinit=/bin/sh -- -c \\\"{BARE_SHELL}\\\"");
     fs::write(lab.path("system.toml"), Lab::example("own-kernel")?.replace("quiet", start))?;
     let script =
         "guest:set -e; head -c 8388608 /dev/urandom >data; dd if=data of=/dev/vda bs=1M oflag=direct

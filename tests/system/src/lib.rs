@@ -1,9 +1,11 @@
 //! System tests. Each boots a real system on QEMU.
 
 mod addresses;
+mod backend_failures;
 mod command_line;
 mod containment;
 mod devices;
+mod geometry;
 mod guests;
 mod isolation;
 mod lab;
@@ -94,6 +96,8 @@ fn tests() -> Vec<Test> {
         rpi4::tests,
         rpi4_tree::tests,
         storage::tests,
+        geometry::tests,
+        backend_failures::tests,
         network::tests,
         devices::tests,
         protocol::tests,
