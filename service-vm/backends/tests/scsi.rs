@@ -452,3 +452,18 @@ fn the_program_offers_scsi_on_its_socket_and_ignores_config_writes() {
     drop(front);
     assert!(child.wait().unwrap().success());
 }
+
+#[test]
+fn every_opcode_with_extreme_fields_is_answered_within_its_buffer() {
+    let mut rig = Rig::open(image_of(&pattern(IMAGE_LEN)), true, |image| image);
+    let (header, response) = (rig.header(DISK, &[]), rig.marked(108));
+    let [data, beyond] = rig.marked(1024).split_at(512);
+    for opcode in 0..=255 {
+        for fill in [0, 1, 0x10, 0x3f, 0x80, 0xff] {
+            rig.window.write(header.address + 19, &[&[opcode][..], &[fill; 31]].concat());
+            rig.requests.add(&[header, response, data]);
+            assert!((108..=620).contains(&rig.finish()), "{opcode:x} {fill:x}");
+        }
+    }
+    assert_eq!(rig.window.read(beyond), [0xff; 512]);
+}
