@@ -16,6 +16,7 @@ use crate::subject::{Subject, VM, member};
 
 pub const GUESTS: [&str; 4] = [VM, "second", "third", "fourth"];
 const HOST: &str = "io";
+const SCRIPT: &str = "/guests/run";
 const MIB: u32 = 1 << 20;
 
 pub fn layout(subject: Subject, vsock: &str) -> Result<Layout> {
@@ -59,41 +60,21 @@ pub fn kvm_with_qemu(
         };
         values.insert("socket".into(), format!("{run}/vhost-user"));
         values.insert("folder".into(), folder.clone());
-        // QEMU's virtio-mmio offers this many entries in every queue.
-        let fill =
-            |word: &String| expand(word, &values).replace("--queue-size=256", "--queue-size=1024");
+        let fill = |word: &String| expand(word, &values);
         host.init.daemons.push(daemon.command.iter().map(fill).collect());
         host.init.setup.push(Step::Run(["mkdir", "-p", &run, &folder].map(String::from).into()));
     }
+    host.write(SCRIPT, include_str!("../scripts/kvm-crowd-guest.sh"));
     for (index, guest) in (1..).zip(GUESTS) {
         let [kernel, initrd] = builder.vm_images(layout, index, Access::Open, &mut output)?;
         let [console, agent] =
             [0, 1].map(|stream| kvm::serial_port(kvm::port_number(index, stream)));
-        let (last, vsock) = match has_kernel_vsock(layout) {
-            true => (0, format!("-device vhost-vsock-device,guest-cid={}", 2 + index)),
-            false => (
-                1,
-                format!(
-                    "-chardev socket,id=vsock,path={guest}.1/vhost-user -device vhost-user-vsock-device,chardev=vsock"
-                ),
-            ),
-        };
-        let script = format!(
-            "#!/bin/sh -e
-             cd /run/trestle
-             until [ -S {guest}.0/vhost-user ] && [ -S {guest}.{last}/vhost-user ]; do sleep 0.1; done
-             exec qemu-system-aarch64 -nodefaults -no-user-config -display none -accel kvm -cpu host \\
-                 -machine virt,gic-version=2,memory-backend=ram -m 160M \\
-                 -object memory-backend-memfd,id=ram,size=160M,hugetlb=on,share=on \\
-                 -kernel /guests/kernel -initrd /guests/{guest}.initrd -append '{BUILT_IN_CMDLINE}' \\
-                 -serial pipe:{console} -serial pipe:{agent} -global virtio-mmio.force-legacy=false \\
-                 -chardev socket,id=fs,path={guest}.0/vhost-user \\
-                 -device vhost-user-fs-device,chardev=fs,tag={guest},queue-size=1024 {vsock}"
-        );
         host.write("/guests/kernel", kernel);
         host.write(&format!("/guests/{guest}.initrd"), initrd);
-        host.write(&format!("/guests/{guest}"), script);
-        host.init.daemons.push(vec![format!("/guests/{guest}")]);
+        let mut command =
+            vec![SCRIPT.into(), guest.into(), BUILT_IN_CMDLINE.into(), console, agent];
+        command.extend(has_kernel_vsock(layout).then(|| (2 + index).to_string()));
+        host.init.daemons.push(command);
     }
     let members = [HOST].into_iter().chain(GUESTS).map(member).collect();
     Launch::linux(

@@ -121,7 +121,7 @@ impl Bench {
         let packages: &[&str] =
             if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
         let layout = match mode {
-            Mode::Crowd => Some(crowd::layout(subject, "vhost-device-vsock")?),
+            Mode::Crowd => Some(crowd::layout(subject, "trestle-backend")?),
             Mode::KernelCrowd => Some(crowd::layout(subject, "vhost-vsock")?),
             Mode::RealTime => Some(scenes::real_time(folder.path())?),
             Mode::Slots => Some(scenes::slots(&self.builder, folder.path())?),

@@ -128,7 +128,6 @@ pub fn native(builder: &Builder, packages: &[&str], peripherals: &Peripherals) -
     Launch::linux(builder, builder.output()?, (&software, &cmdline), vec![member(VM)], peripherals)
 }
 
-/// The guest has the whole outer disk, and a macvtap on the outer NIC.
 pub fn kvm_with_qemu(
     builder: &Builder,
     packages: &[&str],
@@ -138,30 +137,14 @@ pub fn kvm_with_qemu(
     let mut guest = software(packages);
     guest.init.agent = Some("/dev/ttyAMA1".into());
     let [console, agent] = [0, 1].map(|stream| kvm::serial_port(kvm::port_number(1, stream)));
-    let script = format!(
-        "#!/bin/sh -e
-         ip link set eth0 up
-         ip link add link eth0 name guest type macvtap
-         ip link set guest up
-         exec 3<>/dev/tap$(cat /sys/class/net/guest/ifindex)
-         exec qemu-system-aarch64 -nodefaults -no-user-config -display none -accel kvm -cpu host \\
-             -machine virt,gic-version=2,memory-backend=ram -m 512M \\
-             -object memory-backend-memfd,id=ram,size=512M,hugetlb=on \\
-             -kernel /guest/kernel -initrd /guest/initrd -append '{BUILT_IN_CMDLINE}' \\
-             -serial pipe:{console} -serial pipe:{agent} -global virtio-mmio.force-legacy=false \\
-             -drive if=none,id=disk,format=raw,file=/dev/vda,cache=none,aio=native \\
-             -object iothread,id=io,poll-max-ns=0 -device virtio-blk-device,drive=disk,iothread=io \\
-             -netdev tap,id=net,fd=3,vhost=on \\
-             -device virtio-net-device,netdev=net,rx_queue_size=1024,mac=$(cat /sys/class/net/guest/address)"
-    );
     let mut host = Software::bare("host");
     host.streamline_disk("/dev/vda");
     host.packages.insert("qemu-system-arm".into());
     host.use_virtio_serial(kvm::port_number(2, 0));
     host.write("/guest/kernel", std::fs::read(&builder.linux.image)?);
     host.write("/guest/initrd", builder.initramfs(&guest, &mut output)?);
-    host.write("/guest/run", script);
-    host.init.daemons.push(vec!["/guest/run".into()]);
+    host.write("/guest/run", include_str!("../scripts/kvm-guest.sh"));
+    host.init.daemons.push(vec!["/guest/run".into(), BUILT_IN_CMDLINE.into(), console, agent]);
     let cmdline = format!("{BUILT_IN_CMDLINE} hugepages=256");
     Launch::linux(builder, output, (&host, &cmdline), vec![member("host"), member(VM)], peripherals)
 }
