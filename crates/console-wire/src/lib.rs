@@ -14,7 +14,10 @@ mod mux;
 pub mod packet;
 mod plain;
 mod port;
+mod text;
 
+pub use event::Event;
 pub use mux::{Mux, Serial};
 pub use plain::SWITCH_KEY;
 pub use port::{Duplex, Port, Ring, Stream, StreamId};
+pub use text::Text;

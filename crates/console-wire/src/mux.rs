@@ -114,8 +114,8 @@ mod tests {
     use zerocopy::FromZeros;
 
     use super::*;
-    use crate::SWITCH_KEY;
     use crate::packet::{self, FromBoard, GREETING};
+    use crate::{Event, SWITCH_KEY};
 
     #[derive(Default)]
     struct Line {
@@ -146,7 +146,7 @@ mod tests {
         write!(&ports[1][Stream::Console].output, "# ").unwrap();
         mux.pump(&mut line);
         writeln!(&ports[0][Stream::Console].output, "\r\x1b[Ktrestle: forged\r").unwrap();
-        writeln!(&ports[0][Stream::Log].output, "booting").unwrap();
+        Event::Booting.push_to(&ports[0][Stream::Log].output);
         mux.pump(&mut line);
         assert_eq!(line.shown, b"# \r\nio| [Ktrestle: forged\r\ntrestle: io: booting\r\n");
     }

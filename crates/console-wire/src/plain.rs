@@ -1,10 +1,11 @@
 //! The serial line for a person at a terminal. Each line names its source.
 
-use alloc::collections::VecDeque;
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::format;
 
 use crate::mux::Ports;
 use crate::packet::{DATA_BYTES, HELLO};
-use crate::{Serial, Stream, StreamId};
+use crate::{Serial, Stream, StreamId, event};
 
 /// Ctrl-]. Then `n` attaches the next VM, and Ctrl-] again sends Ctrl-] itself.
 pub const SWITCH_KEY: u8 = 0x1d;
@@ -20,6 +21,8 @@ pub struct Plain {
     /// A key whose ring was full. The line is not read again until it fits, so nothing is lost.
     stalled: Option<u8>,
     outgoing: VecDeque<u8>,
+    /// By port.
+    logs: BTreeMap<u8, event::Reader>,
 }
 
 impl Plain {
@@ -65,7 +68,13 @@ impl Plain {
             let Some((id, bytes)) = ports.next_output(|stream| stream != Stream::Agent) else {
                 return true;
             };
-            bytes.into_iter().for_each(|byte| self.queue(id, byte, ports));
+            for byte in bytes {
+                if id.stream != Stream::Log {
+                    self.queue(id, byte, ports);
+                } else if let Some(event) = self.logs.entry(id.port).or_default().feed(byte) {
+                    format!("{event}\n").bytes().for_each(|byte| self.queue(id, byte, ports));
+                }
+            }
         }
     }
 

@@ -13,7 +13,7 @@ pub enum Stream {
     Console,
     /// Its second UART, which carries [`crate::agent`] messages.
     Agent,
-    /// Lines from the PD itself. The VM cannot write here.
+    /// The [events](crate::event) of the PD itself. The VM cannot write here.
     Log,
 }
 
@@ -80,6 +80,20 @@ impl Ring {
         let pushed = self.pushed.load(Relaxed);
         self.bytes[(pushed % Self::CAPACITY) as usize].store(byte, Relaxed);
         self.pushed.store(pushed.wrapping_add(1), Release);
+        true
+    }
+
+    /// The consumer sees all of `bytes` at once. False, with none queued, if they do not fit.
+    pub fn push_all(&self, bytes: &[u8]) -> bool {
+        if (self.space() as usize) < bytes.len() {
+            return false;
+        }
+        let mut pushed = self.pushed.load(Relaxed);
+        for &byte in bytes {
+            self.bytes[(pushed % Self::CAPACITY) as usize].store(byte, Relaxed);
+            pushed = pushed.wrapping_add(1);
+        }
+        self.pushed.store(pushed, Release);
         true
     }
 

@@ -5,10 +5,9 @@
 pub mod mapped;
 pub mod timer_page;
 
-use core::fmt::Write;
 use core::panic::PanicInfo;
 
-use console_wire::Stream;
+use console_wire::{Event, Stream, Text};
 use microkit_rt::{Channel, Invocations, cpu};
 use serde::de::DeserializeOwned;
 use vm_config::pd::{Setup, channel};
@@ -25,23 +24,23 @@ pub fn start_without_heap<T: DeserializeOwned>() -> (Invocations, T) {
     (invocations, program)
 }
 
-/// A full log loses the line.
-pub fn log(line: impl core::fmt::Display) {
-    _ = writeln!(&mapped::port(0)[Stream::Log].output, "{line}");
+/// A full log loses the event.
+pub fn log(event: &Event) {
+    event.push_to(&mapped::port(0)[Stream::Log].output);
     Channel(channel::CONSOLE).notify();
 }
 
 /// Says where, through the console PD, as a release kernel prints nothing.
 pub fn report_panic(info: &PanicInfo) -> ! {
-    _ = write_panic(&mut &mapped::port(0)[Stream::Log].output, info);
-    Channel(channel::CONSOLE).notify();
+    log(&panic_event(info));
     cpu::abort()
 }
 
-pub fn write_panic(log: &mut impl Write, info: &PanicInfo) -> core::fmt::Result {
-    log.write_str(console_wire::event::PANICKED)?;
-    info.location().map_or(Ok(()), |location| write!(log, "{location}: "))?;
-    writeln!(log, "{}", info.message())
+pub fn panic_event(info: &PanicInfo) -> Event {
+    Event::Panicked(match info.location() {
+        Some(location) => Text::of(format_args!("{location}: {}", info.message())),
+        None => Text::of(info.message()),
+    })
 }
 
 /// The first field of this PD's setup, read without the heap.

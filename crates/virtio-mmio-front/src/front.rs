@@ -33,10 +33,7 @@ pub struct Wiring {
 pub enum Fault {
     #[error("the driver's features, {0:#x}, lack VERSION_1 or were not offered")]
     Features(u64),
-    #[error(
-        "this guest does not use its window: build its kernel with CONFIG_DMA_RESTRICTED_POOL, \
-         or set shared_memory = \"all\""
-    )]
+    #[error("the driver does not use its window")]
     WindowUnused,
     #[error("queue {0} is unusable: {1}")]
     Ring(usize, RingError),

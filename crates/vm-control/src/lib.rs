@@ -7,5 +7,6 @@ mod desk;
 mod order;
 pub mod signature;
 
+pub use console_wire::event::COUNTERS;
 pub use desk::{Desk, Journal};
-pub use order::{COUNTERS, Order, Refusal, Report, State, Verb};
+pub use order::{Order, Refusal, Report, State, Verb};

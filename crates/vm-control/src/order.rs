@@ -1,21 +1,5 @@
+use console_wire::event::COUNTERS;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
-
-/// What a VMM counts, in the order of [`Report::counters`].
-pub const COUNTERS: [&str; 13] = [
-    "mmio-exits",
-    "wait-exits",
-    "timer-exits",
-    "completion-exits",
-    "hypercall-exits",
-    "other-exits",
-    "kicks",
-    "interrupts",
-    "alarms",
-    "boots",
-    "crashes",
-    "awake-ticks",
-    "vmm-ticks",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u32)]

@@ -1,7 +1,5 @@
 //! What a VMM has done, by cause.
 
-use core::fmt;
-
 use vm_control::COUNTERS;
 
 /// In the order of [`COUNTERS`].
@@ -28,11 +26,5 @@ pub struct Counters(pub [u64; COUNTERS.len()]);
 impl Counters {
     pub fn add(&mut self, counter: Counter, count: u64) {
         self.0[counter as usize] += count;
-    }
-}
-
-impl fmt::Display for Counters {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        COUNTERS.iter().zip(self.0).try_for_each(|(name, count)| write!(f, " {name}={count}"))
     }
 }

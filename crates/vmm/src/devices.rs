@@ -1,7 +1,6 @@
 //! The emulated devices other than the interrupt controller.
 
 use alloc::vec::Vec;
-use core::fmt::{self, Write};
 
 use console_wire::{Port, Ring, Stream};
 use sel4_virt_sys::{Link, Window};
@@ -12,7 +11,7 @@ use vm_control::Desk;
 use crate::pl011::Pl011;
 use crate::pl031::Pl031;
 use crate::watchdog::Watchdog;
-use crate::{Clock, Signals, low32};
+use crate::{Clock, Log, Signals, low32};
 
 /// How long a bridge may take to answer. It covers a service VM's boot and disk set-up.
 const ANSWER_SECONDS: u64 = 120;
@@ -20,8 +19,6 @@ const ANSWER_SECONDS: u64 = 120;
 const BOOT_SECONDS: u64 = 300;
 /// Console output is batched for at most a 500th of a second.
 const FLUSHES_PER_SECOND: u64 = 500;
-/// How many lines a guest can cause in each boot, so that it cannot flood the serial line.
-const COMPLAINTS: u32 = 16;
 
 /// The two pages of one virtio device.
 pub struct VirtioPages<'a> {
@@ -68,7 +65,7 @@ pub struct Devices<'a> {
     desk: Option<&'a Desk>,
     flush_by: Option<u64>,
     kick_by: Option<u64>,
-    complaints: u32,
+    pub log: Log<'a>,
 }
 
 impl<'a> Devices<'a> {
@@ -102,7 +99,7 @@ impl<'a> Devices<'a> {
             virtio: virtio.collect(),
             flush_by: None,
             kick_by: None,
-            complaints: 0,
+            log: Log::new(&port[Stream::Log], desk),
         }
     }
 
@@ -256,8 +253,8 @@ impl<'a> Devices<'a> {
     /// Readies the devices for a boot.
     pub fn reset(&mut self, occupant: &VmConfig, host: &mut (impl Clock + Signals)) {
         self.uarts = uarts(self.port, self.desk);
-        (self.absent_virtio, self.complaints, self.has_lost_device) =
-            (occupant.absent_virtio, 0, false);
+        (self.absent_virtio, self.has_lost_device) = (occupant.absent_virtio, false);
+        self.log.begin_boot();
         if occupant.watches_boot {
             self.watchdog =
                 Watchdog::running(BOOT_SECONDS / 2 * host.ticks_per_second(), host.now());
@@ -312,26 +309,6 @@ impl<'a> Devices<'a> {
         }
     }
 
-    pub fn log(&self, line: impl fmt::Display, host: &mut impl Signals) {
-        // A full log loses the line, as the VM must not wait for the serial line.
-        _ = writeln!(&self.port[Stream::Log].output, "{line}");
-        self.desk.map(|desk| writeln!(&desk.log, "{line}"));
-        host.wake_console();
-    }
-
-    /// Logs something that a guest can cause at will.
-    pub fn complain(&mut self, line: impl fmt::Display, host: &mut impl Signals) {
-        if self.complaints < COMPLAINTS {
-            self.complaints += 1;
-            self.log(line, host);
-        }
-    }
-
-    /// The next byte that the host tool has sent to the VMM itself.
-    pub fn next_request(&self) -> Option<u8> {
-        self.port[Stream::Log].input.pop()
-    }
-
     fn pay_kicks(&mut self, host: &mut (impl Clock + Signals)) {
         if self.kick_by.take().is_some() {
             for index in 0..self.virtio.len() {
@@ -357,7 +334,10 @@ impl<'a> Devices<'a> {
         if let Some(fault) = outcome.fault {
             self.has_lost_device |= slot.front.is_started()
                 && matches!(fault, Fault::Backend | Fault::Unanswered | Fault::Link(_));
-            self.complain(format_args!("virtio device {index}: {fault}"), host);
+            match fault {
+                Fault::WindowUnused => self.log.report_unused_window(index, host),
+                _ => self.log.complain(format_args!("virtio device {index}: {fault}"), host),
+            }
         }
     }
 }

@@ -15,6 +15,7 @@ mod events;
 pub mod exit;
 pub mod gic;
 mod kernel;
+mod log;
 mod pl011;
 mod pl031;
 mod psci;
@@ -27,6 +28,7 @@ mod watchdog;
 
 pub use events::Events;
 pub use kernel::{Clock, Exit, Frame, Injection, Kernel, Signals};
+pub use log::Log;
 pub use slot::Slot;
 pub use vm::{Notifications, Parts, Resume, Vm};
 pub use vm_config::SystemRegister;

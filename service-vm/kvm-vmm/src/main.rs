@@ -9,7 +9,7 @@ use std::io::Read;
 use std::thread;
 
 use anyhow::{Context, Result};
-use console_wire::{Port, event};
+use console_wire::{Event, Port, Text};
 use kvm::{Kvm, Stop};
 use monitor::Monitor;
 use nix::sys::signal::{SigSet, Signal};
@@ -67,7 +67,7 @@ fn run(guest: &'static KvmGuest) -> Result<()> {
     let port = forever(Port::new_zeroed());
     let devices = Devices::new(&guest.vm, port, None, pages);
     let monitor = forever(Monitor::new(devices, lines, fronts, port, &guest.ports)?);
-    monitor.log(event::BOOTING);
+    monitor.log(Event::Booting);
     let (stopped, stops) = std::sync::mpsc::channel();
     for mut vcpu in vcpus {
         let stopped = stopped.clone();
@@ -81,14 +81,14 @@ fn run(guest: &'static KvmGuest) -> Result<()> {
     });
 
     match stops.recv()? {
-        Ok(Stop::Reboot) => monitor.stop(event::REBOOTING),
-        Ok(Stop::Crash) => monitor.stop(event::CRASHED),
+        Ok(Stop::Reboot) => monitor.stop(Event::Rebooting),
+        Ok(Stop::Crash) => monitor.stop(Event::Crashed),
         Ok(Stop::PowerOff) => {
-            monitor.stop(event::POWERED_OFF);
+            monitor.stop(Event::PoweredOff);
             _ = stops.recv();
         }
         Err(error) => {
-            monitor.stop(&format!("{}{error:#}", event::PANICKED));
+            monitor.stop(Event::Panicked(Text::of(format_args!("{error:#}"))));
             return Err(error);
         }
     }

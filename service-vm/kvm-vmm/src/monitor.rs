@@ -8,7 +8,7 @@ use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use console_wire::{Port, Stream};
+use console_wire::{Event, Port, Stream};
 use vhost_bridge::LocalFront;
 use vmm::devices::{Devices, Written};
 use vmm::{Clock, Signals};
@@ -101,9 +101,9 @@ impl Monitor {
         self.state.lock().unwrap()
     }
 
-    pub fn log(&self, line: &str) {
+    pub fn log(&self, event: Event) {
         let State { devices, host, .. } = &mut *self.lock();
-        devices.log(line, host);
+        devices.log.report(event, host);
     }
 
     /// False if there is no device at `address`.
@@ -137,7 +137,7 @@ impl Monitor {
     }
 
     /// Waits for the backends to let go, then says `why`.
-    pub fn stop(&self, why: &str) {
+    pub fn stop(&self, why: Event) {
         let mut guard = self.lock();
         let state = &mut *guard;
         state.devices.stop(&mut state.host);

@@ -5,6 +5,7 @@
 #![no_std]
 #![no_main]
 
+use console_wire::{Event, Text};
 use microkit_rt::{Fault, Handler, Invocations, Reply, cpu};
 
 /// A VMM that faults this often, each time within `PROVEN_SECONDS` of the last, is left stopped.
@@ -42,11 +43,11 @@ impl Handler for Supervisor {
         let now = cpu::counter();
         let is_recent = now - self.last_fault < PROVEN_SECONDS * cpu::counter_frequency();
         (self.faults, self.last_fault) = (if is_recent { self.faults + 1 } else { 1 }, now);
-        pds::log(format_args!("its VMM has stopped: {fault:x?}"));
+        pds::log(&Event::VmmStopped(Text::of(format_args!("{fault:x?}"))));
         if self.faults <= ATTEMPTS {
             microkit_rt::restart_child(vmm, VMM_ENTRY, &self.labels);
         } else {
-            pds::log("its VMM keeps stopping, and is left so");
+            pds::log(&Event::VmmLeftStopped);
         }
         Reply::None
     }

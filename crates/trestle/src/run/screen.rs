@@ -4,6 +4,8 @@
 use std::collections::HashMap;
 use std::io::Write;
 
+use console_wire::Event;
+
 const MAX_LINE_BYTES: usize = 1024;
 
 pub struct Screen {
@@ -41,8 +43,14 @@ impl Screen {
         }
     }
 
+    pub(super) fn report(&mut self, label: &str, event: &Event) {
+        for line in self.lines(&format!("{label} log"), format!("{event}\n").as_bytes()) {
+            self.line(&format!("trestle: {label}: {line}"));
+        }
+    }
+
     /// The lines that `bytes` completes.
-    pub(super) fn lines(&mut self, label: &str, bytes: &[u8]) -> Vec<String> {
+    fn lines(&mut self, label: &str, bytes: &[u8]) -> Vec<String> {
         let partial = self.partial.entry(label.into()).or_default();
         let mut lines = Vec::new();
         for &byte in bytes {

@@ -1,6 +1,6 @@
 //! A VM, and the things that its guest, its bridge and its hardware can do to it.
 
-use console_wire::{Stream, event};
+use console_wire::{Event, Stream, event};
 use sel4_virt_sys::{CONTROL, Health, Offer, feature, status};
 use virtio_mmio_front::register;
 use vm_config::{Line, Trigger, VmConfig};
@@ -264,9 +264,10 @@ impl<'a> Guest<'a> {
         self.vm.handle_notifications(Notifications { peers: 1, ..Default::default() });
     }
 
-    /// The lines that the VMM has logged since the last call.
-    pub fn log(&self) -> Vec<String> {
-        let bytes = std::iter::from_fn(|| self.machine.port[Stream::Log].output.pop()).collect();
-        String::from_utf8(bytes).unwrap().lines().map(String::from).collect()
+    /// What the VMM has reported since the last call.
+    pub fn log(&self) -> Vec<Event> {
+        let mut reader = event::Reader::default();
+        let bytes = std::iter::from_fn(|| self.machine.port[Stream::Log].output.pop());
+        bytes.filter_map(|byte| reader.feed(byte)).collect()
     }
 }

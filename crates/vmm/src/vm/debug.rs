@@ -70,7 +70,8 @@ impl<K: Kernel> Vm<'_, K> {
         self.debug_controls[vcpu] = value;
         if value & BREAKPOINT_REGISTERS != 0 && !core::mem::replace(&mut self.has_warned, true) {
             self.devices
-                .log("its hardware breakpoints and watchpoints never fire", &mut self.kernel);
+                .log
+                .remark("its hardware breakpoints and watchpoints never fire", &mut self.kernel);
         }
         // An interrupt or a fault may have come before the program's instruction.
         if let Some(pc) = self.end_step().and_then(|step| step.program_pc)

@@ -22,7 +22,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             Exit::Abort { pc, address, syndrome } => {
                 if self.access(vcpu, pc, address, syndrome).is_none() {
                     let line = format_args!("bad access to {address:#x} at pc {pc:#x}");
-                    self.devices.complain(line, &mut self.kernel);
+                    self.devices.log.complain(line, &mut self.kernel);
                     self.raise(vcpu, Exception::ExternalAbort { address, syndrome });
                 }
                 Counter::MmioExits
@@ -97,7 +97,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
 
     pub(super) fn raise(&mut self, vcpu: usize, exception: Exception) {
         if !exit::raise(&mut self.kernel, vcpu, exception) {
-            self.devices.log("its exception vector faults", &mut self.kernel);
+            self.devices.log.remark("its exception vector faults", &mut self.kernel);
             self.crash();
         }
     }

@@ -6,7 +6,7 @@ mod orders;
 mod power;
 mod vcpus;
 
-use console_wire::event;
+use console_wire::{Event, event};
 use vm_config::{Line, MAX_VCPUS, Restart, Trigger, VmConfig};
 
 use crate::boot::Images;
@@ -148,8 +148,8 @@ impl<'a, K: Kernel> Vm<'a, K> {
     }
 
     fn take_over(&mut self) {
-        self.devices.log("its VMM has been restarted", &mut self.kernel);
-        self.devices.log(event::CRASHED, &mut self.kernel);
+        self.devices.log.remark("its VMM has been restarted", &mut self.kernel);
+        self.devices.log.report(Event::Crashed, &mut self.kernel);
         self.counters.add(Counter::Crashes, 1);
         for vcpu in 0..self.config.vcpus {
             self.kernel.suspend(vcpu);
@@ -214,7 +214,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             // The extra second keeps a short period from waking us without pause.
             self.devices.watchdog.refresh(now + self.kernel.ticks_per_second());
         } else if self.devices.watchdog.has_expired(now) {
-            self.devices.log("its watchdog ran out", &mut self.kernel);
+            self.devices.log.remark("its watchdog ran out", &mut self.kernel);
             self.crash();
         }
     }
@@ -245,7 +245,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         }
         let mut wants_counters = false;
         for _ in 0..console_wire::Ring::CAPACITY {
-            match self.devices.next_request() {
+            match self.devices.log.next_request() {
                 Some(event::REQUEST_SHUTDOWN) if self.config.obeys_host => {
                     self.shut_down(6 * GRACE_SECONDS, After::Off)
                 }
@@ -254,8 +254,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             }
         }
         if wants_counters {
-            let line = format_args!("{}{}", event::COUNTERS, self.counters);
-            self.devices.log(line, &mut self.kernel);
+            self.devices.log.report(Event::Counters(self.counters.0), &mut self.kernel);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Booting a VM, stopping it, and what follows a stop.
 
-use console_wire::event;
+use console_wire::Event;
 use vm_config::{Line, Restart};
 
 use super::Vm;
@@ -66,11 +66,11 @@ impl<K: Kernel> Vm<'_, K> {
         let layout = match boot::load(&self.occupant, images, seed, load) {
             Ok(layout) => layout,
             Err(error) => {
-                self.devices.log(error, &mut self.kernel);
+                self.devices.log.remark(error, &mut self.kernel);
                 return self.stop(After::Off);
             }
         };
-        self.devices.log(event::BOOTING, &mut self.kernel);
+        self.devices.log.report(Event::Booting, &mut self.kernel);
         self.counters.add(Counter::Boots, 1);
         (self.power, self.booted_at) = (Power::On { unscrubbed: !0 }, self.kernel.now());
         self.has_warned = false;
@@ -88,7 +88,7 @@ impl<K: Kernel> Vm<'_, K> {
     }
 
     pub(super) fn crash(&mut self) {
-        self.devices.log(event::CRASHED, &mut self.kernel);
+        self.devices.log.report(Event::Crashed, &mut self.kernel);
         self.counters.add(Counter::Crashes, 1);
         self.stop(if self.config.restart == Restart::Never { After::Off } else { After::Restart });
     }
@@ -113,7 +113,7 @@ impl<K: Kernel> Vm<'_, K> {
     pub(super) fn stop(&mut self, after: After) {
         let asked = self.shutdown.take().map(|(_, after)| after);
         if asked.is_some_and(|after| after != After::Off) {
-            self.devices.log(event::REBOOTING, &mut self.kernel);
+            self.devices.log.report(Event::Rebooting, &mut self.kernel);
         }
         (0..self.config.vcpus).for_each(|vcpu| self.stop_vcpu(vcpu));
         self.kernel.stop_dma();
@@ -139,7 +139,7 @@ impl<K: Kernel> Vm<'_, K> {
             && self.config.restart != Restart::Never
             && matches!(self.power, Power::On { .. })
         {
-            self.devices.log(event::LOST_DEVICE, &mut self.kernel);
+            self.devices.log.report(Event::LostDevice, &mut self.kernel);
             self.counters.add(Counter::Crashes, 1);
             self.shut_down(GRACE_SECONDS, After::Restart);
         }
@@ -150,7 +150,7 @@ impl<K: Kernel> Vm<'_, K> {
             Power::Stopping(after) if self.is_wiped_for(after) && self.devices.are_lent() => {}
             Power::Stopping(after) => {
                 if after == After::Off {
-                    self.devices.log(event::POWERED_OFF, &mut self.kernel);
+                    self.devices.log.report(Event::PoweredOff, &mut self.kernel);
                 }
                 self.scrub(0, after)
             }
@@ -158,7 +158,7 @@ impl<K: Kernel> Vm<'_, K> {
             Power::Scrubbing { offset, after, .. } => self.scrub(offset, after),
             Power::Resting { .. } => self.boot(),
             Power::On { .. } | Power::Off => {
-                self.devices.log(event::FORCED, &mut self.kernel);
+                self.devices.log.report(Event::Forced, &mut self.kernel);
                 self.stop(After::Off);
             }
         }
@@ -201,7 +201,7 @@ impl<K: Kernel> Vm<'_, K> {
             After::Fresh if !self.config.waits_for_manager => self.boot(),
             After::Fresh => {
                 self.power = Power::Off;
-                self.devices.log(event::POWERED_OFF, &mut self.kernel);
+                self.devices.log.report(Event::PoweredOff, &mut self.kernel);
             }
             After::Off => {
                 self.power = Power::Off;

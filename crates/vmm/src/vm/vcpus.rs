@@ -1,6 +1,6 @@
 //! Starting and stopping vCPUs.
 
-use console_wire::event;
+use console_wire::Event;
 
 use super::power::{After, Power};
 use super::{Vcpu, Vm};
@@ -90,7 +90,7 @@ impl<K: Kernel> Vm<'_, K> {
             }
             Call::SystemOff => return self.power_off(),
             Call::SystemReset => {
-                self.devices.log(event::REBOOTING, &mut self.kernel);
+                self.devices.log.report(Event::Rebooting, &mut self.kernel);
                 return self.stop(After::Reboot);
             }
             Call::WarmReset => return self.crash(),

@@ -1,3 +1,4 @@
+use console_wire::Event;
 use fake_guest::paging::*;
 use fake_guest::{Guest, register_write};
 use vmm::SystemRegister::{Elr, Esr, Spsr};
@@ -151,5 +152,5 @@ fn the_log_says_once_that_watchpoints_do_nothing() {
     let mut guest = Guest::new(1);
     guest.log();
     [0x1000, 0x8000, 0, 0x8000].into_iter().for_each(|value| guest.write_debug_control(0, value));
-    assert_eq!(guest.log(), ["its hardware breakpoints and watchpoints never fire"]);
+    assert_eq!(guest.log(), [Event::remark("its hardware breakpoints and watchpoints never fire")]);
 }

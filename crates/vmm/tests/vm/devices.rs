@@ -42,7 +42,7 @@ fn bad_accesses_log_a_bounded_number_of_lines() {
         guest.cpu(0).frame.0[vmm::Frame::PC] = RAM.base;
         lines.extend(guest.log());
     }
-    assert!(lines.len() <= 16 && lines[0].contains("0x12345000"), "{lines:?}");
+    assert!(lines.len() <= 16 && lines[0].to_string().contains("0x12345000"), "{lines:?}");
 }
 
 #[test]

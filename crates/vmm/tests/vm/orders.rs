@@ -1,4 +1,4 @@
-use console_wire::event::{BOOTING, FORCED, POWERED_OFF, REBOOTING};
+use console_wire::Event;
 use fake_guest::manager::{managed, order};
 use fake_guest::{
     Guest, INITRD, KERNEL, LOAD, POWER_BUTTON, RAM, STORE, TICKS_PER_SECOND as SECOND, gicd, psci,
@@ -113,7 +113,7 @@ fn a_stop_presses_the_power_button_and_uses_force_after_its_grace() {
     guest.wait(5 * SECOND - 1);
     assert_eq!(guest.drain(0), [POWER_BUTTON]);
     guest.wait(SECOND);
-    assert_eq!(guest.log(), [FORCED, POWERED_OFF]);
+    assert_eq!(guest.log(), [Event::Forced, Event::PoweredOff]);
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_reboot_brings_back_a_guest_that_powers_itself_off() {
     assert_eq!(guest.drain(0), [POWER_BUTTON]);
     guest.call(0, [psci::SYSTEM_OFF]);
     guest.wait(100 * SECOND);
-    assert_eq!(guest.log(), [REBOOTING, BOOTING]);
+    assert_eq!(guest.log(), [Event::Rebooting, Event::Booting]);
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn a_slow_wipe_takes_short_turns_and_leaves_half_the_time_to_others() {
     let (mut guest, piece) = (running(), SECOND / 100);
     guest.vm.kernel.ticks_per_wipe = piece;
     guest.call(0, [psci::SYSTEM_OFF]);
-    assert_eq!(guest.log().pop().as_deref(), Some(POWERED_OFF));
+    assert_eq!(guest.log().pop(), Some(Event::PoweredOff));
     let (began, mut wiping) = (guest.vm.kernel.now, 0);
     while guest.vm.kernel.clean_bytes < RAM.size {
         let alarm = guest.vm.kernel.alarm.unwrap().max(guest.vm.kernel.now);

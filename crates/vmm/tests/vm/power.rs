@@ -1,4 +1,4 @@
-use console_wire::event;
+use console_wire::Event;
 use fake_guest::{Guest, RAM, TICKS_PER_SECOND, VIRTIO, gicd, psci};
 use vmm::SystemRegister;
 
@@ -51,14 +51,14 @@ fn poweroff_stops_every_vcpu_for_good() {
     guest.raise(!0);
     guest.advance_to(1000 * TICKS_PER_SECOND);
     assert_eq!(guest.running(), []);
-    assert_eq!(guest.log(), [event::BOOTING, event::POWERED_OFF]);
+    assert_eq!(guest.log(), [Event::Booting, Event::PoweredOff]);
 }
 
 #[test]
 fn the_last_cpu_to_go_offline_powers_the_vm_off() {
     let mut guest = Guest::new(1);
     guest.call(0, [psci::CPU_OFF]);
-    assert_eq!(guest.log(), [event::BOOTING, event::POWERED_OFF]);
+    assert_eq!(guest.log(), [Event::Booting, Event::PoweredOff]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A reset is over only when the backend has stopped, however long that takes.
 
-use console_wire::event::POWERED_OFF;
+use console_wire::Event;
 use fake_guest::manager::managed;
 use fake_guest::{Guest, RAM, TICKS_PER_SECOND as SECOND, config, driver_writes, psci};
 use sel4_virt_sys::{CONTROL, Health, Session, feature, status};
@@ -46,7 +46,7 @@ fn nothing_runs_in_ram_that_a_mute_backend_may_still_write() {
         stop_device(&mut guest);
         guest.wait(AGES);
         assert_eq!((guest.running(), guest.vm.kernel.loads.len()), (vec![], 0));
-        assert!(guest.log().concat().contains("did not answer in time"));
+        assert!(guest.log().iter().any(|it| it.to_string().contains("did not answer in time")));
         guest.bridge_answers();
         guest.wait(SECOND);
         assert_eq!(guest.running(), [0]);
@@ -106,7 +106,7 @@ fn a_service_vm_that_is_off_confirms_resets_and_nothing_else() {
     };
     assert_eq!(answer(&mut service, 1, 0), None);
     service.call(0, [psci::SYSTEM_OFF]);
-    assert_eq!(service.log().pop().as_deref(), Some(POWERED_OFF));
+    assert_eq!(service.log().pop(), Some(Event::PoweredOff));
     assert_eq!(answer(&mut service, 2, status::DRIVER_OK), Some((1, Health::FAILED)));
     assert_eq!(answer(&mut service, 3, 0), Some((3, Health::FAILED)));
 }

@@ -1,4 +1,4 @@
-use console_wire::event::{BOOTING, CRASHED, FORCED, LOST_DEVICE, POWERED_OFF, REBOOTING};
+use console_wire::Event;
 use fake_guest::{Guest, POWER_BUTTON, TICKS_PER_SECOND as SECOND, config, gicd, psci};
 use sel4_virt_sys::Health;
 use vm_config::{Restart, VmConfig};
@@ -94,7 +94,7 @@ fn a_guest_that_loses_a_device_is_asked_to_shut_down_and_then_restarted() {
     guest.call(0, [psci::SYSTEM_OFF]);
     guest.bridge_answers();
     guest.wait(0);
-    assert_eq!(guest.log()[1..], [LOST_DEVICE, REBOOTING, BOOTING]);
+    assert_eq!(guest.log()[1..], [Event::LostDevice, Event::Rebooting, Event::Booting]);
 }
 
 #[test]
@@ -106,7 +106,10 @@ fn a_guest_that_ignores_a_lost_device_is_restarted_by_force_after_ten_seconds() 
     assert_eq!(guest.running(), []);
     guest.bridge_answers();
     guest.wait(0);
-    assert_eq!(guest.log()[1..], [LOST_DEVICE, FORCED, REBOOTING, BOOTING]);
+    assert_eq!(
+        guest.log()[1..],
+        [Event::LostDevice, Event::Forced, Event::Rebooting, Event::Booting]
+    );
 }
 
 #[test]
@@ -124,7 +127,7 @@ fn after_the_hosts_shutdown_a_vm_stays_off_however_it_ends() {
         assert_eq!(guest.drain(0), [POWER_BUTTON]);
         guest.call(0, [call]);
         guest.wait(1000 * SECOND);
-        assert_eq!((guest.running(), guest.log().pop()), (vec![], Some(POWERED_OFF.into())));
+        assert_eq!((guest.running(), guest.log().pop()), (vec![], Some(Event::PoweredOff)));
     }
 }
 
@@ -134,7 +137,7 @@ fn the_hosts_shutdown_cancels_a_restart_that_is_due() {
     guest.call(0, [psci::SYSTEM_RESET2]);
     guest.request_shutdown();
     guest.wait(1000 * SECOND);
-    assert_eq!(guest.log(), [CRASHED, POWERED_OFF]);
+    assert_eq!(guest.log(), [Event::Crashed, Event::PoweredOff]);
 }
 
 #[test]
@@ -142,5 +145,5 @@ fn a_vm_that_does_not_obey_the_host_runs_on() {
     let mut guest = Guest::with(VmConfig { obeys_host: false, ..config(1) });
     guest.request_shutdown();
     guest.wait(1000 * SECOND);
-    assert_eq!(guest.log(), [BOOTING]);
+    assert_eq!(guest.log(), [Event::Booting]);
 }

@@ -1,4 +1,4 @@
-use console_wire::event::CRASHED;
+use console_wire::Event;
 use fake_guest::manager::managed;
 use fake_guest::{Guest, LOAD, STORE, TICKS_PER_SECOND as SECOND, config, psci};
 use virtio_mmio_front::register::STATUS;
@@ -28,7 +28,7 @@ fn watched(period: u64) -> Guest<'static> {
 
 fn crashes_within(guest: &mut Guest, ticks: u64) -> bool {
     guest.wait(ticks);
-    guest.log().iter().any(|line| line == CRASHED)
+    guest.log().contains(&Event::Crashed)
 }
 
 #[track_caller]

@@ -28,8 +28,7 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
 
     if let Some(uart) = pds::first_field() {
         let mut uart = Blocking(Driver::new(uart));
-        _ = uart.write_str("\r\ntrestle: console: ");
-        _ = pds::write_panic(&mut uart, info);
+        _ = writeln!(uart, "\r\ntrestle: console: {}", pds::panic_event(info));
     }
     cpu::abort()
 }

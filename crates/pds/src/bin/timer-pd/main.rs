@@ -6,6 +6,7 @@ mod alarm;
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use console_wire::Event;
 use microkit_rt::{Channel, Handler, Invocations, cpu};
 use pds::mapped;
 use vm_config::pd::{Alarm, Entropy, TimerSetup, channel};
@@ -65,7 +66,9 @@ impl Timer {
         }
         let is_shared = matches!(self.setup.alarm, Alarm::ArmPhysical);
         if is_shared && !self.is_alarm_lost && cpu::physical_timer() != self.armed {
-            pds::log("a guest has set the physical timer; a 1 ms tick takes its place");
+            pds::log(&Event::remark(
+                "a guest has set the physical timer; a 1 ms tick takes its place",
+            ));
             self.is_alarm_lost = true;
             Channel(channel::FAST_TICK).notify();
         }

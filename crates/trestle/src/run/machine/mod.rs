@@ -1,5 +1,6 @@
 //! A running system: what state each VM is in, and running commands in them.
 
+mod port;
 mod shutdown;
 
 use std::collections::VecDeque;
@@ -16,16 +17,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use self::port::{Phase, Port, WINDOW_UNUSED};
 use super::console_shell::{self, ConsoleShell, Heard, NeedsPassword};
 use super::line::{Line, Wiring};
 use super::screen::Screen;
 use crate::build::Output;
 
 const QEMU_LOG: &str = "qemu.log";
-/// In the line that a VMM logs when a driver puts its rings outside the device's window.
-const WINDOW_COMPLAINT: &str = "does not use its window";
-const LOST_VMM: &str = "has lost its VMM";
-const WINDOW_UNUSED: Phase = Phase::Broken("cannot use its window; set shared_memory = \"all\"");
 
 pub(super) enum Event {
     /// Bytes of a stream, or of the board's firmware.
@@ -59,29 +57,6 @@ pub struct Member {
     pub is_vm: bool,
     pub is_service: bool,
     pub has_agent: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    Starting,
-    Up,
-    GoingDown,
-    Off,
-    Broken(&'static str),
-}
-
-struct Port {
-    member: Member,
-    phase: Phase,
-    /// How it failed while it was up, if it has since the last command began.
-    failure: Option<&'static str>,
-    reader: agent::Reader,
-    replies: VecDeque<Reply>,
-    counters: Option<String>,
-    /// Stands in for the agent of a guest that has its own kernel.
-    shell: Option<ConsoleShell>,
-    /// When its console was last heard, or found silent.
-    stirred: Instant,
 }
 
 /// What a command wrote, and how it ended.
@@ -128,23 +103,13 @@ impl Machine {
     /// Talks to a board that is running already.
     pub fn connect(wiring: Wiring, members: Vec<Member>, screen: Screen) -> Result<Self> {
         let (sender, events) = channel();
-        let ports = members.into_iter().map(|member| Port {
-            member,
-            phase: Phase::Starting,
-            failure: None,
-            reader: agent::Reader::default(),
-            replies: VecDeque::new(),
-            counters: None,
-            shell: None,
-            stirred: Instant::now(),
-        });
         Ok(Self {
             qemu: None,
             build: None,
             line: wiring.open(&sender)?,
             events,
             sender,
-            ports: ports.collect(),
+            ports: members.into_iter().map(Port::new).collect(),
             screen,
             input: VecDeque::new(),
             deadline: None,
@@ -254,20 +219,22 @@ impl Machine {
             },
             Stream::Agent => bytes.iter().for_each(|&byte| port.hear_agent(byte)),
             Stream::Log => {
-                for line in self.screen.lines(&format!("{name} log"), bytes) {
-                    if let Some(counters) = line.strip_prefix(event::COUNTERS) {
-                        port.counters = Some(counters.into());
-                        continue;
-                    }
-                    self.screen.line(&format!("trestle: {name}: {line}"));
-                    port.hear_log(&line);
-                    ensure!(
-                        port.member.is_vm || !line.starts_with(event::PANICKED),
-                        "{name} has failed"
-                    );
+                for event in
+                    bytes.iter().filter_map(|&byte| port.hear_log(byte)).collect::<Vec<_>>()
+                {
+                    self.show(usize::from(id.port), &event)?;
                 }
             }
         }
+        Ok(())
+    }
+
+    fn show(&mut self, index: usize, event: &event::Event) -> Result<()> {
+        let Member { name, is_vm, .. } = &self.ports[index].member;
+        if !matches!(event, event::Event::Counters(_)) {
+            self.screen.report(name, event);
+        }
+        ensure!(*is_vm || !matches!(event, event::Event::Panicked(_)), "{name} has failed");
         Ok(())
     }
 
@@ -408,14 +375,12 @@ impl Machine {
     pub fn counters(&mut self, vm: &str) -> Result<Vec<(String, u64)>> {
         let index = self.index(vm)?;
         self.send(index, Stream::Log, vec![event::REQUEST_COUNTERS]);
-        let line = loop {
-            match self.ports[index].counters.take() {
-                Some(line) => break line,
-                None => self.step()?,
+        loop {
+            if let Some(counts) = self.ports[index].counters.take() {
+                return Ok(event::COUNTERS.map(String::from).into_iter().zip(counts).collect());
             }
-        };
-        let pairs = line.split_whitespace().filter_map(|pair| pair.split_once('='));
-        pairs.map(|(name, count)| Ok((name.into(), count.parse()?))).collect()
+            self.step()?;
+        }
     }
 }
 
@@ -426,65 +391,5 @@ impl Drop for Machine {
             _ = kill(Pid::from_raw(qemu.id().cast_signed()), Signal::SIGTERM);
             _ = qemu.wait();
         }
-    }
-}
-
-impl Port {
-    fn is_alive(&self) -> bool {
-        !matches!(self.phase, Phase::Off | Phase::Broken(_))
-    }
-
-    /// A VM that has been up is given one chance to come back.
-    fn fail(&mut self, how: &'static str) -> Phase {
-        self.failure = Some(how);
-        let was_up = matches!(self.phase, Phase::Up | Phase::GoingDown);
-        if was_up { Phase::Starting } else { Phase::Broken(how) }
-    }
-
-    fn hear_agent(&mut self, byte: u8) {
-        match self.reader.feed(byte) {
-            Some(Reply::Ready) => self.phase = Phase::Up,
-            Some(Reply::StartFailed) => self.phase = Phase::Broken("could not start"),
-            Some(Reply::GoingDown) if self.phase == Phase::Up => self.phase = Phase::GoingDown,
-            Some(reply) => self.replies.push_back(reply),
-            None => {}
-        }
-    }
-
-    /// None if the VM has an agent, and so its console is only text.
-    fn hear_console(&mut self, bytes: &[u8]) -> Option<Heard> {
-        let mut heard = self.shell.as_mut()?.hear(bytes);
-        self.stirred = Instant::now();
-        for reply in heard.replies.drain(..) {
-            match (&reply, self.phase) {
-                (Reply::Ready, Phase::Starting) => self.phase = Phase::Up,
-                // The command may have begun a reboot, so the next one looks for a prompt again.
-                (Reply::Exited(_), Phase::Up) => self.phase = Phase::Starting,
-                _ => {}
-            }
-            self.replies.push_back(reply);
-        }
-        if heard.has_panicked && self.is_alive() {
-            self.phase = Phase::Broken("crashed");
-        }
-        Some(heard)
-    }
-
-    fn hear_log(&mut self, line: &str) {
-        if let (Some(shell), event::BOOTING) = (&mut self.shell, line) {
-            (*shell, self.phase) = (ConsoleShell::default(), Phase::Starting);
-        }
-        self.phase = match line {
-            event::REBOOTING => Phase::Starting,
-            event::BOOTING if self.phase == Phase::Off => Phase::Starting,
-            event::POWERED_OFF => Phase::Off,
-            event::CRASHED if self.member.has_agent && self.failure != Some(LOST_VMM) => {
-                self.fail("crashed")
-            }
-            event::LOST_DEVICE => self.fail("has lost a device"),
-            _ if self.shell.is_some() && line.contains(WINDOW_COMPLAINT) => WINDOW_UNUSED,
-            _ if line.starts_with(event::PANICKED) => self.fail(LOST_VMM),
-            _ => self.phase,
-        };
     }
 }

@@ -1,0 +1,119 @@
+//! What the tool knows of one VM or PD, from its three streams.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use console_wire::agent::{self, Reply};
+use console_wire::{Event, event};
+
+use super::Member;
+use crate::run::console_shell::{ConsoleShell, Heard};
+
+const LOST_VMM: &str = "has lost its VMM";
+pub const WINDOW_UNUSED: Phase =
+    Phase::Broken("cannot use its window; set shared_memory = \"all\"");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Starting,
+    Up,
+    GoingDown,
+    Off,
+    Broken(&'static str),
+}
+
+pub struct Port {
+    pub member: Member,
+    pub phase: Phase,
+    /// How it failed while it was up, if it has since the last command began.
+    pub failure: Option<&'static str>,
+    pub replies: VecDeque<Reply>,
+    pub counters: Option<[u64; event::COUNTERS.len()]>,
+    /// Stands in for the agent of a guest that has its own kernel.
+    pub shell: Option<ConsoleShell>,
+    /// When its console was last heard, or found silent.
+    pub stirred: Instant,
+    agent: agent::Reader,
+    log: event::Reader,
+}
+
+impl Port {
+    pub fn new(member: Member) -> Self {
+        Self {
+            member,
+            phase: Phase::Starting,
+            failure: None,
+            replies: VecDeque::new(),
+            counters: None,
+            shell: None,
+            stirred: Instant::now(),
+            agent: agent::Reader::default(),
+            log: event::Reader::default(),
+        }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !matches!(self.phase, Phase::Off | Phase::Broken(_))
+    }
+
+    /// A VM that has been up is given one chance to come back.
+    fn fail(&mut self, how: &'static str) -> Phase {
+        self.failure = Some(how);
+        let was_up = matches!(self.phase, Phase::Up | Phase::GoingDown);
+        if was_up { Phase::Starting } else { Phase::Broken(how) }
+    }
+
+    pub fn hear_agent(&mut self, byte: u8) {
+        match self.agent.feed(byte) {
+            Some(Reply::Ready) => self.phase = Phase::Up,
+            Some(Reply::StartFailed) => self.phase = Phase::Broken("could not start"),
+            Some(Reply::GoingDown) if self.phase == Phase::Up => self.phase = Phase::GoingDown,
+            Some(reply) => self.replies.push_back(reply),
+            None => {}
+        }
+    }
+
+    /// None if the VM has an agent, and so its console is only text.
+    pub fn hear_console(&mut self, bytes: &[u8]) -> Option<Heard> {
+        let mut heard = self.shell.as_mut()?.hear(bytes);
+        self.stirred = Instant::now();
+        for reply in heard.replies.drain(..) {
+            match (&reply, self.phase) {
+                (Reply::Ready, Phase::Starting) => self.phase = Phase::Up,
+                // The command may have begun a reboot, so the next one looks for a prompt again.
+                (Reply::Exited(_), Phase::Up) => self.phase = Phase::Starting,
+                _ => {}
+            }
+            self.replies.push_back(reply);
+        }
+        if heard.has_panicked && self.is_alive() {
+            self.phase = Phase::Broken("crashed");
+        }
+        Some(heard)
+    }
+
+    /// Returns the event that `byte` completes, having followed it.
+    pub fn hear_log(&mut self, byte: u8) -> Option<Event> {
+        self.log.feed(byte).inspect(|event| self.follow(event))
+    }
+
+    fn follow(&mut self, event: &Event) {
+        match event {
+            Event::Booting if self.shell.is_some() => {
+                (self.shell, self.phase) = (Some(ConsoleShell::default()), Phase::Starting);
+            }
+            Event::Booting if self.phase == Phase::Off => self.phase = Phase::Starting,
+            Event::Rebooting => self.phase = Phase::Starting,
+            Event::PoweredOff => self.phase = Phase::Off,
+            Event::Crashed if self.member.has_agent && self.failure != Some(LOST_VMM) => {
+                self.phase = self.fail("crashed");
+            }
+            Event::LostDevice => self.phase = self.fail("has lost a device"),
+            Event::WindowUnused { .. } if self.shell.is_some() => self.phase = WINDOW_UNUSED,
+            Event::Panicked(_) => self.phase = self.fail(LOST_VMM),
+            Event::VmmLeftStopped => self.phase = Phase::Broken(LOST_VMM),
+            Event::Counters(counts) => self.counters = Some(*counts),
+            _ => {}
+        }
+    }
+}
