@@ -33,6 +33,8 @@ pub struct Port {
     pub shell: Option<ConsoleShell>,
     /// When its console was last heard, or found silent.
     pub stirred: Instant,
+    /// Its shell has answered since it last failed. Between commands it counts as starting.
+    has_had_shell: bool,
     agent: agent::Reader,
     log: event::Reader,
 }
@@ -47,6 +49,7 @@ impl Port {
             counters: None,
             shell: None,
             stirred: Instant::now(),
+            has_had_shell: false,
             agent: agent::Reader::default(),
             log: event::Reader::default(),
         }
@@ -56,10 +59,15 @@ impl Port {
         !matches!(self.phase, Phase::Off | Phase::Broken(_))
     }
 
+    fn takes_commands(&self) -> bool {
+        self.member.has_agent || self.shell.is_some()
+    }
+
     /// A VM that has been up is given one chance to come back.
     fn fail(&mut self, how: &'static str) -> Phase {
         self.failure = Some(how);
-        let was_up = matches!(self.phase, Phase::Up | Phase::GoingDown);
+        let was_up = std::mem::take(&mut self.has_had_shell)
+            || matches!(self.phase, Phase::Up | Phase::GoingDown);
         if was_up { Phase::Starting } else { Phase::Broken(how) }
     }
 
@@ -79,7 +87,9 @@ impl Port {
         self.stirred = Instant::now();
         for reply in heard.replies.drain(..) {
             match (&reply, self.phase) {
-                (Reply::Ready, Phase::Starting) => self.phase = Phase::Up,
+                (Reply::Ready, Phase::Starting) => {
+                    (self.phase, self.has_had_shell) = (Phase::Up, true)
+                }
                 // The command may have begun a reboot, so the next one looks for a prompt again.
                 (Reply::Exited(_), Phase::Up) => self.phase = Phase::Starting,
                 _ => {}
@@ -87,7 +97,7 @@ impl Port {
             self.replies.push_back(reply);
         }
         if heard.has_panicked && self.is_alive() {
-            self.phase = Phase::Broken("crashed");
+            (self.phase, self.failure) = (Phase::Broken("crashed"), Some("crashed"));
         }
         Some(heard)
     }
@@ -105,7 +115,7 @@ impl Port {
             Event::Booting if self.phase == Phase::Off => self.phase = Phase::Starting,
             Event::Rebooting => self.phase = Phase::Starting,
             Event::PoweredOff => self.phase = Phase::Off,
-            Event::Crashed if self.member.has_agent && self.failure != Some(LOST_VMM) => {
+            Event::Crashed if self.takes_commands() && self.failure != Some(LOST_VMM) => {
                 self.phase = self.fail("crashed");
             }
             Event::LostDevice => self.phase = self.fail("has lost a device"),
@@ -115,5 +125,49 @@ impl Port {
             Event::Counters(counts) => self.counters = Some(*counts),
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn own_kernel() -> Port {
+        let mut port = Port::new(Member { is_vm: true, ..Member::default() });
+        port.shell = Some(ConsoleShell::default());
+        port
+    }
+
+    fn at_its_shell() -> Port {
+        let mut port = own_kernel();
+        port.hear_console(b"# ");
+        port.shell.as_mut().unwrap().answer_prompt().unwrap();
+        port.hear_console(b"\xf7");
+        assert_eq!(port.phase, Phase::Up);
+        port
+    }
+
+    #[test]
+    fn a_crash_of_a_guest_with_its_own_kernel_is_remembered_over_its_restart() {
+        for (event, how) in [(Event::Crashed, "crashed"), (Event::LostDevice, "has lost a device")]
+        {
+            let mut port = at_its_shell();
+            [event, Event::Booting].iter().for_each(|event| port.follow(event));
+            assert_eq!((port.failure, port.phase), (Some(how), Phase::Starting));
+        }
+    }
+
+    #[test]
+    fn a_reboot_is_no_failure() {
+        let mut port = at_its_shell();
+        [Event::Rebooting, Event::Booting].iter().for_each(|event| port.follow(event));
+        assert_eq!(port.failure, None);
+    }
+
+    #[test]
+    fn a_guest_that_crashes_before_its_shell_is_not_waited_for() {
+        let mut port = own_kernel();
+        port.follow(&Event::Crashed);
+        assert_eq!(port.phase, Phase::Broken("crashed"));
     }
 }
