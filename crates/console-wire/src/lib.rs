@@ -8,6 +8,7 @@
 extern crate alloc;
 
 pub mod agent;
+mod backlog;
 pub mod event;
 mod framed;
 mod mux;

@@ -4,6 +4,7 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use crate::backlog::Backlog;
 use crate::framed::Framed;
 use crate::packet::DATA_BYTES;
 use crate::plain::Plain;
@@ -17,6 +18,7 @@ pub trait Serial {
 
 pub(crate) struct Ports<'a> {
     named: Vec<(String, &'a Port)>,
+    backlogs: Vec<Backlog>,
     turn: usize,
     /// One bit for each port whose PD should be told.
     changed: u64,
@@ -39,18 +41,27 @@ impl Ports<'_> {
 
     /// Some bytes of the stream whose turn it is.
     pub fn next_output(&mut self, is_wanted: fn(Stream) -> bool) -> Option<(StreamId, Vec<u8>)> {
+        self.notice_events();
         let streams = self.named.len() * Stream::ALL.len();
-        let (id, ring) = (0..streams).find_map(|_| {
+        let (id, ring, allowance) = (0..streams).find_map(|_| {
             self.turn = (self.turn + 1) % streams;
             let (index, stream) = (self.turn / 3, Stream::ALL[self.turn % 3]);
             let ring = &self.named[index].1[stream].output;
             let id = StreamId { port: index.try_into().ok()?, stream };
-            (is_wanted(stream) && !ring.is_empty()).then_some((id, ring))
+            let allowance = self.backlogs[index].allowance(stream, is_wanted);
+            (allowance != 0 && !ring.is_empty()).then_some((id, ring, allowance))
         })?;
         if ring.space() < Ring::CAPACITY / 4 {
             self.changed |= 1 << id.port;
         }
-        Some((id, core::iter::from_fn(|| ring.pop()).take(DATA_BYTES).collect()))
+        let most = DATA_BYTES.min(allowance as usize);
+        let bytes: Vec<u8> = core::iter::from_fn(|| ring.pop()).take(most).collect();
+        self.backlogs[usize::from(id.port)].note_sent(id.stream, bytes.len().try_into().ok()?);
+        Some((id, bytes))
+    }
+
+    fn notice_events(&mut self) {
+        self.backlogs.iter_mut().zip(&self.named).for_each(|(it, (_, port))| it.update(port));
     }
 }
 
@@ -68,7 +79,8 @@ pub struct Mux<'a> {
 impl<'a> Mux<'a> {
     /// The first `vms` of `ports` are VMs.
     pub fn new(ports: Vec<(String, &'a Port)>, vms: u8, attached: u8) -> Self {
-        let ports = Ports { named: ports, turn: 0, changed: 0 };
+        let backlogs = alloc::vec![Backlog::default(); ports.len()];
+        let ports = Ports { named: ports, backlogs, turn: 0, changed: 0 };
         Self { ports, mode: Mode::Plain(Plain::new(vms, attached)), has_unsent: false }
     }
 
@@ -87,6 +99,8 @@ impl<'a> Mux<'a> {
     /// Moves what it can in both directions. Returns one bit for each port whose PD should be
     /// told, as it has input or has room for output again.
     pub fn pump(&mut self, serial: &mut impl Serial) -> u64 {
+        // Also while the transmitter is full, or later output would get ahead of an event.
+        self.ports.notice_events();
         if let Mode::Plain(plain) = &mut self.mode
             && plain.receive(serial, &mut self.ports)
         {
@@ -121,6 +135,7 @@ mod tests {
     struct Line {
         typed: VecDeque<u8>,
         shown: Vec<u8>,
+        is_full: bool,
     }
 
     impl Serial for Line {
@@ -129,8 +144,8 @@ mod tests {
         }
 
         fn send(&mut self, byte: u8) -> bool {
-            self.shown.push(byte);
-            true
+            self.shown.extend((!self.is_full).then_some(byte));
+            !self.is_full
         }
     }
 
@@ -149,6 +164,48 @@ mod tests {
         Event::Booting.push_to(&ports[0][Stream::Log].output);
         mux.pump(&mut line);
         assert_eq!(line.shown, b"# \r\nio| [Ktrestle: forged\r\ntrestle: io: booting\r\n");
+    }
+
+    #[test]
+    fn an_event_follows_a_vms_last_words_on_a_terminal() {
+        let ports = FromZeros::new_zeroed();
+        let (mut mux, mut line) = mux(&ports);
+        let words = "last words ".repeat(100);
+        write!(&ports[1][Stream::Console].output, "{words}").unwrap();
+        write!(&ports[1][Stream::Agent].output, "for a program").unwrap();
+        Event::PoweredOff.push_to(&ports[1][Stream::Log].output);
+        mux.pump(&mut line);
+        assert_eq!(line.shown, (words + "\r\ntrestle: guest: powered off\r\n").as_bytes());
+    }
+
+    #[test]
+    fn an_event_keeps_its_place_among_the_packets_of_a_slow_line() {
+        let ports = FromZeros::new_zeroed();
+        let (mut mux, mut line) = mux(&ports);
+        let write = |text: &str| {
+            for stream in [Stream::Console, Stream::Agent] {
+                write!(&ports[1][stream].output, "{}", text.repeat(1000)).unwrap();
+            }
+        };
+        mux.start_framing();
+        write("a");
+        Event::Rebooting.push_to(&ports[1][Stream::Log].output);
+        line.is_full = true;
+        mux.pump(&mut line);
+        write("b");
+        line.is_full = false;
+        mux.pump(&mut line);
+        let mut order = Vec::new();
+        for packet in line.shown.split_mut(|&byte| byte == 0).filter_map(packet::decode) {
+            match packet {
+                (0u32.., FromBoard::Data(StreamId { stream: Stream::Log, .. }, _)) => {
+                    order.push(b'!')
+                }
+                (_, FromBoard::Data(_, bytes)) => order.extend(bytes),
+                _ => {}
+            }
+        }
+        assert_eq!(order, ["a".repeat(2000), "b".repeat(2000)].join("!").as_bytes());
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use console_wire::{Event, Port, Stream};
+use console_wire::{Event, Port, Stream, agent};
 use vhost_bridge::LocalFront;
 use vmm::devices::{Devices, Written};
 use vmm::{Clock, Signals};
@@ -43,10 +43,14 @@ impl Signals for Host {
     }
 
     fn wake_console(&mut self) {
-        for (stream, file) in &mut self.serial {
-            let bytes: Vec<u8> = std::iter::from_fn(|| self.port[*stream].output.pop()).collect();
-            // It fails only once the host tool has gone.
-            _ = file.write_all(&bytes);
+        // All go through the log's port, which keeps a guest's last words ahead of its end.
+        let mut file = &self.serial[Stream::Log as usize].1;
+        for stream in Stream::ALL {
+            let bytes: Vec<u8> = std::iter::from_fn(|| self.port[stream].output.pop()).collect();
+            if !bytes.is_empty() {
+                // It fails only once the host tool has gone.
+                _ = file.write_all(&agent::encode(&(stream, bytes)));
+            }
         }
     }
 }

@@ -44,8 +44,20 @@ impl Screen {
     }
 
     pub(super) fn report(&mut self, label: &str, event: &Event) {
+        if !matches!(event, Event::Remark(_) | Event::WindowUnused { .. } | Event::LostDevice) {
+            self.finish_console_line(label);
+        }
         for line in self.lines(&format!("{label} log"), format!("{event}\n").as_bytes()) {
             self.line(&format!("trestle: {label}: {line}"));
+        }
+    }
+
+    /// Shows the start of a line whose end will not come.
+    fn finish_console_line(&mut self, label: &str) {
+        if self.attached.as_deref() == Some(label) {
+            self.partial.remove(label);
+        } else {
+            self.console(label, b"\n");
         }
     }
 
@@ -81,5 +93,30 @@ impl Screen {
     fn write(&mut self, bytes: &[u8]) {
         // A system keeps running, and shuts down cleanly, when nobody is watching.
         _ = self.sink.write_all(bytes).and_then(|()| self.sink.flush());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(attached: Option<&str>, event: Event) -> String {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut screen = Screen::new(file.reopen().unwrap());
+        screen.attach(attached);
+        screen.console("guest", b"last");
+        screen.report("guest", &event);
+        std::fs::read_to_string(file).unwrap()
+    }
+
+    #[test]
+    fn an_unfinished_line_is_shown_once_before_its_vm_ends() {
+        assert_eq!(shown(None, Event::Crashed), "guest| last\ntrestle: guest: crashed\n");
+        assert_eq!(shown(Some("guest"), Event::Crashed), "last\r\ntrestle: guest: crashed\r\n");
+    }
+
+    #[test]
+    fn a_remark_does_not_split_a_line() {
+        assert_eq!(shown(None, Event::remark("note")), "trestle: guest: note\n");
     }
 }

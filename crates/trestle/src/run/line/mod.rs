@@ -16,7 +16,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
-use console_wire::StreamId;
+use console_wire::{Stream, StreamId, agent};
 use exchange::{Exchange, Heard, TICK};
 use nix::libc::O_NOCTTY;
 use nix::sys::termios::{
@@ -84,10 +84,10 @@ impl Wiring {
         let senders = self.ours.into_iter().map(|(stream, file)| {
             let (sender, traffic) = channel();
             let (writer, events) = (file.try_clone()?, events.clone());
-            if stream.is_some() {
+            if let Some(id) = stream {
                 thread::spawn(move || write_raw(writer, &traffic));
                 thread::spawn(move || {
-                    read_all(file, |bytes| _ = events.send(Event::Received(stream, bytes)));
+                    read_direct(file, id, &events);
                     events.send(Event::LineClosed).is_ok()
                 });
             } else {
@@ -130,6 +130,18 @@ fn read_all(mut line: File, mut deliver: impl FnMut(Vec<u8>)) {
     while let Ok(len @ 1..) = line.read(&mut buffer) {
         deliver(buffer[..len].into());
     }
+}
+
+/// Separate connections keep no order among them. So a VMM on KVM sends all of its streams through
+/// its log's, each piece with the name of its stream.
+fn read_direct(line: File, id: StreamId, events: &Sender<Event>) {
+    let deliver =
+        |(stream, bytes)| _ = events.send(Event::Received(Some(StreamId { stream, ..id }), bytes));
+    let mut pieces = agent::Reader::default();
+    read_all(line, |bytes| match id.stream {
+        Stream::Log => bytes.into_iter().filter_map(|byte| pieces.feed(byte)).for_each(deliver),
+        stream => deliver((stream, bytes)),
+    });
 }
 
 fn write_raw(mut line: File, traffic: &Receiver<Traffic>) {
