@@ -116,6 +116,12 @@ impl<'a> Front<'a> {
         front
     }
 
+    /// For a new boot. The bridge learns of it with the driver's first reset, which comes before
+    /// the driver reads the device's limits.
+    pub fn set_page_bytes(&mut self, page_bytes: u64) {
+        self.session.page_bytes = page_bytes;
+    }
+
     /// The level of the device's interrupt line.
     pub fn interrupt(&self) -> bool {
         self.interrupt_status != 0
@@ -227,6 +233,7 @@ impl<'a> Front<'a> {
         self.session = Session {
             generation: self.session.generation,
             resets: self.session.resets.wrapping_add(1),
+            page_bytes: self.session.page_bytes,
             ..Session::new_zeroed()
         };
         (self.device_features_sel, self.driver_features_sel, self.queue_sel) = (0, 0, 0);

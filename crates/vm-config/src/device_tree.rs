@@ -254,7 +254,8 @@ mod tests {
     use crate::{Served, Virtio};
 
     fn tree(vm: &VmConfig) -> Vec<u8> {
-        let layout = BootLayout { device_tree: 0, kernel: 0, initrd: Range::default() };
+        let layout =
+            BootLayout { device_tree: 0, kernel: 0, initrd: Range::default(), page_bytes: 0 };
         device_tree(vm, &layout, None).unwrap()
     }
 

@@ -3,6 +3,8 @@
 use crate::Range;
 
 const ALIGNMENT: u64 = 2 << 20;
+/// By bits 1 and 2 of the header's flags.
+const PAGE_BYTES: [u64; 4] = [0, 4 << 10, 16 << 10, 64 << 10];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BootError {
@@ -17,6 +19,8 @@ pub struct BootLayout {
     pub device_tree: u64,
     pub kernel: u64,
     pub initrd: Range,
+    /// The size of the kernel's pages, or zero if its header does not say.
+    pub page_bytes: u64,
 }
 
 impl BootLayout {
@@ -32,7 +36,7 @@ impl BootLayout {
         let header: &[u8; Self::HEADER_BYTES] =
             header.first_chunk().ok_or(BootError::NotAnImage)?;
         let field = |index: usize| u64::from_le_bytes(header.as_chunks().0[index]);
-        let (text_offset, image_size) = (field(1), field(2));
+        let (text_offset, image_size, flags) = (field(1), field(2), field(3));
         if &header[56..60] != b"ARM\x64" || text_offset >= ALIGNMENT || image_size >= 1 << 32 {
             return Err(BootError::NotAnImage);
         }
@@ -45,6 +49,7 @@ impl BootLayout {
             device_tree: ram.base,
             kernel: ram.base + kernel,
             initrd: Range { base: ram.base + initrd, size: initrd_len },
+            page_bytes: PAGE_BYTES[(flags >> 1 & 3) as usize],
         })
     }
 }
@@ -66,6 +71,15 @@ mod tests {
     fn the_initrd_lies_beyond_the_kernels_bss() {
         let layout = BootLayout::new(RAM, &header(9 << 20), 1 << 20, 5).unwrap();
         assert_eq!((layout.kernel, layout.initrd.base), (0x4020_0000, 0x40c0_0000));
+    }
+
+    #[test]
+    fn the_page_size_comes_from_the_flags() {
+        for (flags, page_bytes) in [(0b1001, 0), (0b1010, 4096), (0b0100, 16384), (0b1111, 65536)] {
+            let mut header = header(0);
+            header[24] = flags;
+            assert_eq!(BootLayout::new(RAM, &header, 64, 0).unwrap().page_bytes, page_bytes);
+        }
     }
 
     #[test]

@@ -262,6 +262,11 @@ impl<'a> Devices<'a> {
         self.drop_input(host);
     }
 
+    /// Tells the bridges the page size of the kernel that is about to run.
+    pub fn set_page_bytes(&mut self, page_bytes: u64) {
+        self.virtio.iter_mut().for_each(|it| it.front.set_page_bytes(page_bytes));
+    }
+
     /// What was typed for one occupant is not for the next.
     pub fn drop_input(&mut self, host: &mut impl Signals) {
         self.desk.inspect(|desk| desk.typed.discard());

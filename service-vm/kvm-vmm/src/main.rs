@@ -65,7 +65,8 @@ fn run(guest: &'static KvmGuest) -> Result<()> {
     let (lines, vcpus) = kvm.start(&guest.vm, &layout)?;
 
     let port = forever(Port::new_zeroed());
-    let devices = Devices::new(&guest.vm, port, None, pages);
+    let mut devices = Devices::new(&guest.vm, port, None, pages);
+    devices.set_page_bytes(layout.page_bytes);
     let monitor = forever(Monitor::new(devices, lines, fronts, port, &guest.ports)?);
     monitor.log(Event::Booting);
     let (stopped, stops) = std::sync::mpsc::channel();

@@ -99,8 +99,10 @@ fn the_rpi4_board_file_agrees_with_linuxs_device_tree(lab: &Lab) -> Result<()> {
     let system =
         System::parse("test", &format!("[vm.all]\nmemory = '64M'\npassthrough = {named:?}"), None)?;
     let layout = Layout::new(system, board.clone(), Hypervisor::Sel4)?;
-    let (vm, boot_layout) =
-        (&layout.vms[0], BootLayout { device_tree: 0, kernel: 0, initrd: Range::default() });
+    let (vm, boot_layout) = (
+        &layout.vms[0],
+        BootLayout { device_tree: 0, kernel: 0, initrd: Range::default(), page_bytes: 0 },
+    );
     let bytes = vm_config::device_tree(&vm.config, &boot_layout, None)
         .map_err(|error| Error::msg(error.to_string()))?;
     let generated = Fdt::new(&bytes).map_err(Error::msg)?;

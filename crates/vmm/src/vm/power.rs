@@ -70,6 +70,7 @@ impl<K: Kernel> Vm<'_, K> {
                 return self.stop(After::Off);
             }
         };
+        self.devices.set_page_bytes(layout.page_bytes);
         self.devices.log.report(Event::Booting, &mut self.kernel);
         self.counters.add(Counter::Boots, 1);
         (self.power, self.booted_at) = (Power::On { unscrubbed: !0 }, self.kernel.now());

@@ -1,7 +1,9 @@
-use fake_guest::{Guest, LOAD, RAM, STORE, VIRTIO};
+use fake_guest::manager::managed;
+use fake_guest::{Guest, KERNEL, LOAD, RAM, STORE, VIRTIO, psci};
 use sel4_virt_sys::module::HYPERCALL_DOORBELL;
 use virtio_mmio_front::register::{INTERRUPT_ACK, QUEUE_NOTIFY, STATUS, USED_BUFFER};
-use vmm::{Exit, SystemRegister};
+use vm_control::Verb;
+use vmm::{Clock, Exit, SystemRegister};
 
 const NOWHERE: u64 = 0x1234_5000;
 const VECTORS: u64 = RAM.base + 0x800;
@@ -114,5 +116,24 @@ fn a_completion_after_the_acknowledgement_interrupts_again() {
         guest.bridge_signals(completes_again.into());
         guest.end(0, VIRTIO);
         assert_eq!(guest.cpu(0).acknowledge(), completes_again.then_some(VIRTIO));
+    }
+}
+
+#[test]
+fn the_bridge_is_told_the_page_size_of_each_kernel_with_every_reset() {
+    let mut guest = Guest::with(managed(4096, None));
+    for (flags, page_bytes) in [(0b100, 16 << 10), (0, 0)] {
+        let mut kernel = KERNEL;
+        kernel[24] = flags;
+        guest.tell(Verb::Unload).unwrap();
+        guest.load(0, &kernel).unwrap();
+        guest.tell(Verb::StartLoaded).unwrap();
+        for _ in 0..2 {
+            guest.write_virtio(STATUS, 0u32);
+            assert_eq!(guest.machine.link.bridge_end().read().unwrap().page_bytes, page_bytes);
+            guest.bridge_answers();
+        }
+        guest.call(0, [psci::SYSTEM_OFF]);
+        guest.wait(10 * guest.vm.kernel.ticks_per_second());
     }
 }
