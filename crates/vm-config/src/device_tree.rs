@@ -77,7 +77,7 @@ fn chosen(fdt: &mut FdtWriter, vm: &VmConfig, initrd: Range, seed: Option<[u8; 3
     let console = format!("/serial@{:x}", vm.map.console());
     node(fdt, "aliases", |fdt| fdt.property_string("serial0", &console))?;
     node(fdt, "chosen", |fdt| {
-        fdt.property_string("bootargs", &vm.cmdline)?;
+        fdt.property_string("bootargs", &crate::with_panic_words(&vm.cmdline))?;
         fdt.property_string("stdout-path", &console)?;
         if initrd.size != 0 {
             fdt.property_u64("linux,initrd-start", initrd.base)?;
@@ -263,7 +263,8 @@ mod tests {
     fn a_command_line_stays_one_string() {
         let cmdline = "a=\"b\"; }; /memreserve/ <&x> \\";
         let bytes = tree(&VmConfig { cmdline: cmdline.into(), ..VmConfig::default() });
-        assert_eq!(fdt::Fdt::new(&bytes).unwrap().chosen().bootargs(), Some(cmdline));
+        let expected = format!("panic=-1 reboot=panic_warm {cmdline}");
+        assert_eq!(fdt::Fdt::new(&bytes).unwrap().chosen().bootargs(), Some(expected.as_str()));
     }
 
     #[test]

@@ -5,6 +5,7 @@
 
 extern crate alloc;
 
+mod cmdline;
 mod device_tree;
 mod layout;
 mod machine;
@@ -14,6 +15,7 @@ mod system_register;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+pub use cmdline::{PANIC_WORDS, with_panic_words};
 pub use device_tree::device_tree;
 pub use layout::{BootError, BootLayout};
 pub use machine::*;

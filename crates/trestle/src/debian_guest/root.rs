@@ -34,9 +34,9 @@ const FIRST_SECTOR: u32 = 2048;
 const LINUX_PARTITION: u8 = 0x83;
 
 fn boot_menu() -> String {
-    format!(
-        "label debian\nlinux /boot/{KERNEL}\ninitrd /boot/{INITRD}\nappend console=ttyAMA0 quiet\n"
-    )
+    // U-Boot replaces the command line in the VMM's device tree with this one.
+    let cmdline = vm_config::with_panic_words("console=ttyAMA0 quiet");
+    format!("label debian\nlinux /boot/{KERNEL}\ninitrd /boot/{INITRD}\nappend {cmdline}\n")
 }
 
 pub fn disk(builder: &Builder, boot: &BootFiles, added: &[String]) -> Result<PathBuf> {
