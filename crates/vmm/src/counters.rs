@@ -20,7 +20,7 @@ pub enum Counter {
     VmmTicks,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Counters(pub [u64; COUNTERS.len()]);
 
 impl Counters {

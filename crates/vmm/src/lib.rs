@@ -15,6 +15,7 @@ mod events;
 pub mod exit;
 pub mod gic;
 mod kernel;
+pub mod life_cycle;
 mod log;
 mod pl011;
 mod pl031;

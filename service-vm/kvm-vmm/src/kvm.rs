@@ -1,5 +1,5 @@
 //! The kernel seam: KVM supplies the vCPUs, the GIC, the timer and PSCI.
-#![expect(unsafe_code, reason = "giving KVM memory")]
+#![expect(unsafe_code, reason = "giving KVM memory, and reading a system register")]
 
 use std::fs::File;
 use std::mem::offset_of;
@@ -10,25 +10,33 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use virtio_mmio_front::RegisterPage;
-use vm_config::{BootLayout, INTERRUPT_LINES, PAGE, Range, VmConfig};
+use vm_config::{BootLayout, INTERRUPT_LINES, Line, PAGE, Range, VmConfig};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
-use crate::monitor::Monitor;
-
+/// Each boot has a new one, which leaves nothing of the last in the vCPUs or the GIC.
 pub struct Kvm {
     vm: VmFd,
     slots: u32,
 }
 
+/// It outlives each boot's [`Kvm`], as the backends have it mapped.
 pub struct Memory {
     pub file: File,
-    base: u64,
+    range: Range,
     mapping: &'static MmapRegion,
 }
 
 impl Memory {
+    pub fn new(range: Range) -> Result<Self> {
+        let file = File::from(memfd_create("guest", MFdFlags::MFD_CLOEXEC)?);
+        file.set_len(range.size)?;
+        let mapping =
+            MmapRegion::from_file(FileOffset::new(file.try_clone()?, 0), range.size.try_into()?)?;
+        Ok(Self { file, range, mapping: crate::forever(mapping) })
+    }
+
     pub fn write(&self, address: u64, bytes: &[u8]) {
-        let offset = usize::try_from(address - self.base).expect("a 64-bit target");
+        let offset = usize::try_from(address - self.range.base).expect("a 64-bit target");
         self.mapping.as_volatile_slice().write(bytes, offset).ok();
     }
 }
@@ -39,14 +47,8 @@ impl Kvm {
         Ok(Self { vm: vm.with_context(|| format!("cannot create {}", config.name))?, slots: 0 })
     }
 
-    pub fn add_memory(&mut self, range: Range) -> Result<Memory> {
-        let file = File::from(memfd_create("guest", MFdFlags::MFD_CLOEXEC)?);
-        file.set_len(range.size)?;
-        let mapping =
-            MmapRegion::from_file(FileOffset::new(file.try_clone()?, 0), range.size.try_into()?)?;
-        let mapping = crate::forever(mapping);
-        self.add_slot(range, mapping.as_ptr(), 0)?;
-        Ok(Memory { file, base: range.base, mapping })
+    pub fn add_memory(&mut self, memory: &Memory) -> Result<()> {
+        self.add_slot(memory.range, memory.mapping.as_ptr(), 0)
     }
 
     pub fn add_registers(&mut self, base: u64, page: &'static RegisterPage) -> Result<()> {
@@ -116,48 +118,61 @@ pub struct Lines {
 impl Lines {
     pub fn set(&mut self, levels: u128) {
         for line in vmm::set_bits(std::mem::replace(&mut self.levels, levels) ^ levels) {
-            let irq =
-                KVM_ARM_IRQ_TYPE_SPI << KVM_ARM_IRQ_TYPE_SHIFT | u32::from(line.to_le_bytes()[0]);
-            self.vm.set_irq_line(irq, levels >> line & 1 != 0).expect("the GIC has every line");
+            self.drive(line.to_le_bytes()[0], levels >> line & 1 != 0);
         }
+    }
+
+    pub fn pulse(&self, line: Line) {
+        [true, false].into_iter().for_each(|is_high| self.drive(line.number(), is_high));
+    }
+
+    fn drive(&self, line: u8, is_high: bool) {
+        let irq = KVM_ARM_IRQ_TYPE_SPI << KVM_ARM_IRQ_TYPE_SHIFT | u32::from(line);
+        self.vm.set_irq_line(irq, is_high).expect("the GIC has every line");
     }
 }
 
-pub enum Stop {
-    Reboot,
-    Crash,
+/// Why a vCPU has left the guest.
+pub enum Exit<'a> {
+    Read(u64, &'a mut [u8]),
+    Write(u64, &'a [u8]),
+    /// An access that the syndrome does not describe.
+    BadAccess,
+    Interrupted,
+    Reset,
+    WarmReset,
     PowerOff,
 }
 
 pub struct Vcpu(VcpuFd);
 
 impl Vcpu {
-    pub fn run(&mut self, monitor: &Monitor) -> Result<Stop> {
+    pub fn run(&mut self) -> Result<Exit<'_>> {
         const WARM: u64 = KVM_SYSTEM_EVENT_RESET_FLAG_PSCI_RESET2 as u64;
-        loop {
-            let is_handled = match self.0.run() {
-                Ok(VcpuExit::MmioRead(address, data)) => monitor.read(address, data),
-                Ok(VcpuExit::MmioWrite(address, data)) => monitor.write(address, data),
-                Ok(VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, [WARM, ..])) => {
-                    return Ok(Stop::Crash);
-                }
-                Ok(VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, _)) => return Ok(Stop::Reboot),
-                Ok(VcpuExit::SystemEvent(..)) => return Ok(Stop::PowerOff),
-                Ok(other) => bail!("unexpected exit {other:?}"),
-                Err(error) if error.errno() == Errno::EINTR as i32 => true,
-                // An access that the syndrome does not describe.
-                Err(error) if error.errno() == Errno::ENOSYS as i32 => false,
-                Err(error) => return Err(error.into()),
-            };
-            if !is_handled {
-                self.abort_access()?;
-            }
-        }
+        Ok(match self.0.run() {
+            Ok(VcpuExit::MmioRead(address, data)) => Exit::Read(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => Exit::Write(address, data),
+            Ok(VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, [WARM, ..])) => Exit::WarmReset,
+            Ok(VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, _)) => Exit::Reset,
+            Ok(VcpuExit::SystemEvent(..)) => Exit::PowerOff,
+            Ok(other) => bail!("unexpected exit {other:?}"),
+            Err(error) if error.errno() == Errno::EINTR as i32 => Exit::Interrupted,
+            Err(error) if error.errno() == Errno::ENOSYS as i32 => Exit::BadAccess,
+            Err(error) => return Err(error.into()),
+        })
     }
 
-    fn abort_access(&mut self) -> Result<()> {
+    pub fn abort_access(&mut self) -> Result<()> {
         let mut events = kvm_vcpu_events::default();
         events.exception.ext_dabt_pending = 1;
         Ok(self.0.set_vcpu_events(&events)?)
     }
+}
+
+/// The rate of the system counter, in whose ticks a guest sets its watchdog.
+pub fn counter_frequency() -> u64 {
+    let hertz;
+    // SAFETY: Linux lets a process read this register, and reading it changes nothing.
+    unsafe { std::arch::asm!("mrs {}, cntfrq_el0", out(reg) hertz, options(nomem, nostack)) };
+    hertz
 }

@@ -1,23 +1,27 @@
-//! One boot of one guest on Linux/KVM. The process ends when the guest reboots, and init starts
-//! it again. The devices, the boot code and the bridge are those that run on seL4.
+//! One guest on Linux/KVM. The devices, the boot code, the life cycle and the bridge are those that
+//! run on seL4.
 
 mod kvm;
+mod machine;
 mod monitor;
+mod surroundings;
+mod threads;
 
 use std::fs::{self, File};
-use std::io::Read;
 use std::thread;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use console_wire::{Event, Port, Text};
-use kvm::{Kvm, Stop};
+use console_wire::{Event, Port, Stream, Text};
+use kvm::Memory;
+use machine::Parts;
 use monitor::Monitor;
 use nix::sys::signal::{SigSet, Signal};
 use sel4_virt_sys::Link;
 use service_manifest::KvmGuest;
+use surroundings::Surroundings;
 use vhost_bridge::{LocalPort, Settings, serve};
 use virtio_mmio_front::RegisterPage;
-use vmm::boot::{self, Images};
 use vmm::devices::{Devices, VirtioPages};
 use zerocopy::FromZeros;
 
@@ -38,60 +42,46 @@ fn main() -> Result<()> {
 fn run(guest: &'static KvmGuest) -> Result<()> {
     let termination = SigSet::from(Signal::SIGTERM);
     termination.thread_block()?;
-    let mut kvm = Kvm::new(&guest.vm)?;
-    let ram = kvm.add_memory(guest.vm.ram)?;
-    let (mut pages, mut fronts) = (Vec::new(), Vec::new());
-    for (index, (virtio, device)) in guest.vm.virtio.iter().zip(&guest.devices).enumerate() {
+    let open = |path: &String| {
+        File::options().read(true).write(true).open(path).with_context(|| path.clone())
+    };
+    let serial = guest.ports.iter().map(open).collect::<Result<Vec<_>>>()?;
+    let monitor = Monitor::start(assemble(guest, serial[Stream::Log as usize].try_clone()?)?)?;
+    for (stream, file) in Stream::ALL.into_iter().zip(serial) {
+        let monitor = monitor.clone();
+        thread::spawn(move || monitor.feed(stream, file));
+    }
+    let (ended, ends) = std::sync::mpsc::channel();
+    let (failed, serving, leaving) = (ended.clone(), monitor.clone(), monitor.clone());
+    thread::spawn(move || failed.send(serving.serve_events().map(|never| match never {})));
+    // The service VM is the host, so its guests go down with it.
+    thread::spawn(move || {
+        ended.send(termination.wait().map(|_| leaving.leave()).map_err(Into::into))
+    });
+    ends.recv()?
+        .inspect_err(|error| monitor.report(Event::Panicked(Text::of(format_args!("{error:#}")))))
+}
+
+/// Makes the guest's memory and devices, and starts a bridge for each device.
+fn assemble(guest: &'static KvmGuest, serial: File) -> Result<Parts> {
+    let ram = Memory::new(guest.vm.ram)?;
+    let (mut pools, mut pages, mut fronts) = (Vec::new(), Vec::new(), Vec::new());
+    for (virtio, device) in guest.vm.virtio.iter().zip(&guest.devices) {
         let (registers, link) = (forever(RegisterPage::new_zeroed()), forever(Link::new_zeroed()));
-        kvm.add_registers(guest.vm.map.virtio(index), registers)?;
-        let window = virtio.pool.map_or_else(
-            || Ok(ram.file.try_clone()?),
-            |pool| kvm.add_memory(pool).map(|pool| pool.file),
-        )?;
-        let (port, front) = LocalPort::new(link, window)?;
+        let pool = virtio.pool.map(Memory::new).transpose()?;
+        let (port, front) = LocalPort::new(link, pool.as_ref().unwrap_or(&ram).file.try_clone()?)?;
         thread::spawn(move || {
             let Err(error) = serve(device, port, &Settings::default());
             eprintln!("kvm-vmm: {}: {error:#}", device.label);
         });
+        pools.extend(pool);
         pages.push(VirtioPages { registers, link });
         fronts.push(front);
     }
-
-    let mut seed = [0; 32];
-    File::open("/dev/urandom")?.read_exact(&mut seed)?;
-    let images = Images { kernel: &fs::read(&guest.kernel)?, initrd: &fs::read(&guest.initrd)? };
-    let layout =
-        boot::load(&guest.vm, images, Some(seed), |address, bytes| ram.write(address, bytes))?;
-    let (lines, vcpus) = kvm.start(&guest.vm, &layout)?;
-
+    let registers = pages.iter().map(|pages| pages.registers).collect();
     let port = forever(Port::new_zeroed());
+    let surroundings = Surroundings::new(fronts, port, serial);
     let mut devices = Devices::new(&guest.vm, port, None, pages);
-    devices.set_page_bytes(layout.page_bytes);
-    let monitor = forever(Monitor::new(devices, lines, fronts, port, &guest.ports)?);
-    monitor.log(Event::Booting);
-    let (stopped, stops) = std::sync::mpsc::channel();
-    for mut vcpu in vcpus {
-        let stopped = stopped.clone();
-        thread::spawn(move || stopped.send(vcpu.run(monitor)));
-    }
-    let failed = stopped.clone();
-    thread::spawn(move || failed.send(monitor.serve_events().map(|never| match never {})));
-    // The service VM is the host, so its guests go down with it.
-    thread::spawn(move || {
-        stopped.send(termination.wait().map(|_| Stop::Reboot).map_err(Into::into))
-    });
-
-    match stops.recv()? {
-        Ok(Stop::Reboot) => monitor.stop(Event::Rebooting),
-        Ok(Stop::Crash) => monitor.stop(Event::Crashed),
-        Ok(Stop::PowerOff) => {
-            monitor.stop(Event::PoweredOff);
-            _ = stops.recv();
-        }
-        Err(error) => {
-            monitor.stop(Event::Panicked(Text::of(format_args!("{error:#}"))));
-            return Err(error);
-        }
-    }
-    Ok(())
+    devices.set_wall_clock(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs(), &surroundings);
+    Ok(Parts { guest, ram, pools, registers, devices, surroundings })
 }

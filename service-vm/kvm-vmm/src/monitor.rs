@@ -1,75 +1,82 @@
-//! The emulated devices, shared by the vCPUs' threads and one that waits for calls and input.
+//! The machine, shared by the vCPUs' threads and those that wait for calls, input and deadlines.
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::fd::AsRawFd;
-use std::sync::{Condvar, Mutex, MutexGuard};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-use anyhow::{Context, Result};
-use console_wire::{Event, Port, Stream, agent};
-use vhost_bridge::LocalFront;
-use vmm::devices::{Devices, Written};
-use vmm::{Clock, Signals};
+use anyhow::Result;
+use console_wire::{Event, Stream};
+use vmm::Clock;
+use vmm::devices::Written;
+use vmm::life_cycle::{Host, LifeCycle, Power};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::kvm::Lines;
-
-/// In place of seL4's notifications and of the console PD.
-struct Host {
-    started: Instant,
-    fronts: Vec<LocalFront>,
-    port: &'static Port,
-    serial: Vec<(Stream, File)>,
-    /// Makes the event thread look again.
-    nudge: EventFd,
-}
-
-impl Clock for Host {
-    fn now(&self) -> u64 {
-        self.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX)
-    }
-
-    fn ticks_per_second(&self) -> u64 {
-        1000
-    }
-}
-
-impl Signals for Host {
-    fn wake_peer(&mut self, _: usize) {
-        self.fronts.iter().for_each(|front| front.wake().expect("an eventfd takes a write"));
-    }
-
-    fn wake_console(&mut self) {
-        // All go through the log's port, which keeps a guest's last words ahead of its end.
-        let mut file = &self.serial[Stream::Log as usize].1;
-        for stream in Stream::ALL {
-            let bytes: Vec<u8> = std::iter::from_fn(|| self.port[stream].output.pop()).collect();
-            if !bytes.is_empty() {
-                // It fails only once the host tool has gone.
-                _ = file.write_all(&agent::encode(&(stream, bytes)));
-            }
-        }
-    }
-}
+use crate::kvm::{Exit, Vcpu};
+use crate::machine::{Machine, Parts};
+use crate::threads::Gate;
 
 struct State {
-    devices: Devices<'static>,
-    host: Host,
-    lines: Lines,
+    machine: Machine,
     /// When the event thread will wake by itself.
     alarm: u64,
+    /// Makes the event thread look again.
+    nudge: EventFd,
+    /// The process is about to end, so the life cycle stands still.
+    is_leaving: bool,
 }
 
 impl State {
+    fn deadline(&self) -> u64 {
+        let Machine { parts, life, .. } = &self.machine;
+        let life = if self.is_leaving { u64::MAX } else { life.deadline() };
+        parts.devices.deadline(&parts.surroundings).min(life)
+    }
+
     fn settle(&mut self) {
-        self.lines.set(self.devices.levels());
-        if self.devices.deadline(&self.host) < self.alarm {
+        self.machine.update_lines();
+        if self.deadline() < self.alarm {
             self.alarm = 0;
-            self.host.nudge.write(1).expect("an eventfd takes a write");
+            self.nudge.write(1).expect("an eventfd takes a write");
         }
+    }
+
+    fn take_input(&mut self) {
+        if !self.is_leaving {
+            // KVM handles most exits itself, so there are no counters to give.
+            self.machine.serve_requests();
+            self.machine.advance();
+        }
+        self.settle();
+    }
+
+    /// False if there is no device at `address`.
+    fn read(&mut self, address: u64, data: &mut [u8]) -> bool {
+        let (devices, surroundings) = self.machine.devices();
+        let Some((target, offset)) = devices.find(address) else { return false };
+        let value = u64::from(devices.read(target, offset, surroundings));
+        data.copy_from_slice(&value.to_le_bytes()[..data.len()]);
+        true
+    }
+
+    /// Returns the milliseconds until the next deadline, or -1 if there is none.
+    fn serve_events(&mut self) -> Result<i32> {
+        let (devices, surroundings) = self.machine.devices();
+        surroundings.fronts.iter().try_for_each(|front| front.collect().map(drop))?;
+        devices.poll(!0, surroundings);
+        let (now, second) = (surroundings.now(), surroundings.ticks_per_second());
+        if devices.deadline(surroundings) <= now {
+            self.machine.tick(now);
+        }
+        if !self.is_leaving {
+            self.machine.advance();
+        }
+        self.alarm = self.deadline();
+        self.settle();
+        let ticks = self.alarm.saturating_sub(self.machine.parts.surroundings.now());
+        Ok(ticks.div_ceil(second / 1000).try_into().unwrap_or(-1))
     }
 }
 
@@ -80,119 +87,132 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(
-        mut devices: Devices<'static>,
-        lines: Lines,
-        fronts: Vec<LocalFront>,
-        port: &'static Port,
-        paths: &[String; 3],
-    ) -> Result<Self> {
-        let open = |path: &String| {
-            File::options().read(true).write(true).open(path).with_context(|| path.clone())
-        };
-        let serial =
-            Stream::ALL.into_iter().zip(paths).map(|(stream, path)| Ok((stream, open(path)?)));
-        let serial = serial.collect::<Result<_>>()?;
-        let host = Host { started: Instant::now(), fronts, port, serial, nudge: EventFd::new(0)? };
-        devices.set_wall_clock(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs(), &host);
-        Ok(Self {
-            state: Mutex::new(State { devices, host, lines, alarm: 0 }),
-            changed: Condvar::new(),
-        })
+    /// Boots the guest.
+    pub fn start(parts: Parts) -> Result<Arc<Self>> {
+        let nudge = EventFd::new(0)?;
+        let monitor = Arc::new_cyclic(|monitor| {
+            let machine = Machine::new(parts, monitor.clone());
+            let state = State { machine, alarm: 0, nudge, is_leaving: false };
+            Self { state: Mutex::new(state), changed: Condvar::new() }
+        });
+        monitor.lock().machine.power_on();
+        Ok(monitor)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
 
-    pub fn log(&self, event: Event) {
-        let State { devices, host, .. } = &mut *self.lock();
-        devices.log.report(event, host);
+    /// Returns when the vCPU's boot is over.
+    pub fn run_vcpu(&self, mut vcpu: Vcpu, gate: &Gate) {
+        loop {
+            let exit = gate.run(&mut vcpu);
+            let mut state = self.lock();
+            if gate.is_closed() {
+                return;
+            }
+            let (mut is_handled, mut result) = (true, Ok(()));
+            match exit {
+                Ok(Exit::Read(address, data)) => is_handled = state.read(address, data),
+                Ok(Exit::Write(address, data)) => {
+                    (state, is_handled) = self.write(state, gate, address, data)
+                }
+                Ok(Exit::BadAccess) => is_handled = false,
+                Ok(Exit::Interrupted) => {}
+                Ok(Exit::Reset) => state.machine.reboot(),
+                Ok(Exit::WarmReset) => state.machine.crash(),
+                Ok(Exit::PowerOff) => state.machine.power_off(),
+                Err(error) => result = Err(error),
+            }
+            if let Err(error) = if is_handled { result } else { vcpu.abort_access() } {
+                let (devices, surroundings) = state.machine.devices();
+                devices.log.remark(format_args!("KVM cannot run it: {error:#}"), surroundings);
+                state.machine.crash();
+            }
+            state.settle();
+        }
     }
 
-    /// False if there is no device at `address`.
-    pub fn read(&self, address: u64, data: &mut [u8]) -> bool {
-        let state = &mut *self.lock();
-        let Some((target, offset)) = state.devices.find(address) else { return false };
-        let value = u64::from(state.devices.read(target, offset, &mut state.host));
-        data.copy_from_slice(&value.to_le_bytes()[..data.len()]);
-        state.settle();
-        true
-    }
-
-    pub fn write(&self, address: u64, data: &[u8]) -> bool {
-        let mut guard = self.lock();
-        let Some(place) = guard.devices.find(address) else { return false };
+    /// Also returns whether there is a device at `address`.
+    fn write<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        gate: &Gate,
+        address: u64,
+        data: &[u8],
+    ) -> (MutexGuard<'a, State>, bool) {
+        let Some(place) = state.machine.parts.devices.find(address) else { return (state, false) };
         let value = data.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
         loop {
-            let state = &mut *guard;
-            let written = state.devices.write(place, data.len(), |_| value, &mut state.host);
-            state.settle();
+            let (devices, surroundings) = state.machine.devices();
+            let written = devices.write(place, data.len(), |_| value, surroundings);
             if written != Written::Done {
-                guard = self
-                    .changed
-                    .wait_while(guard, |state| state.devices.is_waiting(place.0))
-                    .unwrap();
+                state.settle();
+                state.machine.held_vcpus += 1;
+                let is_held = |state: &mut State| {
+                    !gate.is_closed() && state.machine.parts.devices.is_waiting(place.0)
+                };
+                state = self.changed.wait_while(state, is_held).unwrap();
+                state.machine.held_vcpus -= 1;
             }
-            if written != Written::Busy {
-                return true;
+            if written != Written::Busy || gate.is_closed() {
+                return (state, true);
             }
         }
     }
 
-    /// Waits for the backends to let go, then says `why`.
-    pub fn stop(&self, why: Event) {
-        let mut guard = self.lock();
-        let state = &mut *guard;
-        state.devices.stop(&mut state.host);
-        state.settle();
-        drop(self.changed.wait_while(guard, |state| !state.devices.have_stopped()));
-        self.log(why);
+    /// Stops the guest, as the process is about to end, and waits for its backends to let go.
+    pub fn leave(&self) {
+        let mut state = self.lock();
+        state.is_leaving = true;
+        if state.machine.life.power() != Power::Off {
+            state.machine.halt_guest();
+            let (devices, surroundings) = state.machine.devices();
+            devices.stop(surroundings);
+            state.settle();
+            let is_stopping = |state: &mut State| !state.machine.parts.devices.have_stopped();
+            drop(self.changed.wait_while(state, is_stopping));
+            self.report(Event::Rebooting);
+        }
     }
 
-    pub fn serve_events(&'static self) -> Result<Infallible> {
+    pub fn report(&self, event: Event) {
+        let mut state = self.lock();
+        let (devices, surroundings) = state.machine.devices();
+        devices.log.report(event, surroundings);
+    }
+
+    pub fn serve_events(&self) -> Result<Infallible> {
         let epoll = Epoll::new()?;
         {
-            let host = &self.lock().host;
+            let state = self.lock();
             let readable = EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, 0);
-            for source in host.fronts.iter().map(AsRawFd::as_raw_fd).chain([host.nudge.as_raw_fd()])
-            {
+            let fronts = state.machine.parts.surroundings.fronts.iter().map(AsRawFd::as_raw_fd);
+            for source in fronts.chain([state.nudge.as_raw_fd()]) {
                 epoll.ctl(ControlOperation::Add, source, readable)?;
-            }
-            for (stream, file) in &host.serial {
-                let (stream, file) = (*stream, file.try_clone()?);
-                std::thread::spawn(move || self.feed(stream, file));
             }
         }
         loop {
-            let timeout = {
-                let state = &mut *self.lock();
-                state.host.fronts.iter().try_for_each(|front| front.collect().map(drop))?;
-                state.devices.poll(!0, &mut state.host);
-                if state.devices.deadline(&state.host) <= state.host.now() {
-                    state.devices.tick(&mut state.host);
-                }
-                state.alarm = state.devices.deadline(&state.host);
-                state.settle();
-                state.alarm.saturating_sub(state.host.now()).try_into().unwrap_or(-1)
-            };
+            let timeout = self.lock().serve_events()?;
             self.changed.notify_all();
             // An interruption only means looking again.
             _ = epoll.wait(timeout, &mut [EpollEvent::default(); 8]);
         }
     }
 
-    fn feed(&self, stream: Stream, mut file: File) {
+    /// Passes on what the host tool sends to `stream`.
+    pub fn feed(&self, stream: Stream, mut file: File) {
+        let ring = &self.lock().machine.parts.surroundings.port[stream].input;
         let mut buffer = [0; 4096];
         while let Ok(len @ 1..) = file.read(&mut buffer) {
             let mut state = self.lock();
             for &byte in &buffer[..len] {
-                while !state.host.port[stream].input.push(byte) {
-                    state.settle();
-                    state = self.changed.wait(state).unwrap();
+                while !ring.push(byte) {
+                    state.take_input();
+                    state = self.changed.wait_while(state, |_| ring.space() == 0).unwrap();
                 }
             }
-            state.settle();
+            state.take_input();
         }
     }
 }

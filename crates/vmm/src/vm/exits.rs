@@ -8,6 +8,7 @@ use super::{Resume, Vcpu, Vm};
 use crate::counters::Counter;
 use crate::devices::{Target, Written};
 use crate::exit::{self, Access, Exception, Trap};
+use crate::life_cycle::LifeCycle;
 use crate::{Events, Exit, Frame, Kernel, SystemRegister};
 
 const TIMER_ENABLED: u64 = 1;

@@ -6,16 +6,17 @@ mod orders;
 mod power;
 mod vcpus;
 
-use console_wire::{Event, event};
-use vm_config::{Line, MAX_VCPUS, Restart, Trigger, VmConfig};
+use console_wire::Event;
+use console_wire::event::COUNTERS;
+use vm_config::{Line, MAX_VCPUS, Trigger, VmConfig};
 
 use crate::boot::Images;
 use crate::counters::{Counter, Counters};
 use crate::devices::{Devices, Target};
 use crate::gic::{self, Gic};
+use crate::life_cycle::{Life, LifeCycle};
 use crate::share::Share;
 use crate::{Events, Kernel, Slot, set_bits};
-use power::{After, GRACE_SECONDS, Power};
 
 /// Waking early for a timer keeps other VMs waiting for a 5,000th of a second at most.
 const LONGEST_SPINS_PER_SECOND: u64 = 5000;
@@ -86,14 +87,10 @@ pub struct Vm<'a, K> {
     step: Option<debug::Step>,
     /// The log says, for this boot, that the breakpoint registers do nothing.
     has_warned: bool,
-    power: Power,
+    /// One bit for each vCPU that has yet to run the stub in this boot.
+    unscrubbed: u8,
+    life: Life,
     is_paused: bool,
-    /// The deadline of a shutdown that was asked for, and what follows it.
-    shutdown: Option<(u64, After)>,
-    booted_at: u64,
-    /// Loading holds the core, so a reboot before this time waits.
-    next_load: u64,
-    quick_restarts: u32,
     share: Share,
     /// When the last event ended, if it left a vCPU running.
     awake_since: Option<u64>,
@@ -118,10 +115,6 @@ impl<'a, K: Kernel> Vm<'a, K> {
             occupant: config.clone(),
             is_loaded: false,
             is_paused: false,
-            shutdown: None,
-            booted_at: 0,
-            next_load: 0,
-            quick_restarts: 0,
             share: Share::default(),
             awake_since: None,
             gic: Gic::new(config.vcpus, config.lines()),
@@ -130,7 +123,8 @@ impl<'a, K: Kernel> Vm<'a, K> {
             debug_controls: [0; MAX_VCPUS],
             step: None,
             has_warned: false,
-            power: Power::Off,
+            unscrubbed: 0,
+            life: Life::new(config),
             alarm: u64::MAX,
             lateness: 0,
             counters: Counters::default(),
@@ -141,22 +135,19 @@ impl<'a, K: Kernel> Vm<'a, K> {
         if is_successor {
             vm.take_over();
         } else {
-            vm.go_on(After::Fresh);
+            vm.power_on();
         }
         vm.settle(vm.kernel.now());
         vm
     }
 
     fn take_over(&mut self) {
-        self.devices.log.remark("its VMM has been restarted", &mut self.kernel);
-        self.devices.log.report(Event::Crashed, &mut self.kernel);
-        self.counters.add(Counter::Crashes, 1);
         for vcpu in 0..self.config.vcpus {
             self.kernel.suspend(vcpu);
             self.kernel.set_demoted(vcpu, false);
             gic::blanks().for_each(|(index, blank)| _ = self.kernel.inject(vcpu, index, blank));
         }
-        self.stop(if self.config.restart == Restart::Never { After::Off } else { After::Fresh });
+        self.recover();
     }
 
     /// Starts every event, and returns the time.
@@ -194,29 +185,17 @@ impl<'a, K: Kernel> Vm<'a, K> {
         }
         if alarm {
             self.note_alarm(began);
-            self.devices.tick(&mut self.kernel);
-            self.check_watchdog(began);
+            self.tick(began);
         }
-        if console {
-            self.serve_console();
+        if console && self.serve_requests() {
+            self.devices.log.report(Event::Counters(self.counts()), &mut self.kernel);
         }
-        self.advance_power();
+        self.advance();
         if peers != 0 {
             self.answer_for_bridge();
         }
         self.gic.set_levels(self.devices.levels());
         self.settle(began);
-    }
-
-    fn check_watchdog(&mut self, now: u64) {
-        // A guest that we are holding back cannot see to it.
-        if self.is_paused || self.vcpus.iter().any(|vcpu| matches!(vcpu, Vcpu::Held(_))) {
-            // The extra second keeps a short period from waking us without pause.
-            self.devices.watchdog.refresh(now + self.kernel.ticks_per_second());
-        } else if self.devices.watchdog.has_expired(now) {
-            self.devices.log.remark("its watchdog ran out", &mut self.kernel);
-            self.crash();
-        }
     }
 
     fn note_alarm(&mut self, now: u64) {
@@ -239,28 +218,16 @@ impl<'a, K: Kernel> Vm<'a, K> {
         }
     }
 
-    fn serve_console(&mut self) {
-        if self.power == Power::Off {
-            self.devices.drop_input(&mut self.kernel);
-        }
-        let mut wants_counters = false;
-        for _ in 0..console_wire::Ring::CAPACITY {
-            match self.devices.log.next_request() {
-                Some(event::REQUEST_SHUTDOWN) if self.config.obeys_host => {
-                    self.shut_down(6 * GRACE_SECONDS, After::Off)
-                }
-                Some(request) => wants_counters |= request == event::REQUEST_COUNTERS,
-                None => break,
-            }
-        }
-        if wants_counters {
-            self.devices.log.report(Event::Counters(self.counters.0), &mut self.kernel);
-        }
+    fn counts(&self) -> [u64; COUNTERS.len()] {
+        let mut counters = self.counters;
+        counters.add(Counter::Boots, self.life.boots);
+        counters.add(Counter::Crashes, self.life.crashes);
+        counters.0
     }
 
     /// Ends every event: delivers interrupts, wakes the vCPUs that are due, and arms the alarm.
     fn settle(&mut self, began: u64) {
-        let mut deadline = self.devices.deadline(&self.kernel).min(self.power_deadline());
+        let mut deadline = self.devices.deadline(&self.kernel).min(self.life.deadline());
         for vcpu in 0..self.config.vcpus {
             let waits_for_step = self.step.is_some_and(|step| step.vcpu != vcpu);
             if self.vcpus[vcpu] == Vcpu::Off || self.is_paused || waits_for_step {

@@ -4,7 +4,7 @@ use vm_config::{BootLayout, Range, VmConfig};
 use vm_control::{Order, Refusal, Report, State, Verb};
 
 use super::Vm;
-use super::power::{After, Power};
+use crate::life_cycle::{After, LifeCycle, Power};
 use crate::{Kernel, low32};
 
 impl<K: Kernel> Vm<'_, K> {
@@ -13,10 +13,10 @@ impl<K: Kernel> Vm<'_, K> {
             return;
         };
         let refusal = self.obey(&order).err();
-        let state = match self.power {
+        let state = match self.life.power() {
             Power::Off => State::Off,
-            Power::On { .. } if self.is_paused => State::Paused,
-            Power::On { .. } if self.shutdown.is_none() => State::Running,
+            Power::On if self.is_paused => State::Paused,
+            Power::On if !self.life.is_shutting_down() => State::Running,
             Power::Resting { .. } => State::Restarting,
             _ => State::Stopping,
         };
@@ -28,7 +28,7 @@ impl<K: Kernel> Vm<'_, K> {
             memory_mebibytes: low32(self.occupant.ram.size >> 20),
             absent_devices: self.occupant.absent_virtio,
             ticks_per_second: self.kernel.ticks_per_second(),
-            counters: self.counters.0,
+            counters: self.counts(),
         };
         self.slot.iter().for_each(|slot| slot.answer(&report, &mut self.kernel));
     }
@@ -36,7 +36,7 @@ impl<K: Kernel> Vm<'_, K> {
     fn obey(&mut self, order: &Order) -> Result<(), Refusal> {
         let verb = zerocopy::try_transmute!(order.verb).map_err(|_| Refusal::Malformed)?;
         let slot = self.slot.as_mut().ok_or(Refusal::Malformed)?;
-        match (verb, self.power) {
+        match (verb, self.life.power()) {
             (Verb::Report, _) => {}
             (Verb::Unload, Power::Off) => slot.unload(),
             (Verb::Load, Power::Off) => slot.load(order)?,
@@ -47,9 +47,9 @@ impl<K: Kernel> Vm<'_, K> {
                 return Err(Refusal::NotOff);
             }
             (Verb::Stop, _) => self.shut_down(order.grace_seconds, After::Off),
-            (Verb::Reboot, Power::On { .. }) => self.shut_down(order.grace_seconds, After::Reboot),
-            (Verb::Pause, Power::On { .. }) => self.pause(),
-            (Verb::Resume, Power::On { .. }) => self.is_paused = false,
+            (Verb::Reboot, Power::On) => self.shut_down(order.grace_seconds, After::Reboot),
+            (Verb::Pause, Power::On) => self.pause(),
+            (Verb::Resume, Power::On) => self.is_paused = false,
             (Verb::Reboot | Verb::Pause | Verb::Resume, _) => return Err(Refusal::NotRunning),
         }
         Ok(())
@@ -76,7 +76,7 @@ impl<K: Kernel> Vm<'_, K> {
         let lens = [images.kernel, images.initrd].map(|part| part.len() as u64);
         BootLayout::new(occupant.ram, images.kernel, lens[0], lens[1])
             .map_err(|_| Refusal::Unbootable)?;
-        (self.occupant, self.is_loaded, self.quick_restarts) = (occupant, is_loaded, 0);
+        (self.occupant, self.is_loaded, self.life.quick_restarts) = (occupant, is_loaded, 0);
         // The last occupant may have set it.
         self.devices.set_wall_clock(self.kernel.wall_clock().unwrap_or(0), &self.kernel);
         self.boot();

@@ -1,10 +1,8 @@
 //! Starting and stopping vCPUs.
 
-use console_wire::Event;
-
-use super::power::{After, Power};
 use super::{Vcpu, Vm};
 use crate::exit::PSTATE_ENTRY;
+use crate::life_cycle::LifeCycle;
 use crate::psci::{self, Call};
 use crate::{Frame, Kernel, SystemRegister};
 
@@ -18,10 +16,8 @@ impl<K: Kernel> Vm<'_, K> {
         frame.0[Frame::PC] = entry;
         frame.0[Frame::PSTATE] = PSTATE_ENTRY;
         frame.0[Frame::x(0)] = argument;
-        if let Power::On { unscrubbed } = &mut self.power
-            && *unscrubbed & 1 << vcpu != 0
-        {
-            *unscrubbed &= !(1 << vcpu);
+        if self.unscrubbed & 1 << vcpu != 0 {
+            self.unscrubbed &= !(1 << vcpu);
             frame.0[Frame::PC] = self.config.map.stub();
             frame.0[Frame::x(1)] = self.config.map.cpu_interface();
             frame.0[Frame::x(2)] = entry;
@@ -89,10 +85,7 @@ impl<K: Kernel> Vm<'_, K> {
                 return;
             }
             Call::SystemOff => return self.power_off(),
-            Call::SystemReset => {
-                self.devices.log.report(Event::Rebooting, &mut self.kernel);
-                return self.stop(After::Reboot);
-            }
+            Call::SystemReset => return self.reboot(),
             Call::WarmReset => return self.crash(),
         };
         // A trapped SMC reports its own address, not the next.
