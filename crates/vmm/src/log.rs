@@ -34,6 +34,8 @@ impl<'a> Log<'a> {
         host.wake_console();
     }
 
+    /// Out of line, as an event is large and the callers are on the path of every exit.
+    #[cold]
     pub fn remark(&self, words: impl fmt::Display, host: &mut impl Signals) {
         self.report(Event::remark(words), host);
     }
@@ -47,6 +49,7 @@ impl<'a> Log<'a> {
     }
 
     /// The tool acts on this, so it does not count among the complaints.
+    #[cold]
     pub(crate) fn report_unused_window(&mut self, device: usize, host: &mut impl Signals) {
         if self.unused_windows >> device & 1 == 0 {
             self.unused_windows |= 1 << device;

@@ -120,7 +120,7 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
 
     /// For when a bridge may have answered, or [`Life::deadline`] may have come.
     fn advance(&mut self) {
-        if self.devices().0.take_loss()
+        if self.devices().0.virtio.take_loss()
             && let life @ Life { power: Power::On, shutdown: None, .. } = self.life()
             && life.restart != Restart::Never
         {
@@ -133,7 +133,7 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
             Power::Stopping(_) if !self.devices().0.have_stopped() => {}
             // A backend could put the last occupant's data back in a window.
             Power::Stopping(after)
-                if self.life().is_wiped_for(after) && self.devices().0.are_lent() => {}
+                if self.life().is_wiped_for(after) && self.devices().0.virtio.are_lent() => {}
             Power::Stopping(after) => {
                 if after == After::Off {
                     report(self, Event::PoweredOff);

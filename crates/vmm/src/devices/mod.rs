@@ -1,10 +1,11 @@
-//! The emulated devices other than the interrupt controller.
+//! The bus of emulated devices, other than the interrupt controller.
 
-use alloc::vec::Vec;
+mod kicks;
+mod transports;
 
 use console_wire::{Port, Ring, Stream};
-use sel4_virt_sys::{Link, Window};
-use virtio_mmio_front::{Fault, Front, Outcome, RegisterPage, Wiring, register};
+use transports::Transports;
+pub use transports::VirtioPages;
 use vm_config::{Line, PAGE, VmConfig};
 use vm_control::Desk;
 
@@ -13,18 +14,10 @@ use crate::pl031::Pl031;
 use crate::watchdog::Watchdog;
 use crate::{Clock, Log, Signals, low32};
 
-/// How long a bridge may take to answer. It covers a service VM's boot and disk set-up.
-const ANSWER_SECONDS: u64 = 120;
 /// How long a built-in VM may take to enable its watchdog.
 const BOOT_SECONDS: u64 = 300;
 /// Console output is batched for at most a 500th of a second.
 const FLUSHES_PER_SECOND: u64 = 500;
-
-/// The two pages of one virtio device.
-pub struct VirtioPages<'a> {
-    pub registers: &'a RegisterPage,
-    pub link: &'a Link,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -45,26 +38,15 @@ pub enum Written {
     Busy,
 }
 
-struct Transport<'a> {
-    front: Front<'a>,
-    registers: &'a RegisterPage,
-    peer: usize,
-    answer_by: u64,
-}
-
 pub struct Devices<'a> {
     config: &'a VmConfig,
     port: &'a Port,
     uarts: [Pl011<'a>; 2],
     rtc: Pl031,
-    virtio: Vec<Transport<'a>>,
-    absent_virtio: u32,
-    /// A device that was working has failed for good.
-    has_lost_device: bool,
+    pub(crate) virtio: Transports<'a>,
     pub(crate) watchdog: Watchdog,
     desk: Option<&'a Desk>,
     flush_by: Option<u64>,
-    kick_by: Option<u64>,
     pub log: Log<'a>,
 }
 
@@ -75,30 +57,15 @@ impl<'a> Devices<'a> {
         desk: Option<&'a Desk>,
         pages: impl IntoIterator<Item = VirtioPages<'a>>,
     ) -> Self {
-        let virtio = config.virtio.iter().zip(pages).map(|(virtio, pages)| {
-            let range = virtio.pool.unwrap_or(config.ram);
-            let window = Window { base: range.base, size: range.size };
-            let device = Wiring {
-                id: virtio.id,
-                window,
-                has_own_window: virtio.pool.is_some(),
-                polled: virtio.is_polled,
-            };
-            let front = Front::new(device, pages.registers, pages.link);
-            Transport { front, registers: pages.registers, peer: virtio.peer, answer_by: 0 }
-        });
         Self {
             config,
             port,
             desk,
-            absent_virtio: 0,
-            has_lost_device: false,
             watchdog: Watchdog::default(),
             uarts: uarts(port, desk),
             rtc: Pl031::default(),
-            virtio: virtio.collect(),
+            virtio: Transports::new(config, pages),
             flush_by: None,
-            kick_by: None,
             log: Log::new(&port[Stream::Log], desk),
         }
     }
@@ -115,9 +82,7 @@ impl<'a> Devices<'a> {
         let frame = usize::try_from(page.wrapping_sub(map.watchdog())).ok()?;
         let region = usize::try_from(page.wrapping_sub(map.doorbell(0)) / PAGE).ok()?;
         let target = match page {
-            _ if index < self.virtio.len() && self.absent_virtio >> index & 1 == 0 => {
-                Target::Virtio(index)
-            }
+            _ if self.virtio.is_present(index) => Target::Virtio(index),
             _ if page == map.console() => Target::Uart(0),
             _ if page == map.agent() && self.config.has_agent => Target::Uart(1),
             _ if page == map.rtc() && self.config.has_rtc => Target::Rtc,
@@ -138,7 +103,7 @@ impl<'a> Devices<'a> {
     ) -> u32 {
         let word = offset & !3;
         let value = match target {
-            Target::Virtio(index) => self.virtio[index].registers.get(word),
+            Target::Virtio(index) => self.virtio.read(index, word),
             Target::Watchdog(frame) => self.watchdog.read(frame + word),
             Target::Doorbell(_) => 0,
             Target::Rtc => self.rtc.read(word, uptime(host)),
@@ -166,14 +131,7 @@ impl<'a> Devices<'a> {
     ) -> Written {
         match target {
             Target::Virtio(index) => {
-                let front = &mut self.virtio[index].front;
-                // The link has room for one config write.
-                if front.is_waiting() && offset >= register::CONFIG {
-                    return Written::Busy;
-                }
-                let outcome = front.write(offset, size, || value(host));
-                self.follow(index, outcome, host);
-                return if outcome.hold { Written::Hold } else { Written::Done };
+                return self.virtio.write((index, offset), size, value, &mut self.log, host);
             }
             Target::Watchdog(frame) => {
                 self.watchdog.write(frame + offset, low32(value(host)), host.now())
@@ -195,9 +153,7 @@ impl<'a> Devices<'a> {
     /// One bit for each interrupt line that is high.
     pub fn levels(&self) -> u128 {
         let level = |line: Line, high: bool| if high { line.bit() } else { 0 };
-        let virtio = self.virtio.iter().rev();
-        let virtio = virtio.fold(0u32, |bits, slot| bits << 1 | u32::from(slot.front.interrupt()));
-        u128::from(virtio) << Line::Virtio(0).number()
+        u128::from(self.virtio.levels()) << Line::Virtio(0).number()
             | level(Line::Console, self.uarts[0].interrupt())
             | level(Line::Agent, self.uarts[1].interrupt())
             | level(Line::Rtc, self.rtc.interrupt())
@@ -205,55 +161,33 @@ impl<'a> Devices<'a> {
 
     /// Takes the signals of every device that one of `peers` serves.
     pub fn poll(&mut self, peers: u32, host: &mut (impl Clock + Signals)) {
-        for index in 0..self.virtio.len() {
-            if peers >> self.virtio[index].peer & 1 != 0 {
-                let outcome = self.virtio[index].front.poll();
-                self.follow(index, outcome, host);
-                if self.virtio[index].front.owes_kick() {
-                    self.kick_by.get_or_insert_with(|| crate::end_of_batch(host));
-                }
-            }
-        }
+        self.virtio.poll(peers, &mut self.log, host);
     }
 
     /// Wakes the service VMs that were leaving the core to this guest.
     pub fn hand_over(&mut self, host: &mut (impl Clock + Signals)) {
-        self.pay_kicks(host);
-        let dozing = self.virtio.iter().filter(|slot| slot.front.is_bridge_dozing());
-        dozing.for_each(|slot| host.wake_peer_last(slot.peer));
+        self.virtio.hand_over(host);
     }
 
     pub fn is_waiting(&self, target: Target) -> bool {
-        matches!(target, Target::Virtio(index) if self.virtio[index].front.is_waiting())
+        matches!(target, Target::Virtio(index) if self.virtio.is_waiting(index))
     }
 
     /// Resets every device.
     pub fn stop(&mut self, host: &mut (impl Clock + Signals)) {
         self.watchdog = Watchdog::default();
-        for index in 0..self.virtio.len() {
-            let outcome = self.virtio[index].front.stop();
-            self.follow(index, outcome, host);
-        }
-    }
-
-    /// True if a backend may be using one of the guest's windows.
-    pub(crate) fn are_lent(&self) -> bool {
-        self.virtio.iter().any(|slot| slot.front.is_lent())
+        self.virtio.stop(&mut self.log, host);
     }
 
     /// True once no backend can be using the guest's RAM.
     pub fn have_stopped(&self) -> bool {
-        self.virtio.iter().all(|slot| !slot.front.is_waiting())
-    }
-
-    pub(crate) fn take_loss(&mut self) -> bool {
-        core::mem::take(&mut self.has_lost_device)
+        self.virtio.have_stopped()
     }
 
     /// Readies the devices for a boot.
     pub fn reset(&mut self, occupant: &VmConfig, host: &mut (impl Clock + Signals)) {
         self.uarts = uarts(self.port, self.desk);
-        (self.absent_virtio, self.has_lost_device) = (occupant.absent_virtio, false);
+        self.virtio.begin_boot(occupant.absent_virtio);
         self.log.begin_boot();
         if occupant.watches_boot {
             self.watchdog =
@@ -264,7 +198,7 @@ impl<'a> Devices<'a> {
 
     /// Tells the bridges the page size of the kernel that is about to run.
     pub fn set_page_bytes(&mut self, page_bytes: u64) {
-        self.virtio.iter_mut().for_each(|it| it.front.set_page_bytes(page_bytes));
+        self.virtio.set_page_bytes(page_bytes);
     }
 
     /// What was typed for one occupant is not for the next.
@@ -278,33 +212,17 @@ impl<'a> Devices<'a> {
 
     /// When [`Self::tick`] next has something to do.
     pub fn deadline(&self, clock: &impl Clock) -> u64 {
-        let waits = self.virtio.iter().filter(|slot| slot.front.expects_answer());
         let rtc = self.rtc.alarm.map(|uptime| uptime.saturating_mul(clock.ticks_per_second()));
-        waits
-            .map(|slot| slot.answer_by)
-            .chain(self.flush_by)
-            .chain(self.kick_by)
-            .chain(rtc)
-            .chain(self.watchdog.due)
-            .min()
-            .unwrap_or(u64::MAX)
+        [self.flush_by, rtc, self.watchdog.due]
+            .into_iter()
+            .flatten()
+            .fold(self.virtio.deadline(), u64::min)
     }
 
     pub fn tick(&mut self, host: &mut (impl Clock + Signals)) {
-        let now = host.now();
         self.rtc.tick(uptime(host));
         self.flush(host);
-        if self.kick_by.is_some_and(|deadline| deadline <= now) {
-            self.hand_over(host);
-        }
-        for index in 0..self.virtio.len() {
-            let slot = &mut self.virtio[index];
-            if slot.front.expects_answer() && slot.answer_by <= now {
-                slot.answer_by = now + ANSWER_SECONDS * host.ticks_per_second();
-                let outcome = slot.front.give_up();
-                self.follow(index, outcome, host);
-            }
-        }
+        self.virtio.tick(&mut self.log, host);
     }
 
     /// Hands batched output to the console.
@@ -314,36 +232,9 @@ impl<'a> Devices<'a> {
         }
     }
 
-    fn pay_kicks(&mut self, host: &mut (impl Clock + Signals)) {
-        if self.kick_by.take().is_some() {
-            for index in 0..self.virtio.len() {
-                let outcome = self.virtio[index].front.pay_kick();
-                self.follow(index, outcome, host);
-            }
-        }
-    }
-
     fn flush_soon(&mut self, clock: &impl Clock) {
         let delay = clock.ticks_per_second() / FLUSHES_PER_SECOND;
         self.flush_by.get_or_insert_with(|| clock.now() + delay);
-    }
-
-    fn follow(&mut self, index: usize, outcome: Outcome, host: &mut (impl Clock + Signals)) {
-        let slot = &mut self.virtio[index];
-        if outcome.hold {
-            slot.answer_by = host.now() + ANSWER_SECONDS * host.ticks_per_second();
-        }
-        if outcome.wake_bridge {
-            host.wake_peer(slot.peer);
-        }
-        if let Some(fault) = outcome.fault {
-            self.has_lost_device |= slot.front.is_started()
-                && matches!(fault, Fault::Backend | Fault::Unanswered | Fault::Link(_));
-            match fault {
-                Fault::WindowUnused => self.log.report_unused_window(index, host),
-                _ => self.log.complain(format_args!("virtio device {index}: {fault}"), host),
-            }
-        }
     }
 }
 
