@@ -14,6 +14,7 @@ pub mod devices;
 mod events;
 pub mod exit;
 pub mod gic;
+mod interrupts;
 mod kernel;
 pub mod life_cycle;
 mod log;
@@ -28,6 +29,7 @@ mod vm;
 mod watchdog;
 
 pub use events::Events;
+pub use interrupts::InterruptController;
 pub use kernel::{Clock, Exit, Frame, Injection, Kernel, Signals};
 pub use log::Log;
 pub use slot::Slot;

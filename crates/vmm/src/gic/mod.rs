@@ -5,16 +5,16 @@
 
 mod registers;
 
-use vm_config::{FIRST_SPI, INTERRUPT_LINES, Line, MAX_VCPUS, Trigger};
+use vm_config::{FIRST_SPI, INTERRUPT_LINES, Line, MAX_VCPUS, PAGE, Trigger, VmConfig};
 
-use crate::{Injection, set_bits};
+use crate::{Injection, InterruptController, Kernel, set_bits};
 
 pub const LIST_REGISTERS: usize = 4;
 const PRIVATE: u128 = (1 << FIRST_SPI) - 1;
 const SGIS: u128 = 0xffff;
 
 /// seL4 cannot empty a list register, so each has an interrupt that no priority mask admits.
-pub fn blanks() -> impl Iterator<Item = (usize, Injection)> {
+fn blanks() -> impl Iterator<Item = (usize, Injection)> {
     (0..LIST_REGISTERS).zip((1016..).map(|id| Injection { id, priority: 31, group1: false }))
 }
 
@@ -37,6 +37,8 @@ impl Lines {
 
 pub struct Gic {
     vcpus: usize,
+    /// The address of its registers.
+    distributor: u64,
     edge_triggered: u128,
     /// `GICD_CTLR`: one enable bit for each group.
     control: u32,
@@ -59,14 +61,10 @@ pub struct Gic {
 }
 
 impl Gic {
-    pub fn new(vcpus: usize, lines: impl Iterator<Item = Line>) -> Self {
-        let edges = lines.filter(|line| line.trigger() == Trigger::Edge);
-        Self::blank(vcpus, edges.fold(SGIS, |bits, line| bits | line.bit()))
-    }
-
-    fn blank(vcpus: usize, edge_triggered: u128) -> Self {
+    fn blank(vcpus: usize, distributor: u64, edge_triggered: u128) -> Self {
         Self {
             vcpus,
+            distributor,
             edge_triggered,
             control: 0,
             enabled: Lines::default(),
@@ -84,51 +82,77 @@ impl Gic {
         }
     }
 
-    /// Returns to the power-on state. List registers that are still in use stay so, but no longer
+    fn pending(&self, vcpu: usize) -> u128 {
+        self.latched.of(vcpu) | self.levels | self.forwarded.of(vcpu)
+    }
+
+    /// Returns the line that `list_register` held in this boot, if any.
+    fn free(&mut self, vcpu: usize, list_register: usize) -> Option<u8> {
+        let line = self.list_registers[vcpu].get_mut(list_register)?.take()?;
+        if core::mem::take(&mut self.stale[vcpu][list_register]) {
+            return None;
+        }
+        self.listed.set(vcpu, 1 << line, false);
+        Some(line)
+    }
+}
+
+impl InterruptController for Gic {
+    fn new(config: &VmConfig) -> Self {
+        let edges = config.lines().filter(|line| line.trigger() == Trigger::Edge);
+        let edge_triggered = edges.fold(SGIS, |bits, line| bits | line.bit());
+        Self::blank(config.vcpus, config.map.distributor(), edge_triggered)
+    }
+
+    /// List registers that are still in use stay so, but no longer
     /// hold back their lines.
-    pub fn reset(&mut self) {
+    fn reset(&mut self) {
         let stale =
             self.list_registers.map(|list_registers| list_registers.map(|line| line.is_some()));
         *self = Self {
             list_registers: self.list_registers,
             stale,
-            ..Self::blank(self.vcpus, self.edge_triggered)
+            ..Self::blank(self.vcpus, self.distributor, self.edge_triggered)
         };
     }
 
-    pub fn pulse(&mut self, line: Line) {
+    fn take_over(&mut self, vcpu: usize, kernel: &mut impl Kernel) {
+        blanks().for_each(|(list_register, blank)| _ = kernel.inject(vcpu, list_register, blank));
+    }
+
+    fn find(&self, address: u64) -> Option<usize> {
+        (address & !(PAGE - 1) == self.distributor).then_some((address % PAGE) as usize)
+    }
+
+    fn read(&self, vcpu: usize, offset: usize, size: usize) -> u64 {
+        self.read_distributor(vcpu, offset, size)
+    }
+
+    fn write(&mut self, vcpu: usize, offset: usize, size: usize, value: u64) {
+        self.write_distributor(vcpu, offset, size, value);
+    }
+
+    fn pulse(&mut self, line: Line) {
         self.latched.set(0, line.bit(), true);
     }
 
-    /// Holds `line` high until the guest has ended the interrupt.
-    pub fn forward(&mut self, vcpu: usize, line: Line) {
+    fn forward(&mut self, vcpu: usize, line: Line) {
         self.forwarded.set(vcpu, line.bit(), true);
     }
 
-    pub fn is_forwarded(&self, vcpu: usize, line: Line) -> bool {
+    fn is_forwarded(&self, vcpu: usize, line: Line) -> bool {
         self.forwarded.of(vcpu) & line.bit() != 0
     }
 
-    /// Sets the lines of all emulated devices, and returns those that fell.
-    pub fn set_levels(&mut self, levels: u128) -> u128 {
+    fn set_levels(&mut self, levels: u128) -> u128 {
         core::mem::replace(&mut self.levels, levels) & !levels
     }
 
-    /// The interrupts in the vCPU's list registers.
-    pub fn listed(&self, vcpu: usize) -> [Option<u8>; LIST_REGISTERS] {
-        self.list_registers[vcpu]
+    fn has_outstanding(&self, vcpu: usize) -> bool {
+        self.list_registers[vcpu] != [None; _]
     }
 
-    fn pending(&self, vcpu: usize) -> u128 {
-        self.latched.of(vcpu) | self.levels | self.forwarded.of(vcpu)
-    }
-
-    /// Lists what the vCPU should take, most urgent first. Returns how many.
-    pub fn deliver(
-        &mut self,
-        vcpu: usize,
-        mut inject: impl FnMut(usize, Injection) -> bool,
-    ) -> u64 {
+    fn deliver(&mut self, vcpu: usize, kernel: &mut impl Kernel) -> u64 {
         let busy = self.listed.of(vcpu) | self.activated.of(vcpu);
         let mut ready = self.pending(vcpu) & !busy;
         if ready == 0 {
@@ -148,7 +172,7 @@ impl Gic {
                 group1: group1 & bit != 0,
             };
             if self.list_registers[vcpu][list_register].is_none()
-                && inject(list_register, injection)
+                && kernel.inject(vcpu, list_register, injection)
             {
                 self.list_registers[vcpu][list_register] = Some(id);
                 self.listed.set(vcpu, bit, true);
@@ -160,9 +184,7 @@ impl Gic {
         count
     }
 
-    /// The guest has ended the interrupt in `list_register`. Returns its number if it was forwarded, and
-    /// so has hardware to unmask.
-    pub fn complete(&mut self, vcpu: usize, list_register: usize) -> Option<u8> {
+    fn complete(&mut self, vcpu: usize, list_register: usize) -> Option<u8> {
         let line = self.free(vcpu, list_register)?;
         let was_forwarded = self.forwarded.of(vcpu) & 1 << line != 0;
         if was_forwarded {
@@ -171,30 +193,13 @@ impl Gic {
         was_forwarded.then_some(line)
     }
 
-    /// Returns the line that `list_register` held in this boot, if any.
-    fn free(&mut self, vcpu: usize, list_register: usize) -> Option<u8> {
-        let line = self.list_registers[vcpu].get_mut(list_register)?.take()?;
-        if core::mem::take(&mut self.stale[vcpu][list_register]) {
-            return None;
-        }
-        self.listed.set(vcpu, 1 << line, false);
-        Some(line)
-    }
-
-    /// Takes `lines` back out of the vCPU's list registers, where the kernel allows.
-    ///
     /// This is for a level interrupt whose line has fallen. If the guest has not taken it, it must
     /// not. If it has, then its EOI finds no list register, drops the priority and causes no exit.
-    pub fn withdraw(
-        &mut self,
-        vcpu: usize,
-        lines: u128,
-        mut inject: impl FnMut(usize, Injection) -> bool,
-    ) {
+    fn withdraw(&mut self, vcpu: usize, lines: u128, kernel: &mut impl Kernel) {
         for (list_register, blank) in blanks() {
             if let Some(line) = self.list_registers[vcpu][list_register]
                 && lines >> line & 1 != 0
-                && inject(list_register, blank)
+                && kernel.inject(vcpu, list_register, blank)
                 && self.free(vcpu, list_register).is_some()
             {
                 // A shared edge that may not have been taken must reach some other vCPU.

@@ -33,12 +33,18 @@ fn within(offset: usize, start: usize, len: usize) -> Option<usize> {
 
 impl Gic {
     /// Accesses are handled a byte at a time, so every width and alignment has a meaning.
-    pub fn read(&self, vcpu: usize, offset: usize, size: usize) -> u64 {
+    pub(super) fn read_distributor(&self, vcpu: usize, offset: usize, size: usize) -> u64 {
         let bytes = (offset..offset + size).rev();
         bytes.fold(0, |value, offset| value << 8 | u64::from(self.read_byte(vcpu, offset)))
     }
 
-    pub fn write(&mut self, vcpu: usize, offset: usize, size: usize, value: u64) {
+    pub(super) fn write_distributor(
+        &mut self,
+        vcpu: usize,
+        offset: usize,
+        size: usize,
+        value: u64,
+    ) {
         let bytes = value.to_le_bytes();
         if offset == SEND_SGI && size == 4 {
             return self.send_sgi(vcpu, bytes);

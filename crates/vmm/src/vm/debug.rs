@@ -11,7 +11,7 @@ use super::Vm;
 use crate::exit::{self, Exception};
 use crate::translation::Code;
 use crate::trapped_register::{Register, RegisterAccess};
-use crate::{Frame, Kernel, SystemRegister, branch, low32};
+use crate::{Frame, InterruptController, Kernel, SystemRegister, branch, low32};
 
 /// In `MDSCR_EL1`.
 const STEPPING: u32 = 1;
@@ -39,7 +39,7 @@ struct Tripwire {
     replaced: u32,
 }
 
-impl<K: Kernel> Vm<'_, K> {
+impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
     pub(super) fn access_register(&mut self, vcpu: usize, access: RegisterAccess) {
         let mut frame = Frame::ZERO;
         self.kernel.read_registers(vcpu, &mut frame.0);

@@ -2,21 +2,21 @@
 
 use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
 use virtio_mmio_front::register::QUEUE_NOTIFY;
-use vm_config::{Line, PAGE, Trigger};
+use vm_config::{Line, Trigger};
 
 use super::{Resume, Vcpu, Vm};
 use crate::counters::Counter;
 use crate::devices::{Target, Written};
 use crate::exit::{self, Access, Exception, Trap};
 use crate::life_cycle::LifeCycle;
-use crate::{Events, Exit, Frame, Kernel, SystemRegister};
+use crate::{Events, Exit, Frame, InterruptController, Kernel, SystemRegister};
 
 const TIMER_ENABLED: u64 = 1;
 const TIMER_MASKED: u64 = 2;
 /// A vCPU that spins on a lock steps aside for a 20,000th of a second, so that the holder runs.
 const YIELDS_PER_SECOND: u64 = 20_000;
 
-impl<'a, K: Kernel> Vm<'a, K> {
+impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
     pub fn handle_exit(&mut self, vcpu: usize, exit: Exit) -> Resume {
         let (began, mut resume) = (self.begin(), Resume::Handled);
         let cause = match exit {
@@ -38,7 +38,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
                 Counter::OtherExits
             }
             Exit::Timer => {
-                self.gic.forward(vcpu, Line::Timer);
+                self.interrupts.forward(vcpu, Line::Timer);
                 self.upcall_if(Events::tick);
                 resume = Resume::Reply;
                 Counter::TimerExits
@@ -61,7 +61,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         let waits = match (&mut self.events, number) {
             (Some(_), HYPERCALL_DOORBELL) => false,
             (Some(events), HYPERCALL_WAIT) if self.config.vcpus == 1 => {
-                self.gic.listed(vcpu) == [None; _] && events.wait(&self.kernel)
+                !self.interrupts.has_outstanding(vcpu) && events.wait(&self.kernel)
             }
             _ => return self.raise(vcpu, Exception::Undefined),
         };
@@ -75,7 +75,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
 
     fn upcall_if(&mut self, is_needed: fn(&mut Events<'a>) -> bool) {
         if self.events.as_mut().is_some_and(is_needed) {
-            self.gic.pulse(Line::Upcall);
+            self.interrupts.pulse(Line::Upcall);
         }
     }
 
@@ -88,7 +88,10 @@ impl<'a, K: Kernel> Vm<'a, K> {
     /// Unmasks only now, as a source whose level is still high would fire again at once.
     fn complete(&mut self, vcpu: usize, list_register: usize) {
         const FIRST_PASSTHROUGH: u8 = Line::Passthrough(0, Trigger::Level).number();
-        match self.gic.complete(vcpu, list_register).map(|line| line.checked_sub(FIRST_PASSTHROUGH))
+        match self
+            .interrupts
+            .complete(vcpu, list_register)
+            .map(|line| line.checked_sub(FIRST_PASSTHROUGH))
         {
             Some(Some(index)) => self.kernel.unmask_passthrough(index.into()),
             Some(None) => self.kernel.unmask_timer(vcpu),
@@ -107,21 +110,16 @@ impl<'a, K: Kernel> Vm<'a, K> {
     fn access(&mut self, vcpu: usize, pc: u64, address: u64, syndrome: u32) -> Option<()> {
         let access = Access::decode(syndrome)?;
         let device = self.devices.find(address);
-        let offset = (address % PAGE) as usize;
-        if device.is_none() && address - offset as u64 != self.config.map.distributor() {
-            return None;
-        }
+        let offset = device.map(|(_, offset)| offset).or_else(|| self.interrupts.find(address))?;
         let next_pc = pc.wrapping_add(exit::instruction_len(syndrome));
         if access.is_write {
             self.store(vcpu, access, device, offset, next_pc);
         } else {
             self.load(vcpu, access, device, offset, next_pc)?;
         }
-        let fallen = self.gic.set_levels(self.devices.levels());
+        let fallen = self.interrupts.set_levels(self.devices.levels());
         if fallen != 0 {
-            self.gic.withdraw(vcpu, fallen, |list_register, irq| {
-                self.kernel.inject(vcpu, list_register, irq)
-            });
+            self.interrupts.withdraw(vcpu, fallen, &mut self.kernel);
         }
         Some(())
     }
@@ -141,7 +139,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             access.truncate(frame.0[index])
         };
         let Some((target, _)) = device else {
-            self.gic.write(vcpu, offset, access.size, value(&mut self.kernel));
+            self.interrupts.write(vcpu, offset, access.size, value(&mut self.kernel));
             return self.kernel.write_registers(vcpu, &[next_pc], true);
         };
         if matches!((target, offset), (Target::Virtio(_), QUEUE_NOTIFY)) {
@@ -173,7 +171,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         }
         frame.0[last] = access.extend(match device {
             Some((target, _)) => self.devices.read(target, offset, &mut self.kernel).into(),
-            None => self.gic.read(vcpu, offset, access.size),
+            None => self.interrupts.read(vcpu, offset, access.size),
         });
         frame.0[Frame::PC] = next_pc;
         self.kernel.write_registers(vcpu, &frame.0[..=last], true);
@@ -182,7 +180,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
 
     fn trap(&mut self, vcpu: usize, syndrome: u32) -> Counter {
         match Trap::decode(syndrome) {
-            Trap::WaitForInterrupt if self.gic.listed(vcpu) == [None; _] => {
+            Trap::WaitForInterrupt if !self.interrupts.has_outstanding(vcpu) => {
                 self.upcall_if(Events::stop_polling);
                 // The PC stays at the WFI, which completes if the vCPU wakes with an interrupt.
                 self.park(vcpu);
@@ -229,6 +227,10 @@ impl<'a, K: Kernel> Vm<'a, K> {
         }
         let control = self.kernel.read_system_register(vcpu, SystemRegister::TimerControl);
         let is_armed = control & (TIMER_ENABLED | TIMER_MASKED) == TIMER_ENABLED;
-        if is_armed && !self.gic.is_forwarded(vcpu, Line::Timer) { deadline } else { u64::MAX }
+        if is_armed && !self.interrupts.is_forwarded(vcpu, Line::Timer) {
+            deadline
+        } else {
+            u64::MAX
+        }
     }
 }

@@ -13,10 +13,10 @@ use vm_config::{Line, MAX_VCPUS, Trigger, VmConfig};
 use crate::boot::Images;
 use crate::counters::{Counter, Counters};
 use crate::devices::{Devices, Target};
-use crate::gic::{self, Gic};
+use crate::gic::Gic;
 use crate::life_cycle::{Life, LifeCycle};
 use crate::share::Share;
-use crate::{Events, Kernel, Slot, set_bits};
+use crate::{Events, InterruptController, Kernel, Slot, set_bits};
 
 /// Waking early for a timer keeps other VMs waiting for a 5,000th of a second at most.
 const LONGEST_SPINS_PER_SECOND: u64 = 5000;
@@ -67,7 +67,7 @@ pub struct Parts<'a> {
     pub slot: Option<Slot<'a>>,
 }
 
-pub struct Vm<'a, K> {
+pub struct Vm<'a, K, I = Gic> {
     pub kernel: K,
     config: &'a VmConfig,
     /// The same, less what its manager has left out.
@@ -78,7 +78,7 @@ pub struct Vm<'a, K> {
     devices: Devices<'a>,
     events: Option<Events<'a>>,
     slot: Option<Slot<'a>>,
-    gic: Gic,
+    interrupts: I,
     vcpus: [Vcpu; MAX_VCPUS],
     /// Where a vCPU that sleeps in a hypercall goes on. Setting that when it wakes saves a call.
     resume_at: Option<u64>,
@@ -101,7 +101,7 @@ pub struct Vm<'a, K> {
     counters: Counters,
 }
 
-impl<'a, K: Kernel> Vm<'a, K> {
+impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
     /// With `is_successor`, an earlier VMM has died and left the VM in any state.
     pub fn start(kernel: K, parts: Parts<'a>, is_successor: bool) -> Self {
         let Parts { config, images, devices, events, slot } = parts;
@@ -117,7 +117,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             is_paused: false,
             share: Share::default(),
             awake_since: None,
-            gic: Gic::new(config.vcpus, config.lines()),
+            interrupts: I::new(config),
             vcpus: [Vcpu::Off; MAX_VCPUS],
             resume_at: None,
             debug_controls: [0; MAX_VCPUS],
@@ -145,7 +145,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         for vcpu in 0..self.config.vcpus {
             self.kernel.suspend(vcpu);
             self.kernel.set_demoted(vcpu, false);
-            gic::blanks().for_each(|(index, blank)| _ = self.kernel.inject(vcpu, index, blank));
+            self.interrupts.take_over(vcpu, &mut self.kernel);
         }
         self.recover();
     }
@@ -165,7 +165,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             self.serve_manager(peers);
             let rung =
                 self.config.regions.iter().enumerate().filter(|(_, it)| peers >> it.peer & 1 != 0);
-            rung.for_each(|(index, _)| self.gic.pulse(Line::Doorbell(index)));
+            rung.for_each(|(index, _)| self.interrupts.pulse(Line::Doorbell(index)));
         }
         match &mut self.events {
             Some(events)
@@ -176,7 +176,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
                 events.stop_dozing(&mut self.kernel);
                 match &mut self.vcpus[0] {
                     _ if !events.are_pending() => {}
-                    _ if !events.is_polling() => self.gic.pulse(Line::Upcall),
+                    _ if !events.is_polling() => self.interrupts.pulse(Line::Upcall),
                     Vcpu::Parked { until } => *until = 0,
                     _ => {}
                 }
@@ -194,7 +194,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
         if peers != 0 {
             self.answer_for_bridge();
         }
-        self.gic.set_levels(self.devices.levels());
+        self.interrupts.set_levels(self.devices.levels());
         self.settle(began);
     }
 
@@ -210,9 +210,9 @@ impl<'a, K: Kernel> Vm<'a, K> {
     fn pass_interrupt(&mut self, index: usize) {
         let trigger = self.config.passthrough_interrupts[index];
         match trigger {
-            Trigger::Level => self.gic.forward(0, Line::Passthrough(index, trigger)),
+            Trigger::Level => self.interrupts.forward(0, Line::Passthrough(index, trigger)),
             Trigger::Edge => {
-                self.gic.pulse(Line::Passthrough(index, trigger));
+                self.interrupts.pulse(Line::Passthrough(index, trigger));
                 self.kernel.unmask_passthrough(index);
             }
         }
@@ -233,8 +233,7 @@ impl<'a, K: Kernel> Vm<'a, K> {
             if self.vcpus[vcpu] == Vcpu::Off || self.is_paused || waits_for_step {
                 continue;
             }
-            let injected =
-                self.gic.deliver(vcpu, |index, irq| self.kernel.inject(vcpu, index, irq));
+            let injected = self.interrupts.deliver(vcpu, &mut self.kernel);
             self.counters.add(Counter::Interrupts, injected);
             match self.vcpus[vcpu] {
                 Vcpu::Parked { until }

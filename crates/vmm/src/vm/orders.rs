@@ -5,9 +5,9 @@ use vm_control::{Order, Refusal, Report, State, Verb};
 
 use super::Vm;
 use crate::life_cycle::{After, LifeCycle, Power};
-use crate::{Kernel, low32};
+use crate::{InterruptController, Kernel, low32};
 
-impl<K: Kernel> Vm<'_, K> {
+impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
     pub(super) fn serve_manager(&mut self, peers: u32) {
         let Some(order) = self.slot.as_mut().and_then(|slot| slot.next_order(peers)) else {
             return;

@@ -5,9 +5,9 @@ use vm_config::{BootError, Line};
 use super::{Vcpu, Vm};
 use crate::devices::Devices;
 use crate::life_cycle::{Host, Life, Power, Scrub};
-use crate::{Events, Kernel, boot};
+use crate::{Events, InterruptController, Kernel, boot};
 
-impl<'a, K: Kernel> Host<'a> for Vm<'a, K> {
+impl<'a, K: Kernel, I: InterruptController> Host<'a> for Vm<'a, K, I> {
     type Kernel = K;
     type BootError = BootError;
 
@@ -21,7 +21,7 @@ impl<'a, K: Kernel> Host<'a> for Vm<'a, K> {
 
     fn start_guest(&mut self) -> Result<(), BootError> {
         self.devices.reset(&self.occupant, &mut self.kernel);
-        self.gic.reset();
+        self.interrupts.reset();
         self.events.iter_mut().for_each(Events::reset);
         let seed = self.kernel.fresh_seed();
         let images =
@@ -46,7 +46,7 @@ impl<'a, K: Kernel> Host<'a> for Vm<'a, K> {
 
     fn press_power_button(&mut self) {
         self.is_paused = false;
-        self.gic.pulse(Line::PowerButton);
+        self.interrupts.pulse(Line::PowerButton);
     }
 
     fn is_holding_guest(&self) -> bool {
@@ -65,7 +65,7 @@ impl<'a, K: Kernel> Host<'a> for Vm<'a, K> {
     }
 }
 
-impl<K: Kernel> Vm<'_, K> {
+impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
     /// A service VM that is off has no backends, which its guests are waiting to hear.
     pub(super) fn answer_for_bridge(&mut self) {
         if let (Power::Off, Some(events)) = (self.life.power(), &self.events) {

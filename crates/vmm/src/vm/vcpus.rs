@@ -4,13 +4,13 @@ use super::{Vcpu, Vm};
 use crate::exit::PSTATE_ENTRY;
 use crate::life_cycle::LifeCycle;
 use crate::psci::{self, Call};
-use crate::{Frame, Kernel, SystemRegister};
+use crate::{Frame, InterruptController, Kernel, SystemRegister};
 
 /// The MMU and caches off, with the bits that are reserved as one.
 const SCTLR_AT_RESET: u64 = 0x30d0_0800;
 const MPIDR_RES1: u64 = 1 << 31;
 
-impl<K: Kernel> Vm<'_, K> {
+impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
     pub(super) fn start_vcpu(&mut self, vcpu: usize, entry: u64, argument: u64) {
         let mut frame = Frame::ZERO;
         frame.0[Frame::PC] = entry;
@@ -46,8 +46,7 @@ impl<K: Kernel> Vm<'_, K> {
         self.kernel.suspend(vcpu);
         self.end_step();
         self.resume_at = None;
-        self.gic
-            .withdraw(vcpu, !0, |list_register, irq| self.kernel.inject(vcpu, list_register, irq));
+        self.interrupts.withdraw(vcpu, !0, &mut self.kernel);
         self.vcpus[vcpu] = Vcpu::Off;
     }
 
