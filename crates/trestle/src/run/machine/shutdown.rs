@@ -67,7 +67,7 @@ impl Machine {
             for &index in &sought {
                 self.approach_shell(index);
                 if self.ports[index].phase == Phase::Up {
-                    self.send(index, Stream::Console, console_shell::POWER_OFF.into());
+                    self.send(index, Stream::Console, console_shell::POWER_OFF.as_bytes().into());
                     self.ports[index].phase = Phase::GoingDown;
                 }
             }

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::fmt::Write;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use console_wire::agent::Reply;
@@ -16,16 +17,9 @@ const STATUS_FOLLOWS: u8 = 0o365;
 const LINE_TAKEN: u8 = 0o366;
 const SHELL_IS_THERE: u8 = 0o367;
 
-/// Runs `$1`. The pipes also keep programs from paging or colouring their output.
-const WRAPPER: &str = r#"digits() { od -An -v -b | tr -dc 0-7 | tr 0-7 "$1"; }; exec 5>&1
-status=$({ { { sh -c "$1" </dev/null 3>&- 4>&- 5>&-; echo $? >&4; } 2>&3 |
-digits '\370-\377' >&5; } 3>&1 | digits '\020-\027' >&5; } 4>&1)
-printf '\365'; printf %03o "$status" | tr 0-7 '\370-\377'"#;
-/// systemd's `reboot` returns at once, and leaves the shell running for a while.
-const PROBE: &str = " [ \"$(systemctl is-system-running 2>&1)\" = stopping ] || printf '\\367'\r";
-/// Asks init, if there is one that listens; else makes the disks read-only first.
-pub const POWER_OFF: &str = " sync; trestle_off() { echo u >/proc/sysrq-trigger; sleep 1; poweroff -f; }; \
-    if [ $$ != 1 ] && poweroff; then sleep 20 && trestle_off; else trestle_off; fi\r";
+const WRAPPER: &str = include_str!("wrapper.sh");
+static PROBE: LazyLock<String> = LazyLock::new(|| typed(include_str!("probe.sh")));
+pub static POWER_OFF: LazyLock<String> = LazyLock::new(|| typed(include_str!("power_off.sh")));
 
 /// BusyBox's line editor takes 1,024 bytes.
 const LINE_BYTES: usize = 800;
@@ -85,6 +79,16 @@ impl Digits {
         (self.value, self.count) = (self.value << 3 | digit, (self.count + 1) % 3);
         (self.count == 0).then_some(self.value)
     }
+}
+
+/// A script without its comments and indentation, which would only take time to type.
+fn code(script: &str) -> Vec<&str> {
+    script.lines().map(str::trim).filter(|line| !line.starts_with('#')).collect()
+}
+
+/// The keys that run `script` as one line. The first space keeps it out of the shell's history.
+fn typed(script: &str) -> String {
+    format!(" {}\r", code(script).join(" "))
 }
 
 /// `text` as one word of a shell's.
@@ -172,7 +176,7 @@ impl ConsoleShell {
             self.has_unanswered_prompt && self.quiet_spells >= QUIET_SPELLS_BEFORE_ENTER;
         let answer = if SHELL_PROMPTS.into_iter().any(ends_with) {
             self.is_probing = true;
-            PROBE
+            PROBE.as_str()
         } else if ends_with(LOGIN_PROMPT) {
             "root\r"
         } else if ends_with("Password: ") {
@@ -189,8 +193,8 @@ impl ConsoleShell {
 
     /// Returns the first line to type. [`Self::hear`] gives each of the others when it is due.
     pub fn run(&mut self, script: &[u8]) -> String {
-        let mut pieces = vec![String::new()];
-        for byte in [b"set -- ", quoted(script).as_slice(), b"\n", WRAPPER.as_bytes()].concat() {
+        let (mut pieces, wrapper) = (vec![String::new()], code(WRAPPER).join("\n"));
+        for byte in [b"set -- ", quoted(script).as_slice(), b"\n", wrapper.as_bytes()].concat() {
             let piece = pieces.last_mut().expect("it starts with one");
             match byte {
                 b' '..=b'~' if !b"'\\%!".contains(&byte) => piece.push(byte.into()),
@@ -222,7 +226,7 @@ mod tests {
     use std::process::Stdio;
 
     use super::*;
-    use crate::host::process::command;
+    use crate::host::process::{CommandOutcome, command};
 
     /// Runs `script` in this machine's shell, with noise after every byte that comes back.
     fn run(script: &[u8]) -> (Vec<u8>, Vec<u8>, u8) {
@@ -259,6 +263,13 @@ mod tests {
     }
 
     #[test]
+    fn the_scripts_that_are_typed_parse_as_one_line() {
+        for line in [&PROBE, &POWER_OFF] {
+            command("sh").args(["-n", "-c", line.trim_end()]).read().unwrap();
+        }
+    }
+
+    #[test]
     fn a_long_command_arrives_whole() {
         let text = "é%\\\t".repeat(2000);
         assert_eq!(run(format!("printf %s '{text}'").as_bytes()).0, text.as_bytes());
@@ -288,7 +299,7 @@ mod tests {
         assert_eq!(answers("Hit any key to stop autoboot:  2 "), Ok("".into()));
         assert_eq!(answers("debian login: "), Ok("root\r".into()));
         assert_eq!(answers("debian login: [ 9.1] late news\r\n"), Ok("\r".into()));
-        assert_eq!(answers("~ # \x1b[6n"), Ok(PROBE.into()));
+        assert_eq!(answers("~ # \x1b[6n"), Ok(PROBE.clone()));
         assert_eq!(answers("Password: "), Err(NeedsPassword));
     }
 }
