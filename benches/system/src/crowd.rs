@@ -24,9 +24,11 @@ pub fn layout(subject: Subject, vsock: &str) -> Result<Layout> {
     let mut text = format!(
         "[service.{HOST}]\nmemory = '384M'\npassthrough = ['storage']\npackages = ['socat']\n"
     );
+    // QEMU gives its guests no watchdog.
+    let watchdog = if subject == Subject::Kvm { "\nwatchdog = 'off'" } else { "" };
     for guest in GUESTS {
         text += &format!(
-            "[vm.{guest}]\nmemory = '160M'\nshared_memory = '{sharing}'\npackages = ['socat']
+            "[vm.{guest}]\nmemory = '160M'\nshared_memory = '{sharing}'\npackages = ['socat']{watchdog}
              device = [{{ type = 'fs', folder = '{guest}', mount = '/mnt' }}, {{ type = 'vsock', backend = '{vsock}' }}]\n"
         );
     }

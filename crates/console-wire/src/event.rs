@@ -53,6 +53,8 @@ pub enum Event {
     /// From a supervisor, with the fault.
     VmmStopped(Text),
     VmmLeftStopped,
+    /// From the components' supervisor, with the fault.
+    ComponentStopped(Text),
     /// For a person. No program acts on it.
     Remark(Text),
 }
@@ -98,6 +100,7 @@ impl fmt::Display for Event {
             Self::Panicked(report) => write!(f, "panicked at {report}"),
             Self::VmmStopped(fault) => write!(f, "its VMM has stopped: {fault}"),
             Self::VmmLeftStopped => f.write_str("its VMM keeps stopping, and is left so"),
+            Self::ComponentStopped(fault) => write!(f, "faulted, and stays stopped: {fault}"),
             Self::Remark(words) => words.fmt(f),
         }
     }

@@ -4,7 +4,7 @@
 
 use core::mem::MaybeUninit;
 
-use console_wire::Port;
+use console_wire::{Port, Ring};
 use linked_list_allocator::{Heap, LockedHeap};
 use microkit_rt::memory::{self, Foreign, Registers};
 use vm_config::PAGE;
@@ -18,6 +18,7 @@ use crate::timer_page::TimerPage;
 
 const HEAP_BYTES: usize = 512 << 10;
 const _: () = assert!(size_of::<Port>() as u64 <= address::PORT_SIZE);
+const _: () = assert!(size_of::<Ring>() as u64 <= address::COMPONENT_LOG_SIZE);
 
 #[global_allocator]
 static ALLOCATOR: LockedHeap = LockedHeap::empty();
@@ -39,6 +40,11 @@ pub(crate) fn setup() -> &'static [u8] {
 pub fn port(index: usize) -> &'static Port {
     // SAFETY: the plan maps it, and a port is all atomics.
     unsafe { memory::shared(address::port(index)) }
+}
+
+pub fn component_log(index: usize) -> &'static Ring {
+    // SAFETY: the plan maps one for each component, and a ring is all atomics.
+    unsafe { memory::shared(address::component_log(index)) }
 }
 
 pub fn timer_page(index: usize) -> &'static TimerPage {

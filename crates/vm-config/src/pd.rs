@@ -16,6 +16,7 @@ pub mod address {
     pub const SETUP: u64 = 0x1000_0000;
     pub const SETUP_SIZE: u64 = 0x2_0000;
     pub const PORT_SIZE: u64 = 0x2_0000;
+    pub const COMPONENT_LOG_SIZE: u64 = 5 * PAGE;
     pub const EVENTS: u64 = 0x3300_0000;
     pub const CONTROL_LINK: u64 = 0x3400_0000;
     pub const DESK: u64 = 0x3420_0000;
@@ -48,6 +49,10 @@ pub mod address {
         0x3500_0000 + index as u64 * PAGE
     }
 
+    pub const fn component_log(index: usize) -> u64 {
+        0x3700_0000 + index as u64 * COMPONENT_LOG_SIZE
+    }
+
     /// Where a PD sees a board's physical address.
     pub const fn physical(address: u64) -> u64 {
         0x40_0000_0000 + address
@@ -64,6 +69,8 @@ pub mod channel {
     pub const INTERRUPT: usize = 59;
     pub const TICK: usize = 58;
     pub const FAST_TICK: usize = 57;
+    /// In the console PD: the components' supervisor, which has all of their ports.
+    pub const COMPONENTS: usize = 56;
 
     pub const fn peer(index: usize) -> usize {
         index
@@ -132,7 +139,7 @@ pub struct Patch {
 #[derive(Serialize, Deserialize)]
 pub struct ConsoleSetup {
     pub uart: Uart,
-    /// The VMs' names, then those of the other PDs.
+    /// The VMs' names, then the timer PD's, then the components'.
     pub ports: Vec<String>,
     pub vms: u8,
     pub attached: u8,

@@ -78,6 +78,7 @@ fn components_in_rust_and_c_answer_a_guest(lab: &Lab) -> Result<()> {
          [pd.signer]\nprogram = 'built/signer'\npriority = 5\ndata.KEY = 'signing.key'
          regions = [{ name = 'mailbox', symbol = 'MAILBOX', channel = 0 }]
          [pd.echo]\nprogram = 'echo.elf'\npriority = 12\nbudget = '1ms'
+         log = { symbol = 'log_ring', channel = 3 }
          regions = [{ name = 'wire', symbol = 'wire', channel = 7 }]
          devices = [{ name = 'gpio', symbol = 'gpio', channel = 8 }]",
     )?;
@@ -86,6 +87,11 @@ fn components_in_rust_and_c_answer_a_guest(lab: &Lab) -> Result<()> {
     let script = "cd /sys/class/uio/uio1; memory=$(cat maps/map0/addr); devmem $memory 32 0x100
          devmem $(cat maps/map1/addr) 32 1; cat name event; devmem $((memory + 4))";
     assert_eq!(machine.run("guest", script)?, "wire\n1\n0x00000161\n");
+
+    machine.run("guest", &script.replace("0x100", "0xdead"))?;
+    lab.step_until(&mut machine, "trestle: echo: faulted, and stays stopped: Memory", 1)?;
+    assert_eq!([lab.count("echo| ready"), lab.count("echo| told to fault")], [1, 1]);
+    assert_signs(&mut machine, "guest", "sign /dev/uio0")?;
     machine.shut_down()
 }
 

@@ -59,6 +59,7 @@ impl Layout {
             self.check_core(&component.core)?;
             let mut channels: Vec<_> =
                 component.regions.iter().map(|it| (&it.channel, 1)).collect();
+            channels.extend(component.log.as_ref().map(|log| (&log.channel, 1)));
             for wanted in &component.devices {
                 let device = self.find_device(&wanted.name)?;
                 if let Some((owner, part)) = owned

@@ -88,12 +88,21 @@ pub struct Component {
     pub budget: Option<Spanned<Time>>,
     pub period: Option<Spanned<Time>>,
     pub stack: Option<Spanned<Size>>,
+    pub log: Option<Log>,
     #[serde(default)]
     pub regions: Vec<Attachment>,
     #[serde(default)]
     pub devices: Vec<Attachment>,
     #[serde(default)]
     pub data: BTreeMap<Text, Text>,
+}
+
+/// How a component's program knows its log.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `symbol` and `channel`")]
+pub struct Log {
+    pub symbol: Text,
+    pub channel: Spanned<u8>,
 }
 
 /// How a component's program knows a region or a device.

@@ -36,8 +36,9 @@ const MAX_NAME_BYTES: usize = 24;
 const MAX_NETWORKS: usize = 64;
 /// With the VMMs and Trestle's own, Microkit takes 63 protection domains.
 const MAX_COMPONENTS: usize = 32;
-/// Microkit has 63 PDs, less the console, the timer and two ticks. A VM takes two of them.
-const FREE_PDS: usize = 59;
+/// Microkit has 63 PDs, less the console, the timer, two ticks and the components' supervisor. A VM
+/// takes two of them.
+const FREE_PDS: usize = 58;
 const MIN_BUILT_IN_MEMORY: Size = Size(64 << 20);
 
 #[derive(Clone, Debug)]

@@ -22,6 +22,7 @@ pub struct Component {
     pub core: Spanned<u8>,
     pub schedule: Schedule,
     pub stack_bytes: u64,
+    pub log: Option<file::Log>,
     pub regions: Vec<file::Attachment>,
     pub devices: Vec<file::Attachment>,
     /// Each symbol, and the contents of the read-only memory that it points to.
@@ -66,7 +67,12 @@ impl System {
         };
         // They go into XML.
         let is_plain = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        let mut wanted = attachments().map(|it| &it.symbol).chain(table.data.keys());
+        let mut wanted = attachments()
+            .map(|it| &it.symbol)
+            .chain(table.data.keys())
+            .chain(table.log.as_ref().map(|log| &log.symbol));
+        let mut channels =
+            attachments().map(|it| &it.channel).chain(table.log.as_ref().map(|log| &log.channel));
         if let Some(symbol) =
             wanted.find(|it| !is_plain(it.get_ref()) || !symbols.contains(&it.get_ref().as_str()))
         {
@@ -74,9 +80,7 @@ impl System {
                 symbol,
                 format!("{} has no variable `{symbol}` to take the address", table.program),
             ));
-        } else if let Some(channel) =
-            attachments().map(|it| &it.channel).find(|it| *it.get_ref() >= CHANNELS)
-        {
+        } else if let Some(channel) = channels.find(|it| *it.get_ref() >= CHANNELS) {
             return Err(source.at(channel, format!("a channel is below {CHANNELS}")));
         } else if let Some(stack) = table.stack.as_ref().filter(|it| *it.get_ref() > MAX_STACK) {
             return Err(source.at(stack, format!("a stack has at most {MAX_STACK}")));
@@ -92,6 +96,7 @@ impl System {
                 .stack
                 .map_or(DEFAULT_STACK, |size| size.get_ref().0.next_multiple_of(PAGE)),
             data: data.collect::<Result<_, Error>>()?,
+            log: table.log,
             regions: table.regions,
             devices: table.devices,
             program,

@@ -37,6 +37,8 @@ struct Console {
     labels: Invocations,
     uart: Driver,
     mux: Mux<'static>,
+    /// The components' ports follow it.
+    timers_port: usize,
 }
 
 impl Console {
@@ -47,7 +49,8 @@ impl Console {
         if setup.starts_framed {
             mux.start_framing();
         }
-        let mut console = Self { labels, uart: Driver::new(setup.uart), mux };
+        let mut console =
+            Self { labels, uart: Driver::new(setup.uart), mux, timers_port: setup.vms.into() };
         console.notified(1 << channel::INTERRUPT);
         console
     }
@@ -60,6 +63,8 @@ impl Handler for Console {
         if channels >> channel::INTERRUPT & 1 != 0 {
             Channel(channel::INTERRUPT).ack_irq(&self.labels);
         }
-        vmm::set_bits(changed).for_each(|port| Channel(port).notify());
+        for port in vmm::set_bits(changed) {
+            Channel(if port > self.timers_port { channel::COMPONENTS } else { port }).notify();
+        }
     }
 }

@@ -72,7 +72,7 @@ pub struct Irq {
 pub struct Pd {
     pub name: String,
     pub program: String,
-    /// The PD that receives its faults, if that is not Microkit's monitor.
+    /// The PD that receives its faults, if that is not Microkit's monitor. Its children count from 0.
     pub parent: Option<String>,
     pub stack_bytes: u64,
     /// Without it, seL4 leaves a guest's floating-point registers in place.
@@ -134,7 +134,9 @@ impl Description {
             uses_floating_point,
             ..
         } = pd;
-        let id = if pd.parent.is_some() { " id='0'" } else { "" };
+        let siblings = self.pds.iter().filter(|other| other.parent == pd.parent);
+        let elders = siblings.take_while(|other| other.name != *name).count();
+        let id = if pd.parent.is_some() { format!(" id='{elders}'") } else { String::new() };
         let rest = format!(
             "cpu='{core}' stack_size='{stack_bytes:#x}' fpu='{uses_floating_point}' budget='{budget}' period='{period}'{id}"
         );

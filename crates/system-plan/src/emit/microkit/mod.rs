@@ -21,7 +21,8 @@ const TIME_SLICE_MICROSECONDS: u32 = 10_000;
 /// No PD runs for long, so a short time slice would only have the kernel's timer fire for nothing.
 const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
 
-pub const PROGRAMS: [&str; 5] = ["console-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
+pub const PROGRAMS: [&str; 6] =
+    ["components-pd", "console-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
 
 /// A file in the folder that the Microkit tool searches.
 #[derive(Clone, Debug)]
@@ -56,15 +57,17 @@ pub fn describe(
     if let Alarm::ArmPhysical = layout.board.timer.alarm {
         builder.add_tick("fast-tick", FAST_TICK_MICROSECONDS, channel::FAST_TICK);
     }
-    layout.system.components.iter().for_each(|component| builder.add_component(component));
+    builder.add_components();
     builder.add_doorbells();
     images.iter().enumerate().for_each(|(vm, images)| builder.add_vmm(vm, images, access));
     builder.description
 }
 
-/// The console's ports: the VMs, then the timer PD.
+/// The console's ports: the VMs, the timer PD, and then the components.
 pub fn port_names(layout: &Layout) -> Vec<String> {
-    (0..layout.vms.len()).map(|vm| layout.name(vm)).chain(["timer"]).map(String::from).collect()
+    let vms = (0..layout.vms.len()).map(|vm| layout.name(vm));
+    let components = layout.system.components.iter().map(|it| it.name.get_ref().as_str());
+    vms.chain(["timer"]).chain(components).map(String::from).collect()
 }
 
 impl Builder<'_> {

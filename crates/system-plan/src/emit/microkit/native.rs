@@ -1,7 +1,7 @@
 //! Native components, and the regions and doorbells between them and the VMs.
 
 use vm_config::PAGE;
-use vm_config::pd::channel;
+use vm_config::pd::{address, channel};
 
 use super::{Builder, Channel, Irq, Map, Pd, Permissions, Region, priority};
 use crate::system::{Component, Member};
@@ -9,6 +9,13 @@ use crate::system::{Component, Member};
 /// Each of a component's mappings has a GiB of addresses to itself, from here up.
 const FIRST_ADDRESS: u64 = 4 << 30;
 const TIME_SLICE_MICROSECONDS: u32 = 1000;
+const SUPERVISOR: &str = "components";
+/// A tenth of its core, so that a component that floods its log takes no more from others.
+const SUPERVISOR_BUDGET_AND_PERIOD: (u32, u32) = (1000, 10_000);
+
+fn log_region(component: usize) -> Region {
+    Region::memory(format!("log-{component}"), address::COMPONENT_LOG_SIZE)
+}
 
 impl Builder<'_> {
     /// Uncached, because that is how Linux maps a UIO device.
@@ -20,7 +27,32 @@ impl Builder<'_> {
         }
     }
 
-    pub(super) fn add_component(&mut self, component: &Component) {
+    /// With the PD that reports their faults and passes their logs on.
+    pub(super) fn add_components(&mut self) {
+        let components = &self.layout.system.components;
+        let Some(most_urgent) = components.iter().max_by_key(|it| it.schedule.priority) else {
+            return;
+        };
+        let priority = priority::vcpu(&most_urgent.schedule) + 1;
+        let mut pd = self.new_pd(SUPERVISOR, "components-pd", priority, components.len());
+        pd.core = *most_urgent.core.get_ref();
+        (pd.budget, pd.period) = SUPERVISOR_BUDGET_AND_PERIOD;
+        let first_port = self.layout.vms.len() + 1;
+        for (index, component) in components.iter().enumerate() {
+            pd.maps.push(self.map_port(first_port + index, address::port(index)));
+            pd.maps.push(self.map(
+                log_region(index),
+                address::component_log(index),
+                Permissions::Write,
+            ));
+            self.add_component(index, component);
+        }
+        let ends = [(SUPERVISOR.into(), channel::CONSOLE), ("console".into(), channel::COMPONENTS)];
+        self.description.channels.push(Channel { ends });
+        self.description.pds.push(pd);
+    }
+
+    fn add_component(&mut self, number: usize, component: &Component) {
         let (name, schedule, layout) = (component.name.get_ref(), &component.schedule, self.layout);
         let (mut maps, mut irqs, mut addresses) =
             (Vec::new(), Vec::new(), (FIRST_ADDRESS..).step_by(1 << 30));
@@ -50,6 +82,13 @@ impl Builder<'_> {
                 channel,
             }));
         }
+        if let Some(log) = &component.log {
+            map(self, log_region(number), Permissions::Write, Some(log.symbol.get_ref()));
+            let own_end = (format!("pd-{name}"), (*log.channel.get_ref()).into());
+            self.description
+                .channels
+                .push(Channel { ends: [own_end, (SUPERVISOR.into(), number)] });
+        }
         for (symbol, bytes) in &component.data {
             let file = format!("pd-{name}.{symbol}.data");
             let region = Region::file(&file, (bytes.len().max(1) as u64).next_multiple_of(PAGE));
@@ -76,7 +115,7 @@ impl Builder<'_> {
             maps,
             irqs,
             vm: None,
-            parent: None,
+            parent: Some(SUPERVISOR.into()),
         });
     }
 
