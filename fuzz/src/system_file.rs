@@ -63,7 +63,7 @@ fn check_description(description: &Description) {
     roxmltree::Document::parse(&description.to_string()).unwrap();
     assert!(pds.len() <= MOST_PDS && are_distinct(pds.iter().map(|pd| &pd.name)));
     assert_disjoint(
-        regions.iter().filter_map(|it| Some(Range { base: it.physical?, size: it.size })),
+        regions.iter().filter_map(|it| Some(Range { base: it.physical?.0, size: it.size })),
     );
     let range = |map: &Map| Range { base: map.address, size: regions[map.region].size };
     for pd in pds {
@@ -81,7 +81,7 @@ fn are_distinct<T: Ord>(mut items: impl Iterator<Item = T>) -> bool {
     items.all(|item| seen.insert(item))
 }
 
-fn assert_disjoint(ranges: impl Iterator<Item = Range>) {
+fn assert_disjoint(ranges: impl Iterator<Item = Range<u64>>) {
     let mut ranges: Vec<_> = ranges.collect();
     ranges.sort_by_key(|range| range.base);
     ranges.windows(2).for_each(|pair| assert!(pair[0].end() <= pair[1].base, "{pair:x?} overlap"));

@@ -11,7 +11,7 @@ use zerocopy::FromZeros;
 
 use crate::input::Input;
 
-const WINDOW: Window = Window { base: RAM.base, size: 2 << 20 };
+const WINDOW: Window = Window { base: RAM.base.0, size: 2 << 20 };
 /// The words that come before the state in each half of a link, and the first of that state.
 const BUSIEST_WORDS: u8 = 18;
 
@@ -124,8 +124,8 @@ impl Rig<'_> {
     fn start(&mut self) {
         self.write(STATUS, 4, 0);
         self.answer();
-        let bounce = if self.device.has_own_window { feature::ACCESS_PLATFORM } else { 0 };
-        for (offset, value) in driver_writes(feature::VERSION_1 | bounce) {
+        let use_window = if self.device.has_own_window { feature::ACCESS_PLATFORM } else { 0 };
+        for (offset, value) in driver_writes(feature::VERSION_1 | use_window) {
             self.write(offset, 4, value);
         }
         self.answer();

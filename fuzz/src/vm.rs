@@ -73,7 +73,7 @@ fn config(input: &mut Input) -> VmConfig {
 fn value(input: &mut Input) -> u64 {
     match input.below::<u8>(4) {
         0 | 1 => input.below(16),
-        2 => input.mostly(&[!0, RAM.base, RAM.end(), TICKS_PER_SECOND]),
+        2 => input.mostly(&[!0, RAM.base.0, RAM.end().0, TICKS_PER_SECOND]),
         _ => input.any(),
     }
 }
@@ -100,7 +100,7 @@ fn run_vcpu(input: &mut Input, guest: &mut Guest) {
             return;
         }
         17 => {
-            guest.call(vcpu, [psci::CPU_ON, input.below(4), RAM.base]);
+            guest.call(vcpu, [psci::CPU_ON, input.below(4), RAM.base.0]);
             return;
         }
         18 => {
@@ -147,14 +147,14 @@ fn debug(input: &mut Input, guest: &mut Guest) {
         0 => guest.switch_mmu_on(vcpu),
         1 => {
             let register = input.pick(&[Tcr, Ttbr0, Ttbr1, Elr, Spsr]);
-            guest.cpu(vcpu).system.insert(register, input.mostly(&[0, 1 << 21, RAM.base]));
+            guest.cpu(vcpu).system.insert(register, input.mostly(&[0, 1 << 21, RAM.base.0]));
         }
         2 => {
             _ = guest
                 .vm
                 .kernel
                 .memory
-                .insert(RAM.base + 0x1000 * input.below::<u64>(7), input.any())
+                .insert(RAM.base.0 + 0x1000 * input.below::<u64>(7), input.any())
         }
         3 | 4 => {
             let address = input.pick(&[KERNEL_PAGE, PROGRAM_PAGE]) + 4 * input.below::<u64>(8);
@@ -183,13 +183,13 @@ fn address(input: &mut Input, guest: &Guest) -> u64 {
     let others = [map.console(), map.agent(), map.rtc(), map.virtio(1), watchdog + 0x1000];
     match input.below::<u8>(16) {
         0..5 => {
-            gic + 0x80 * input.below::<u64>(32) + u64::from(input.mostly(&[0u8, 4, 12, 16, 48]))
+            gic.0 + 0x80 * input.below::<u64>(32) + u64::from(input.mostly(&[0u8, 4, 12, 16, 48]))
         }
-        5..9 => virtio + 4 * input.below::<u64>(68),
-        9 | 10 => watchdog + input.pick(&[0, 8]),
-        11..14 => input.pick(&others) + 4 * input.below::<u64>(20),
+        5..9 => virtio.0 + 4 * input.below::<u64>(68),
+        9 | 10 => watchdog.0 + input.pick(&[0, 8]),
+        11..14 => input.pick(&others).0 + 4 * input.below::<u64>(20),
         14 => {
-            input.pick(&[[gic, virtio, watchdog].as_slice(), &others].concat())
+            input.pick(&[[gic, virtio, watchdog].as_slice(), &others].concat()).0
                 + u64::from(input.any::<u16>() % 0x1000)
         }
         _ => input.any(),

@@ -3,7 +3,9 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use vm_config::{Line, Trigger};
+use fake_guest::FakeKernel;
+use vm_config::{Line, Trigger, VmConfig};
+use vmm::InterruptController;
 use vmm::exit::{Access, Trap};
 use vmm::gic::{Gic, LIST_REGISTERS};
 
@@ -31,48 +33,48 @@ fn edges() -> impl Iterator<Item = Line> {
 
 /// One vCPU, with every line enabled.
 fn enabled_gic() -> Gic {
-    let mut gic = Gic::new(1, edges());
+    let passthrough_interrupts = vec![Trigger::Edge; edges().count()];
+    let mut gic = Gic::new(&VmConfig { vcpus: 1, passthrough_interrupts, ..VmConfig::default() });
     gic.write(0, GICD_CONTROL, 4, 1);
     (0..4).for_each(|word| gic.write(0, GICD_SET_ENABLE + 4 * word, 4, !0));
     gic
 }
 
-fn deliver(gic: &mut Gic) -> u64 {
-    black_box(gic)
-        .deliver(0, |list_register, interrupt| black_box((list_register, interrupt, true)).2)
+fn deliver(gic: &mut Gic, kernel: &mut FakeKernel) -> u64 {
+    black_box(gic).deliver(0, black_box(kernel))
 }
 
 /// Delivers and ends one interrupt.
-fn take(gic: &mut Gic) {
-    assert_eq!(deliver(gic), 1);
+fn take(gic: &mut Gic, kernel: &mut FakeKernel) {
+    assert_eq!(deliver(gic, kernel), 1);
     gic.complete(0, 0);
 }
 
 fn vgic(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("vgic");
-    let mut bench = |name: &str, step: fn(&mut Gic)| {
-        let mut gic = enabled_gic();
-        group.bench_function(name, |bencher| bencher.iter(|| step(&mut gic)));
+    let mut bench = |name: &str, step: fn(&mut Gic, &mut FakeKernel)| {
+        let (mut gic, mut kernel) = (enabled_gic(), FakeKernel::default());
+        group.bench_function(name, |bencher| bencher.iter(|| step(&mut gic, &mut kernel)));
     };
-    bench("nothing-pending", |gic| assert_eq!(deliver(gic), 0));
-    bench("tick", |gic| {
+    bench("nothing-pending", |gic, kernel| assert_eq!(deliver(gic, kernel), 0));
+    bench("tick", |gic, kernel| {
         gic.forward(0, Line::Timer);
-        take(gic);
+        take(gic, kernel);
     });
-    bench("sgi", |gic| {
+    bench("sgi", |gic, kernel| {
         const TO_SELF: u64 = 2 << 24;
         gic.write(0, GICD_SEND_SGI, 4, black_box(TO_SELF));
-        take(gic);
+        take(gic, kernel);
     });
-    bench("level-raised-and-withdrawn", |gic| {
+    bench("level-raised-and-withdrawn", |gic, kernel| {
         gic.set_levels(Line::Virtio(0).bit());
-        assert_eq!(deliver(gic), 1);
+        assert_eq!(deliver(gic, kernel), 1);
         let fallen = gic.set_levels(0);
-        gic.withdraw(0, fallen, |_, _| true);
+        gic.withdraw(0, fallen, kernel);
     });
-    bench("32-edges", |gic| {
+    bench("32-edges", |gic, kernel| {
         edges().for_each(|line| gic.pulse(line));
-        while deliver(gic) > 0 {
+        while deliver(gic, kernel) > 0 {
             (0..LIST_REGISTERS).for_each(|list_register| _ = gic.complete(0, list_register));
         }
     });

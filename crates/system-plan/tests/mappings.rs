@@ -83,9 +83,10 @@ fn no_two_regions_share_a_physical_page() {
 fn a_vm_that_does_dma_sees_real_addresses_and_windows_are_aligned() {
     let (layout, _) = describe(DEFAULT_SYSTEM);
     let (io, guest) = (&layout.vms[0], &layout.vms[1]);
-    assert_eq!(io.config.ram, io.ram);
-    assert_eq!(io.config.served.iter().map(|link| link.window).collect::<Vec<_>>(), guest.windows);
-    assert!(guest.windows.iter().all(|pool| pool.base % (2 << 20) == 0));
+    assert_eq!(io.config.ram, io.ram.seen_in_place());
+    let in_place = guest.windows.iter().map(|window| window.seen_in_place());
+    assert!(io.config.served.iter().map(|link| link.window).eq(in_place));
+    assert!(guest.windows.iter().all(|window| window.base.0 % (2 << 20) == 0));
 }
 
 #[test]
@@ -137,9 +138,13 @@ fn a_gic_with_large_frames_is_mapped_where_its_two_pages_meet() {
         let board = Board { gic_frame_size, ..Board::real("qemu-virt", None).unwrap() };
         let (layout, description) = describe_on(board, DEFAULT_SYSTEM);
         let mut maps = description.pds.iter().flat_map(|pd| &pd.vm).flat_map(|vm| &vm.maps);
-        let map = maps.find(|map| map.address == layout.vms[0].config.map.cpu_interface()).unwrap();
+        let map =
+            maps.find(|map| map.address == layout.vms[0].config.map.cpu_interface().0).unwrap();
         let region = &description.regions[map.region];
-        assert_eq!((region.physical, region.size), (Some(base), 0x2000));
+        assert_eq!(
+            (region.physical, region.size),
+            (Some(vm_config::PhysicalAddress(base)), 0x2000)
+        );
     }
 }
 

@@ -2,7 +2,8 @@ use system_plan::board::KernelMemory;
 use system_plan::emit;
 use system_plan::emit::microkit::{ImageFile, VmImages};
 use system_plan::{Access, Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
-use vm_config::Range;
+use vm_config::PhysicalAddress;
+use vm_config::PhysicalRange;
 use vm_config::pd::FACT_BYTES;
 
 const GIB: u64 = 1 << 30;
@@ -44,14 +45,17 @@ fn the_sd_cards_owner_and_its_windows_lie_in_the_first_gib_on_every_model() {
         let layout = layout(model, DEFAULT_SYSTEM).unwrap();
         let reached = layout.vms[1].windows.iter().chain([&layout.vms[0].ram]);
         // The GPU has the top 76 MiB.
-        assert!(reached.into_iter().all(|range| range.end() <= GIB - (76 << 20)), "{model}");
-        assert_eq!(layout.vms[0].config.ram, layout.vms[0].ram);
+        assert!(
+            reached.into_iter().all(|range| range.end() <= PhysicalAddress(GIB - (76 << 20))),
+            "{model}"
+        );
+        assert_eq!(layout.vms[0].config.ram, layout.vms[0].ram.seen_in_place());
     }
 }
 
 #[test]
 fn the_owner_of_usb_lies_where_the_mailbox_and_pcie_both_reach() {
-    assert!(two_owners("usb", "net").unwrap().vms[0].ram.end() <= GIB);
+    assert!(two_owners("usb", "net").unwrap().vms[0].ram.end() <= PhysicalAddress(GIB));
 }
 
 #[test]
@@ -71,8 +75,10 @@ fn devices_are_mapped_uncached_and_none_claims_to_be_coherent() {
     let images = vec![VmImages { kernel: file.clone(), initrd: file }; 2];
     let regions =
         emit::microkit::describe(&layout, &images, Default::default(), Access::AsDeclared).regions;
-    let devices: Vec<_> =
-        regions.iter().filter(|region| region.physical >= Some(0xfc00_0000)).collect();
+    let devices: Vec<_> = regions
+        .iter()
+        .filter(|region| region.physical >= Some(PhysicalAddress(0xfc00_0000)))
+        .collect();
     assert!(devices.len() >= 7 && devices.iter().all(|region| !region.cached));
     assert!(!format!("{:?}", layout.vms[0].config.passthrough_nodes).contains("dma-coherent"));
 }
@@ -111,11 +117,15 @@ fn the_processor_is_not_left_at_its_idle_clock() {
 #[test]
 fn vms_get_only_ram_that_the_sdks_kernel_has() {
     let refit = |start: u64, end: u64| {
-        let banks = vec![Range { base: start, size: end - start }];
-        let memory = KernelMemory { banks, kernel_base: start, loader_base: start + (256 << 20) };
+        let banks = vec![PhysicalRange { base: PhysicalAddress(start), size: end - start }];
+        let memory = KernelMemory {
+            banks,
+            kernel_base: PhysicalAddress(start),
+            loader_base: start + (256 << 20),
+        };
         let layout =
             layout("4", "[vm.a]\nmemory = '64M'").unwrap().for_build([].into_iter(), &memory);
-        layout.map(|layout| (layout.board.ram[0].base, layout.vms[0].ram.end()))
+        layout.map(|layout| (layout.board.ram[0].base.0, layout.vms[0].ram.end().0))
     };
     assert_eq!(refit(2 << 20, 512 << 20).unwrap(), (16 << 20, 496 << 20));
     assert_eq!(refit(64 << 20, 640 << 20).unwrap(), (64 << 20, 624 << 20));

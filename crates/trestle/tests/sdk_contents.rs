@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::Command;
+use vm_config::PhysicalAddress;
 
 use anyhow::Result;
 use microkit_rt::Invocations;
@@ -9,7 +10,7 @@ use microkit_rt::abi::ASSUMED;
 use tempfile::TempDir;
 use trestle::build::loader::LoaderImage;
 use trestle::host::sdk::{Kernel, Sdk};
-use vm_config::{Range, RegisterNumbers, SystemRegister};
+use vm_config::{PhysicalRange, RegisterNumbers, SystemRegister};
 
 const LOADER_BASE: u64 = 0x2000_0000;
 const KERNEL_BASE: u64 = 0x40_0000;
@@ -81,8 +82,8 @@ fn numbers_and_memory_come_from_the_sdk() {
         (registers.map(|it| numbers.registers.of(it)), numbers.invocations.resume),
         ([100, 111], 77)
     );
-    assert_eq!(memory.banks, [Range { base: 2 << 20, size: 1022 << 20 }]);
-    assert_eq!((memory.kernel_base, memory.loader_base), (KERNEL_BASE, LOADER_BASE));
+    assert_eq!(memory.banks, [PhysicalRange { base: PhysicalAddress(2 << 20), size: 1022 << 20 }]);
+    assert_eq!((memory.kernel_base.0, memory.loader_base), (KERNEL_BASE, LOADER_BASE));
 }
 
 #[test]

@@ -22,7 +22,7 @@ const STATUS_NEEDS: [(u32, u32); 5] = [
 pub struct Wiring {
     pub id: u32,
     pub window: Window,
-    /// The window is a pool beside the guest's RAM, through which the driver must bounce.
+    /// The window lies beside the guest's RAM, so the driver must copy its data there.
     pub has_own_window: bool,
     /// After a call the backend asks the driver for no kicks, as it is owed one by us.
     pub polled: bool,
@@ -208,7 +208,7 @@ impl<'a> Front<'a> {
     }
 
     /// Fails the device, as a wait has passed its deadline. The wait goes on while a backend may
-    /// write to the guest's RAM. A pool is only this device's, so there the guest can go on without it.
+    /// write to the guest's RAM. With a window of the device's own, the guest can go on without it.
     pub fn give_up(&mut self) -> Outcome {
         self.waiting &= self.is_lent && !self.device.has_own_window;
         let fault = self.fail(Fault::Unanswered).fault;
@@ -251,9 +251,9 @@ impl<'a> Front<'a> {
     }
 
     fn offered_features(&self) -> u64 {
-        // ACCESS_PLATFORM is what makes Linux use the pool.
-        let bounce = if self.device.has_own_window { feature::ACCESS_PLATFORM } else { 0 };
-        self.offer.features & feature::CARRIED | bounce
+        // ACCESS_PLATFORM is what makes Linux use the window.
+        let use_window = if self.device.has_own_window { feature::ACCESS_PLATFORM } else { 0 };
+        self.offer.features & feature::CARRIED | use_window
     }
 
     fn write_status(&mut self, written: u32) -> Outcome {

@@ -5,12 +5,14 @@ use alloc::vec::Vec;
 
 use vm_fdt::{Error, FdtWriter};
 
-use crate::{BootLayout, DeviceMap, Line, Node, PAGE, Range, VmConfig, interrupt_parent};
+use crate::{
+    BootLayout, DeviceMap, GuestAddress, GuestRange, Line, Node, PAGE, VmConfig, interrupt_parent,
+};
 
 const GIC: u32 = interrupt_parent(false);
 const CLOCK: u32 = 2;
 const KEY_POWER: u32 = 116;
-const FIRST_POOL: u32 = 0x10;
+const FIRST_WINDOW: u32 = 0x10;
 
 type Result<T = ()> = core::result::Result<T, Error>;
 
@@ -45,11 +47,11 @@ fn node(fdt: &mut FdtWriter, name: &str, fill: impl FnOnce(&mut FdtWriter) -> Re
 fn addressed(
     fdt: &mut FdtWriter,
     kind: &str,
-    range: Range,
+    range: GuestRange,
     fill: impl FnOnce(&mut FdtWriter) -> Result,
 ) -> Result {
     node(fdt, &format!("{kind}@{:x}", range.base), |fdt| {
-        fdt.property_array_u64("reg", &[range.base, range.size])?;
+        fdt.property_array_u64("reg", &[range.base.0, range.size])?;
         fill(fdt)
     })
 }
@@ -58,10 +60,10 @@ fn addressed(
 fn device(
     fdt: &mut FdtWriter,
     (kind, compatible): (&str, &str),
-    (base, line): (u64, Line),
+    (base, line): (GuestAddress, Line),
     fill: impl FnOnce(&mut FdtWriter) -> Result,
 ) -> Result {
-    addressed(fdt, kind, Range { base, size: PAGE }, |fdt| {
+    addressed(fdt, kind, GuestRange { base, size: PAGE }, |fdt| {
         fdt.property_string_list("compatible", compatible.split(' ').map(Into::into).collect())?;
         fdt.property_array_u32("interrupts", &line.cells())?;
         fill(fdt)
@@ -73,36 +75,43 @@ fn two_cell_addresses(fdt: &mut FdtWriter) -> Result {
     fdt.property_u32("#size-cells", 2)
 }
 
-fn chosen(fdt: &mut FdtWriter, vm: &VmConfig, initrd: Range, seed: Option<[u8; 32]>) -> Result {
+fn chosen(
+    fdt: &mut FdtWriter,
+    vm: &VmConfig,
+    initrd: GuestRange,
+    seed: Option<[u8; 32]>,
+) -> Result {
     let console = format!("/serial@{:x}", vm.map.console());
     node(fdt, "aliases", |fdt| fdt.property_string("serial0", &console))?;
     node(fdt, "chosen", |fdt| {
         fdt.property_string("bootargs", &crate::with_panic_words(&vm.cmdline))?;
         fdt.property_string("stdout-path", &console)?;
         if initrd.size != 0 {
-            fdt.property_u64("linux,initrd-start", initrd.base)?;
-            fdt.property_u64("linux,initrd-end", initrd.end())?;
+            fdt.property_u64("linux,initrd-start", initrd.base.0)?;
+            fdt.property_u64("linux,initrd-end", initrd.end().0)?;
         }
         seed.map_or(Ok(()), |seed| fdt.property("rng-seed", &seed))
     })
 }
 
-fn pools(vm: &VmConfig) -> impl Iterator<Item = (u32, Range)> {
-    (FIRST_POOL..).zip(&vm.virtio).filter_map(|(phandle, device)| Some((phandle, device.pool?)))
+fn own_windows(vm: &VmConfig) -> impl Iterator<Item = (u32, GuestRange)> {
+    (FIRST_WINDOW..)
+        .zip(&vm.virtio)
+        .filter_map(|(phandle, device)| Some((phandle, device.own_window?)))
 }
 
-/// Pools and windows are memory, reserved but mapped: direct I/O needs their `struct page`s.
+/// Windows are memory, reserved but mapped: direct I/O needs their `struct page`s.
 fn memory(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
-    let mut windows: Vec<Range> = vm.served.iter().map(|link| link.window).collect();
+    let mut windows: Vec<GuestRange> = vm.served.iter().map(|link| link.window).collect();
     windows.sort_unstable_by_key(|window| window.base);
     windows.dedup();
-    let shared = pools(vm).map(|(_, pool)| pool).chain(windows.iter().copied());
+    let shared = own_windows(vm).map(|(_, window)| window).chain(windows.iter().copied());
     addressed_memory(fdt, core::iter::once(vm.ram).chain(shared))?;
     node(fdt, "reserved-memory", |fdt| {
         two_cell_addresses(fdt)?;
         fdt.property_null("ranges")?;
-        for (phandle, pool) in pools(vm) {
-            addressed(fdt, "pool", pool, |fdt| {
+        for (phandle, window) in own_windows(vm) {
+            addressed(fdt, "own-window", window, |fdt| {
                 fdt.property_string("compatible", "restricted-dma-pool")?;
                 fdt.property_phandle(phandle)
             })?;
@@ -111,7 +120,7 @@ fn memory(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
     })
 }
 
-fn addressed_memory(fdt: &mut FdtWriter, mut ranges: impl Iterator<Item = Range>) -> Result {
+fn addressed_memory(fdt: &mut FdtWriter, mut ranges: impl Iterator<Item = GuestRange>) -> Result {
     ranges.try_for_each(|range| {
         addressed(fdt, "memory", range, |fdt| fdt.property_string("device_type", "memory"))
     })
@@ -144,11 +153,11 @@ fn processors(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
         fdt.property_null("always-on")
     })?;
     node(fdt, &format!("interrupt-controller@{:x}", vm.map.distributor()), |fdt| {
-        let cpu_interface = [vm.map.cpu_interface(), DeviceMap::CPU_INTERFACE_SIZE];
+        let cpu_interface = [vm.map.cpu_interface().0, DeviceMap::CPU_INTERFACE_SIZE];
         fdt.property_string("compatible", "arm,cortex-a15-gic")?;
         fdt.property_array_u64(
             "reg",
-            [[vm.map.distributor(), PAGE], cpu_interface].as_flattened(),
+            [[vm.map.distributor().0, PAGE], cpu_interface].as_flattened(),
         )?;
         fdt.property_null("interrupt-controller")?;
         fdt.property_u32("#interrupt-cells", 3)?;
@@ -190,7 +199,7 @@ fn supervision(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
     let (Some(seconds), base) = (vm.watchdog_seconds, vm.map.watchdog()) else { return Ok(()) };
     node(fdt, &format!("watchdog@{base:x}"), |fdt| {
         fdt.property_string("compatible", "arm,sbsa-gwdt")?;
-        fdt.property_array_u64("reg", &[base, PAGE, base + PAGE, PAGE])?;
+        fdt.property_array_u64("reg", &[base.0, PAGE, base.0 + PAGE, PAGE])?;
         fdt.property_u32("timeout-sec", seconds)
     })
 }
@@ -198,25 +207,25 @@ fn supervision(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
 /// UIO devices, whose first map is the memory and whose second is the doorbell.
 fn shared_regions(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
     vm.regions.iter().enumerate().try_for_each(|(index, region)| {
-        let Range { base, size } = region.range;
+        let GuestRange { base, size } = region.range;
         node(fdt, &format!("region@{base:x}"), |fdt| {
             fdt.property_string("compatible", "generic-uio")?;
             fdt.property_string("linux,uio-name", &region.name)?;
-            fdt.property_array_u64("reg", &[base, size, vm.map.doorbell(index), PAGE])?;
+            fdt.property_array_u64("reg", &[base.0, size, vm.map.doorbell(index).0, PAGE])?;
             fdt.property_array_u32("interrupts", &Line::Doorbell(index).cells())
         })
     })
 }
 
 fn virtio_devices(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
-    let devices = (FIRST_POOL..).zip(&vm.virtio).enumerate();
+    let devices = (FIRST_WINDOW..).zip(&vm.virtio).enumerate();
     devices.filter(|(index, _)| vm.absent_virtio >> index & 1 == 0).try_for_each(
-        |(index, (pool, virtio))| {
+        |(index, (phandle, virtio))| {
             let wiring = (vm.map.virtio(index), Line::Virtio(index));
             device(fdt, ("virtio", "virtio,mmio"), wiring, |fdt| {
                 // The backend is another VM on the same caches. Without this, rings go uncached.
                 fdt.property_null("dma-coherent")?;
-                virtio.pool.map_or(Ok(()), |_| fdt.property_u32("memory-region", pool))
+                virtio.own_window.map_or(Ok(()), |_| fdt.property_u32("memory-region", phandle))
             })
         },
     )
@@ -231,8 +240,8 @@ fn service(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
         vm.served.iter().enumerate().try_for_each(|(index, link)| {
             node(fdt, &format!("link-{index}"), |fdt| {
                 fdt.property_string("label", &link.label)?;
-                fdt.property_u64("trestle,page", vm.map.link(index))?;
-                fdt.property_array_u64("trestle,window", &[link.window.base, link.window.size])?;
+                fdt.property_u64("trestle,page", vm.map.link(index).0)?;
+                fdt.property_array_u64("trestle,window", &[link.window.base.0, link.window.size])?;
                 if link.shares_core { fdt.property_null("trestle,shares-core") } else { Ok(()) }
             })
         })
@@ -254,8 +263,12 @@ mod tests {
     use crate::{Served, Virtio};
 
     fn tree(vm: &VmConfig) -> Vec<u8> {
-        let layout =
-            BootLayout { device_tree: 0, kernel: 0, initrd: Range::default(), page_bytes: 0 };
+        let layout = BootLayout {
+            device_tree: GuestAddress(0),
+            kernel: GuestAddress(0),
+            initrd: GuestRange::default(),
+            page_bytes: 0,
+        };
         device_tree(vm, &layout, None).unwrap()
     }
 
@@ -268,26 +281,28 @@ mod tests {
     }
 
     #[test]
-    fn a_device_points_at_its_own_pool() {
-        let pool = |base| Virtio {
+    fn a_device_points_at_its_own_window() {
+        let window = |base| Virtio {
             id: 2,
-            pool: Some(Range { base, size: PAGE }),
+            own_window: Some(GuestRange { base, size: PAGE }),
             is_polled: false,
             peer: 0,
         };
-        let bytes =
-            tree(&VmConfig { virtio: vec![pool(0xa000), pool(0xb000)], ..VmConfig::default() });
+        let bytes = tree(&VmConfig {
+            virtio: vec![window(GuestAddress(0xa000)), window(GuestAddress(0xb000))],
+            ..VmConfig::default()
+        });
         let tree = fdt::Fdt::new(&bytes).unwrap();
         let region = tree.find_node("/virtio@a001000").unwrap().property("memory-region").unwrap();
-        let pool = tree.find_phandle(region.as_usize().unwrap().try_into().unwrap()).unwrap();
-        assert_eq!(pool.name, "pool@b000");
+        let window = tree.find_phandle(region.as_usize().unwrap().try_into().unwrap()).unwrap();
+        assert_eq!(window.name, "own-window@b000");
     }
 
     #[test]
     fn a_window_that_two_links_share_is_reserved_once() {
         let link = Served {
             label: "x".into(),
-            window: Range { base: PAGE, size: PAGE },
+            window: GuestRange { base: GuestAddress(PAGE), size: PAGE },
             peer: 0,
             shares_core: true,
             is_device: true,

@@ -1,6 +1,6 @@
 //! Where a kernel, its initrd and its device tree go in RAM (Linux's arm64 `booting.rst`).
 
-use crate::Range;
+use crate::{GuestAddress, GuestRange};
 
 const ALIGNMENT: u64 = 2 << 20;
 /// By bits 1 and 2 of the header's flags.
@@ -16,9 +16,9 @@ pub enum BootError {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BootLayout {
-    pub device_tree: u64,
-    pub kernel: u64,
-    pub initrd: Range,
+    pub device_tree: GuestAddress,
+    pub kernel: GuestAddress,
+    pub initrd: GuestRange,
     /// The size of the kernel's pages, or zero if its header does not say.
     pub page_bytes: u64,
 }
@@ -28,7 +28,7 @@ impl BootLayout {
 
     /// `header` is the start of a kernel of `kernel_len` bytes.
     pub fn new(
-        ram: Range,
+        ram: GuestRange,
         header: &[u8],
         kernel_len: u64,
         initrd_len: u64,
@@ -48,7 +48,7 @@ impl BootLayout {
         Ok(Self {
             device_tree: ram.base,
             kernel: ram.base + kernel,
-            initrd: Range { base: ram.base + initrd, size: initrd_len },
+            initrd: GuestRange { base: ram.base + initrd, size: initrd_len },
             page_bytes: PAGE_BYTES[(flags >> 1 & 3) as usize],
         })
     }
@@ -58,7 +58,7 @@ impl BootLayout {
 mod tests {
     use super::*;
 
-    const RAM: Range = Range { base: 0x4000_0000, size: 64 << 20 };
+    const RAM: GuestRange = GuestRange { base: GuestAddress(0x4000_0000), size: 64 << 20 };
 
     fn header(image_size: u64) -> [u8; 64] {
         let mut header = [0; 64];
@@ -70,7 +70,10 @@ mod tests {
     #[test]
     fn the_initrd_lies_beyond_the_kernels_bss() {
         let layout = BootLayout::new(RAM, &header(9 << 20), 1 << 20, 5).unwrap();
-        assert_eq!((layout.kernel, layout.initrd.base), (0x4020_0000, 0x40c0_0000));
+        assert_eq!(
+            (layout.kernel, layout.initrd.base),
+            (GuestAddress(0x4020_0000), GuestAddress(0x40c0_0000))
+        );
     }
 
     #[test]

@@ -5,6 +5,7 @@
 
 extern crate alloc;
 
+mod address;
 mod cmdline;
 mod device_tree;
 mod layout;
@@ -15,6 +16,7 @@ mod system_register;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+pub use address::*;
 pub use cmdline::{PANIC_WORDS, with_panic_words};
 pub use device_tree::device_tree;
 pub use layout::{BootError, BootLayout};
@@ -22,29 +24,12 @@ pub use machine::*;
 use serde::{Deserialize, Serialize};
 pub use system_register::{RegisterNumbers, SystemRegister};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Range {
-    pub base: u64,
-    pub size: u64,
-}
-
-impl Range {
-    pub fn end(self) -> u64 {
-        self.base + self.size
-    }
-
-    pub fn overlaps(self, other: Self) -> bool {
-        self.base < other.end() && other.base < self.end()
-    }
-}
-
-/// All addresses are guest-physical.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VmConfig {
     pub name: String,
     pub cmdline: String,
     pub vcpus: usize,
-    pub ram: Range,
+    pub ram: GuestRange,
     pub map: DeviceMap,
     pub has_rtc: bool,
     pub has_agent: bool,
@@ -94,7 +79,7 @@ pub struct Management {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SharedRegion {
     pub name: String,
-    pub range: Range,
+    pub range: GuestRange,
     /// Which of this VM's peers is its other user.
     pub peer: usize,
 }
@@ -102,8 +87,8 @@ pub struct SharedRegion {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Virtio {
     pub id: u32,
-    /// The device's bounce pool. Without one, its backend reaches the whole RAM.
-    pub pool: Option<Range>,
+    /// The device's own window. Without one, its window is the whole RAM.
+    pub own_window: Option<GuestRange>,
     pub is_polled: bool,
     /// Which of this VM's peers serves it.
     pub peer: usize,
@@ -112,7 +97,7 @@ pub struct Virtio {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Served {
     pub label: String,
-    pub window: Range,
+    pub window: GuestRange,
     pub peer: usize,
     /// Whether the guest runs on the service VM's core.
     pub shares_core: bool,

@@ -3,6 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::GuestAddress;
+
 pub const PAGE: u64 = 0x1000;
 pub const MAX_VCPUS: usize = 4;
 pub const MAX_VIRTIO: usize = 24;
@@ -25,12 +27,12 @@ pub const FIRST_FREE_PHANDLE: u32 = 0x100;
 /// Where the emulated devices are. With the default base they lie as on QEMU's `virt` machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceMap {
-    pub base: u64,
+    pub base: GuestAddress,
 }
 
 impl Default for DeviceMap {
     fn default() -> Self {
-        Self { base: 0x0800_0000 }
+        Self { base: GuestAddress(0x0800_0000) }
     }
 }
 
@@ -38,49 +40,49 @@ impl DeviceMap {
     pub const SIZE: u64 = 0x400_0000;
     pub const CPU_INTERFACE_SIZE: u64 = 2 * PAGE;
 
-    pub fn distributor(self) -> u64 {
+    pub fn distributor(self) -> GuestAddress {
         self.base
     }
 
-    pub fn cpu_interface(self) -> u64 {
+    pub fn cpu_interface(self) -> GuestAddress {
         self.base + 0x1_0000
     }
 
     /// A read-only page of code that each vCPU runs before the guest's own.
-    pub fn stub(self) -> u64 {
+    pub fn stub(self) -> GuestAddress {
         self.base + 0x2_0000
     }
 
-    pub fn console(self) -> u64 {
+    pub fn console(self) -> GuestAddress {
         self.base + 0x100_0000
     }
 
-    pub fn rtc(self) -> u64 {
+    pub fn rtc(self) -> GuestAddress {
         self.base + 0x101_0000
     }
 
-    pub fn agent(self) -> u64 {
+    pub fn agent(self) -> GuestAddress {
         self.base + 0x104_0000
     }
 
-    pub fn events(self) -> u64 {
+    pub fn events(self) -> GuestAddress {
         self.base + 0x105_0000
     }
 
     /// The control frame. The refresh frame is the next page.
-    pub fn watchdog(self) -> u64 {
+    pub fn watchdog(self) -> GuestAddress {
         self.base + 0x106_0000
     }
 
-    pub fn doorbell(self, region: usize) -> u64 {
+    pub fn doorbell(self, region: usize) -> GuestAddress {
         self.base + 0x107_0000 + region as u64 * PAGE
     }
 
-    pub fn virtio(self, index: usize) -> u64 {
+    pub fn virtio(self, index: usize) -> GuestAddress {
         self.base + 0x200_0000 + index as u64 * PAGE
     }
 
-    pub fn link(self, index: usize) -> u64 {
+    pub fn link(self, index: usize) -> GuestAddress {
         self.base + 0x300_0000 + index as u64 * PAGE
     }
 }

@@ -1,5 +1,6 @@
 //! Loading a guest.
 
+use vm_config::GuestAddress;
 use vm_config::{BootError, BootLayout, VmConfig, device_tree};
 
 #[derive(Clone, Copy)]
@@ -13,7 +14,7 @@ pub fn load(
     vm: &VmConfig,
     images: Images,
     seed: Option<[u8; 32]>,
-    mut write: impl FnMut(u64, &[u8]),
+    mut write: impl FnMut(GuestAddress, &[u8]),
 ) -> Result<BootLayout, BootError> {
     let Images { kernel, initrd } = images;
     let layout = BootLayout::new(vm.ram, kernel, kernel.len() as u64, initrd.len() as u64)?;

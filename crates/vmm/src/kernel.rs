@@ -1,5 +1,6 @@
 //! The seam between the VMM and the kernel that runs its vCPUs.
 
+use vm_config::GuestAddress;
 use vm_config::SystemRegister;
 
 /// Why a vCPU stopped.
@@ -106,7 +107,7 @@ pub trait Kernel: Clock + Signals {
     fn wall_clock(&mut self) -> Option<u64>;
     fn fresh_seed(&mut self) -> Option<[u8; 32]>;
     /// Copies to the guest's RAM and cleans the caches, as the guest starts with them off.
-    fn load(&mut self, address: u64, bytes: &[u8]);
+    fn load(&mut self, address: GuestAddress, bytes: &[u8]);
     /// Zeroes a piece of the guest's RAM and windows, taken as one range. False past its end.
     fn wipe(&mut self, offset: u64, len: u64) -> bool;
     /// The same, but it only writes the piece back from the caches to memory.

@@ -1,7 +1,8 @@
 //! Finding an instruction through a guest's own page tables (Arm ARM, D8). The guest writes those,
 //! so every address in them is checked against its RAM.
 
-use vm_config::Range;
+use vm_config::GuestAddress;
+use vm_config::GuestRange;
 
 use crate::{Kernel, SystemRegister, low32};
 
@@ -17,7 +18,7 @@ const TABLE_FORBIDS_PROGRAMS: u64 = 1 << 60;
 pub struct Code<'a, K> {
     pub kernel: &'a mut K,
     pub vcpu: usize,
-    pub ram: Range,
+    pub ram: GuestRange,
     /// Only what a program may execute counts, as against its kernel.
     pub is_program: bool,
 }
@@ -33,7 +34,7 @@ impl<K: Kernel> Code<'_, K> {
     }
 
     fn read_word(&mut self, address: u64) -> Option<u64> {
-        (address.wrapping_sub(self.ram.base) < self.ram.size).then(|| self.kernel.peek(address))
+        self.ram.contains(GuestAddress(address)).then(|| self.kernel.peek(address))
     }
 
     /// The guest-physical address of the instruction at `pc`. None if fetching it would fault.

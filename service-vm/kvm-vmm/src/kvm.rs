@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::mem::offset_of;
+use vm_config::GuestAddress;
 
 use anyhow::{Context, Result, bail};
 use kvm_bindings::*;
@@ -10,7 +11,7 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use virtio_mmio_front::RegisterPage;
-use vm_config::{BootLayout, INTERRUPT_LINES, Line, PAGE, Range, VmConfig};
+use vm_config::{BootLayout, GuestRange, INTERRUPT_LINES, Line, PAGE, VmConfig};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
 /// Each boot has a new one, which leaves nothing of the last in the vCPUs or the GIC.
@@ -22,12 +23,12 @@ pub struct Kvm {
 /// It outlives each boot's [`Kvm`], as the backends have it mapped.
 pub struct Memory {
     pub file: File,
-    range: Range,
+    range: GuestRange,
     mapping: &'static MmapRegion,
 }
 
 impl Memory {
-    pub fn new(range: Range) -> Result<Self> {
+    pub fn new(range: GuestRange) -> Result<Self> {
         let file = File::from(memfd_create("guest", MFdFlags::MFD_CLOEXEC)?);
         file.set_len(range.size)?;
         let mapping =
@@ -35,7 +36,7 @@ impl Memory {
         Ok(Self { file, range, mapping: crate::forever(mapping) })
     }
 
-    pub fn write(&self, address: u64, bytes: &[u8]) {
+    pub fn write(&self, address: vm_config::GuestAddress, bytes: &[u8]) {
         let offset = usize::try_from(address - self.range.base).expect("a 64-bit target");
         self.mapping.as_volatile_slice().write(bytes, offset).ok();
     }
@@ -52,15 +53,19 @@ impl Kvm {
     }
 
     pub fn add_registers(&mut self, base: u64, page: &'static RegisterPage) -> Result<()> {
-        self.add_slot(Range { base, size: PAGE }, std::ptr::from_ref(page).cast(), KVM_MEM_READONLY)
+        self.add_slot(
+            GuestRange { base: GuestAddress(base), size: PAGE },
+            std::ptr::from_ref(page).cast(),
+            KVM_MEM_READONLY,
+        )
     }
 
-    fn add_slot(&mut self, range: Range, memory: *const u8, flags: u32) -> Result<()> {
+    fn add_slot(&mut self, range: GuestRange, memory: *const u8, flags: u32) -> Result<()> {
         self.slots += 1;
         let region = kvm_userspace_memory_region {
             slot: self.slots,
             flags,
-            guest_phys_addr: range.base,
+            guest_phys_addr: range.base.0,
             memory_size: range.size,
             userspace_addr: memory as u64,
         };
@@ -77,8 +82,8 @@ impl Kvm {
         for (group, attribute, value) in [
             (KVM_DEV_ARM_VGIC_GRP_ADDR, KVM_VGIC_V2_ADDR_TYPE_DIST, config.map.distributor()),
             (KVM_DEV_ARM_VGIC_GRP_ADDR, KVM_VGIC_V2_ADDR_TYPE_CPU, config.map.cpu_interface()),
-            (KVM_DEV_ARM_VGIC_GRP_NR_IRQS, 0, INTERRUPT_LINES as u64),
-            (KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_DEV_ARM_VGIC_CTRL_INIT, 0),
+            (KVM_DEV_ARM_VGIC_GRP_NR_IRQS, 0, GuestAddress(INTERRUPT_LINES as u64)),
+            (KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_DEV_ARM_VGIC_CTRL_INIT, GuestAddress(0)),
         ] {
             let addr = &raw const value as u64;
             gic.set_device_attr(&kvm_device_attr {
@@ -103,7 +108,7 @@ impl Kvm {
                 | KVM_REG_SIZE_U64
                 | u64::from(KVM_REG_ARM_CORE)
                 | (offset as u64 / 4);
-            vcpu.set_one_reg(id, &value.to_le_bytes())?;
+            vcpu.set_one_reg(id, &value.0.to_le_bytes())?;
         }
         Ok(Vcpu(vcpu))
     }

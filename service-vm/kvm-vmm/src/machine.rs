@@ -21,7 +21,7 @@ use crate::threads::VcpuThread;
 pub struct Parts {
     pub guest: &'static KvmGuest,
     pub ram: Memory,
-    pub pools: Vec<Memory>,
+    pub own_windows: Vec<Memory>,
     pub registers: Vec<&'static RegisterPage>,
     pub devices: Devices<'static>,
     pub surroundings: Surroundings,
@@ -51,12 +51,12 @@ impl Machine {
     }
 
     fn new_boot(&mut self) -> Result<Boot> {
-        let Parts { guest, ram, pools, registers, devices, surroundings } = &mut self.parts;
+        let Parts { guest, ram, own_windows, registers, devices, surroundings } = &mut self.parts;
         devices.reset(&guest.vm, surroundings);
         let mut kvm = Kvm::new(&guest.vm)?;
-        [&*ram].into_iter().chain(&*pools).try_for_each(|memory| kvm.add_memory(memory))?;
+        [&*ram].into_iter().chain(&*own_windows).try_for_each(|memory| kvm.add_memory(memory))?;
         for (index, page) in registers.iter().enumerate() {
-            kvm.add_registers(guest.vm.map.virtio(index), page)?;
+            kvm.add_registers(guest.vm.map.virtio(index).0, page)?;
         }
         let mut seed = [0; 32];
         File::open("/dev/urandom")?.read_exact(&mut seed)?;

@@ -65,16 +65,17 @@ fn run(guest: &'static KvmGuest) -> Result<()> {
 /// Makes the guest's memory and devices, and starts a bridge for each device.
 fn assemble(guest: &'static KvmGuest, serial: File) -> Result<Parts> {
     let ram = Memory::new(guest.vm.ram)?;
-    let (mut pools, mut pages, mut fronts) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut own_windows, mut pages, mut fronts) = (Vec::new(), Vec::new(), Vec::new());
     for (virtio, device) in guest.vm.virtio.iter().zip(&guest.devices) {
         let (registers, link) = (forever(RegisterPage::new_zeroed()), forever(Link::new_zeroed()));
-        let pool = virtio.pool.map(Memory::new).transpose()?;
-        let (port, front) = LocalPort::new(link, pool.as_ref().unwrap_or(&ram).file.try_clone()?)?;
+        let window = virtio.own_window.map(Memory::new).transpose()?;
+        let (port, front) =
+            LocalPort::new(link, window.as_ref().unwrap_or(&ram).file.try_clone()?)?;
         thread::spawn(move || {
             let Err(error) = serve(device, port, &Settings::default());
             eprintln!("kvm-vmm: {}: {error:#}", device.label);
         });
-        pools.extend(pool);
+        own_windows.extend(window);
         pages.push(VirtioPages { registers, link });
         fronts.push(front);
     }
@@ -83,5 +84,5 @@ fn assemble(guest: &'static KvmGuest, serial: File) -> Result<Parts> {
     let surroundings = Surroundings::new(fronts, port, serial);
     let mut devices = Devices::new(&guest.vm, port, None, pages);
     devices.set_wall_clock(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs(), &surroundings);
-    Ok(Parts { guest, ram, pools, registers, devices, surroundings })
+    Ok(Parts { guest, ram, own_windows, registers, devices, surroundings })
 }

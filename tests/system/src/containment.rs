@@ -90,10 +90,13 @@ fn a_service_vm_that_scribbles_on_its_links_harms_nobody_else(lab: &Lab) -> Resu
     let (disk, tcp) =
         (DiskLoad::start(&mut machine, "--rate_iops=200")?, TcpLoad::start(&mut machine)?);
     machine.wait_until_up("victim")?;
-    let (map, desk) = (layout.vms[1].config.map, layout.vms[3].desk.unwrap().base);
-    let pages = [map.link(0), map.link(1), desk + (1 << 20), layout.vms[3].windows[0].base];
-    machine
-        .run("evil", &format!("scribbler 2000 {}", pages.map(|page| page.to_string()).join(" ")))?;
+    let (map, desk) = (layout.vms[1].config.map, layout.vms[3].desk.unwrap().seen_in_place().base);
+    let pages =
+        [map.link(0), map.link(1), desk + (1 << 20), layout.vms[3].windows[0].seen_in_place().base];
+    machine.run(
+        "evil",
+        &format!("scribbler 2000 {}", pages.map(|page| page.0.to_string()).join(" ")),
+    )?;
     // Each VMM still answers.
     assert!(!machine.counters("victim")?.is_empty() && !machine.counters("evil")?.is_empty());
     assert!(lab.console().contains("trestle: victim: virtio device 0:"));

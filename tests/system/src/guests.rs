@@ -173,9 +173,9 @@ fn a_separately_built_kernel_does_io_through_its_window(lab: &Lab) -> Result<()>
     let script =
         "guest:set -e; head -c 8388608 /dev/urandom >data; dd if=data of=/dev/vda bs=1M oflag=direct
                   dd if=/dev/vda bs=1M count=8 iflag=direct | cmp - data
-                  dmesg | grep -o 'assigned reserved memory node pool'; test ! -e /proc/net/tcp";
+                  dmesg | grep -o 'assigned reserved memory node own-window'; test ! -e /proc/net/tcp";
     let output = run_qemu(lab, &[script])?.output()?;
-    assert_ended(&output, 0, "assigned reserved memory node pool\n");
+    assert_ended(&output, 0, "assigned reserved memory node own-window\n");
     assert!(text(&output.stderr).contains("guest: powered off"));
     Ok(())
 }

@@ -41,16 +41,16 @@ fn a_service_vm_reads_only_what_is_shared(lab: &Lab, sharing: &str) -> Result<()
     machine.wait_until_up("guest")?;
     let (ram, windows) = (layout.vms[1].ram, &layout.vms[1].windows);
     // The guest's device tree lies at the start of its RAM.
-    let first_word = machine.capture("io", &format!("devmem {}", ram.base))?;
+    let first_word = machine.capture("io", &format!("devmem {:#x}", ram.base))?;
     if sharing == "all" {
         assert_eq!(first_word.output, "0xEDFE0DD0\n");
     } else {
         assert_eq!(first_word.status, KILLED_BY_SIGBUS);
-        let pages = format!("$(seq {} {} {})", ram.base, 2 << 20, ram.end() - 1);
+        let pages = format!("$(seq {} {} {})", ram.base.0, 2 << 20, ram.end().0 - 1);
         let statuses =
             machine.run("io", &format!("for page in {pages}; do devmem $page; echo $?; done"))?;
         assert_eq!(statuses, format!("{KILLED_BY_SIGBUS}\n").repeat(256));
-        machine.run("io", &format!("devmem {}", windows[0].base))?;
+        machine.run("io", &format!("devmem {:#x}", windows[0].base))?;
     }
     machine.shut_down()
 }

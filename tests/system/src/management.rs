@@ -138,7 +138,7 @@ fn a_slot_takes_an_image_and_is_wiped_after_it(lab: &Lab) -> Result<()> {
     }
     machine.wait_until_up("slot")?;
     let ram = layout.vms[2].ram;
-    assert_stop_wipes(&mut machine, ram.base, ram.size)?;
+    assert_stop_wipes(&mut machine, ram.base.0, ram.size)?;
     control(&mut machine, "start slot")?;
     assert_eq!(machine.run("slot", "hostname; nproc")?, "slot\n2\n");
     machine.shut_down()
@@ -179,8 +179,8 @@ fn only_a_signed_image_starts(lab: &Lab) -> Result<()> {
     control(&mut machine, &start)?;
     machine.run("slot", "[ $(hostname) = loaded ] && yes | dd of=/dev/vda bs=64k count=8 iflag=fullblock oflag=direct")?;
 
-    let pool = layout.vms[1].windows[0];
-    assert_stop_wipes(&mut machine, pool.base, pool.size)?;
+    let window = layout.vms[1].windows[0];
+    assert_stop_wipes(&mut machine, window.base.0, window.size)?;
     machine.shut_down()
 }
 

@@ -42,8 +42,8 @@ fn each_service_vm_sees_only_its_own_window(lab: &Lab) -> Result<()> {
     machine.run("guest", "echo kept | dd of=/dev/vda conv=sync,fsync")?;
     assert_eq!(machine.run("storage", "head -n 1 /data/disks/guest.img")?, "kept\n");
     for (own, service) in ["network", "storage"].into_iter().enumerate() {
-        for (device, pool) in layout.vms[2].windows.iter().enumerate() {
-            let status = machine.capture(service, &format!("devmem {}", pool.base))?.status;
+        for (device, window) in layout.vms[2].windows.iter().enumerate() {
+            let status = machine.capture(service, &format!("devmem {:#x}", window.base))?.status;
             assert_eq!(status, if device == own { 0 } else { KILLED_BY_SIGBUS });
         }
     }

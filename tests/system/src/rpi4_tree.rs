@@ -1,13 +1,15 @@
 //! What the emulator cannot show, checked against the device tree in Linux's own sources.
 
 use std::collections::BTreeMap;
+use vm_config::GuestAddress;
+use vm_config::PhysicalAddress;
 
 use anyhow::{Context, Error, Result};
 use fdt::Fdt;
 use fdt::node::FdtNode;
 use system_plan::{Board, Hypervisor, Layout, System};
 use vm_config::pd::{Alarm, Uart};
-use vm_config::{BootLayout, Line, Range, Trigger};
+use vm_config::{BootLayout, Line, PhysicalRange, Trigger};
 
 use crate::{Lab, Test, case};
 
@@ -101,12 +103,17 @@ fn the_rpi4_board_file_agrees_with_linuxs_device_tree(lab: &Lab) -> Result<()> {
     let layout = Layout::new(system, board.clone(), Hypervisor::Sel4)?;
     let (vm, boot_layout) = (
         &layout.vms[0],
-        BootLayout { device_tree: 0, kernel: 0, initrd: Range::default(), page_bytes: 0 },
+        BootLayout {
+            device_tree: GuestAddress(0),
+            kernel: GuestAddress(0),
+            initrd: Default::default(),
+            page_bytes: 0,
+        },
     );
     let bytes = vm_config::device_tree(&vm.config, &boot_layout, None)
         .map_err(|error| Error::msg(error.to_string()))?;
     let generated = Fdt::new(&bytes).map_err(Error::msg)?;
-    let pages: Vec<Range> =
+    let pages: Vec<PhysicalRange> =
         board.devices.values().flat_map(|device| device.pages.clone()).collect();
     let ours = devices(&generated)?;
     let ours: Vec<_> = ours.range(0xfc00_0000..0x1_0000_0000).collect();
@@ -124,10 +131,8 @@ fn the_rpi4_board_file_agrees_with_linuxs_device_tree(lab: &Lab) -> Result<()> {
         }
         let size = cells(*node, "reg").pop();
         assert_eq!(size, cells(their_node, "reg").pop(), "{}", node.name);
-        assert!(
-            pages.iter().any(|page| page.base <= *address
-                && address + u64::from(size.unwrap_or(0)) <= page.end())
-        );
+        assert!(pages.iter().any(|page| page.base <= PhysicalAddress(*address)
+            && address + u64::from(size.unwrap_or(0)) <= page.end().0));
         if bus.property("dma-ranges").is_some() {
             assert_eq!(cells(*bus, "dma-ranges"), cells(their_bus, "dma-ranges"), "{}", node.name);
         }

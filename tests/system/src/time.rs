@@ -105,7 +105,7 @@ fn a_guest_cannot_renew_its_limit(lab: &Lab) -> Result<()> {
     let queue_ready = layout.vms[1].config.map.virtio(0) + QUEUE_READY;
     let mut machine = lab.boot_counted(&layout)?;
     let read = "dd if=/dev/vda of=/dev/null bs=64k count=1 iflag=direct || exit";
-    let restart_queue = format!("devmem {queue_ready} 32 0; devmem {queue_ready} 32 1");
+    let restart_queue = format!("devmem {queue_ready:#x} 32 0; devmem {queue_ready:#x} 32 1");
     let rebind = "cd /sys/bus/virtio/drivers/virtio_blk; echo virtio0 >unbind; echo virtio0 >bind";
     for renewal in [&restart_queue, rebind] {
         let script = format!("for second in 1 2 3 4; do {read}; {renewal}; done");

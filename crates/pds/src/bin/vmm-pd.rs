@@ -7,6 +7,7 @@ extern crate alloc;
 use alloc::boxed::Box;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
+use vm_config::GuestAddress;
 
 use microkit_rt::memory::Foreign;
 use microkit_rt::{Channel, Fault, Handler, Invocations, Reply, Vcpu, cpu};
@@ -203,7 +204,7 @@ impl Kernel for Sel4 {
         mapped::timer_page(0).next_seed()
     }
 
-    fn load(&mut self, address: u64, bytes: &[u8]) {
+    fn load(&mut self, address: GuestAddress, bytes: &[u8]) {
         self.ram.write_through(address - self.setup.vm.ram.base, bytes);
     }
 
@@ -216,11 +217,11 @@ impl Kernel for Sel4 {
     }
 
     fn peek(&mut self, address: u64) -> u64 {
-        self.ram.read_word(address - self.setup.vm.ram.base)
+        self.ram.read_word(address - self.setup.vm.ram.base.0)
     }
 
     fn patch(&mut self, address: u64, instruction: u32) {
-        self.ram.write_instruction(address - self.setup.vm.ram.base, instruction, &self.labels);
+        self.ram.write_instruction(address - self.setup.vm.ram.base.0, instruction, &self.labels);
     }
 
     fn clear_physical_timer(&mut self) {

@@ -1,6 +1,7 @@
 //! Fitting a board's RAM to one build of seL4.
 
-use vm_config::Range;
+use vm_config::PhysicalAddress;
+use vm_config::PhysicalRange;
 use vm_config::pd::Entropy;
 
 use super::Board;
@@ -13,33 +14,39 @@ const FIRST_OBJECTS_BYTES: u64 = 16 << 20;
 #[derive(Clone, Debug)]
 pub struct KernelMemory {
     /// All that seL4 treats as RAM, and so clears.
-    pub banks: Vec<Range>,
-    pub kernel_base: u64,
+    pub banks: Vec<PhysicalRange>,
+    pub kernel_base: PhysicalAddress,
     pub loader_base: u64,
 }
 
 impl Board {
     pub(crate) fn under(&self, memory: &KernelMemory) -> Result<Self, String> {
         let firmware_tree = self.timer.entropy.and_then(|entropy| match entropy {
-            Entropy::DeviceTree { address, size } => Some(Range { base: address, size }),
+            Entropy::DeviceTree { address, size } => {
+                Some(PhysicalRange { base: PhysicalAddress(address), size })
+            }
             Entropy::FirmwareFact { .. } => None,
         });
-        let facts = self.firmware_facts.map(|base| Range { base, size: 1 });
-        let is_cleared = |range: &Range| memory.banks.iter().any(|bank| bank.overlaps(*range));
-        if let Some(Range { base, .. }) = facts.into_iter().chain(firmware_tree).find(is_cleared) {
+        let facts =
+            self.firmware_facts.map(|base| PhysicalRange { base: PhysicalAddress(base), size: 1 });
+        let is_cleared =
+            |range: &PhysicalRange| memory.banks.iter().any(|bank| bank.overlaps(*range));
+        if let Some(PhysicalRange { base, .. }) =
+            facts.into_iter().chain(firmware_tree).find(is_cleared)
+        {
             return Err(format!(
                 "this SDK's seL4 would erase what the firmware leaves at {base:#x}"
             ));
         }
-        let top = memory.banks.last().map_or(0, |bank| bank.end());
-        let usable_end = top.saturating_sub(FIRST_OBJECTS_BYTES);
-        let common = |ours: &Range, theirs: &Range| {
+        let top = memory.banks.last().map_or(0, |bank| bank.end().0);
+        let usable_end = PhysicalAddress(top.saturating_sub(FIRST_OBJECTS_BYTES));
+        let common = |ours: &PhysicalRange, theirs: &PhysicalRange| {
             let base = ours.base.max(theirs.base).max(memory.kernel_base);
-            let base = base.next_multiple_of(LARGE_PAGE);
+            let base = PhysicalAddress(base.0.next_multiple_of(LARGE_PAGE));
             let end = ours.end().min(theirs.end()).min(usable_end);
-            (base < end).then(|| Range { base, size: end - base })
+            (base < end).then(|| PhysicalRange { base, size: end - base })
         };
-        let ram: Vec<Range> = (self.ram.iter())
+        let ram: Vec<PhysicalRange> = (self.ram.iter())
             .flat_map(|ours| memory.banks.iter().filter_map(move |theirs| common(ours, theirs)))
             .collect();
         if ram.is_empty() {

@@ -9,8 +9,9 @@ pub use memory::KernelMemory;
 use serde::Deserialize;
 use toml::{Table, Value};
 pub(crate) use tree::device_nodes;
+use vm_config::PhysicalAddress;
 use vm_config::pd::{Alarm, Entropy, FACT_BYTES, RegisterWrite, Rtc, Uart};
-use vm_config::{DeviceMap, PAGE, Range, Trigger};
+use vm_config::{DeviceMap, PAGE, PhysicalRange, Trigger};
 
 use crate::error::choices;
 
@@ -26,7 +27,7 @@ pub struct Board {
     pub sdk_board: String,
     pub cores: u8,
     /// The most that VMs can have. A build narrows it to what its SDK's kernel leaves.
-    pub ram: Vec<Range>,
+    pub ram: Vec<PhysicalRange>,
     pub load_address: u64,
     pub virtual_cpu_interface: u64,
     /// The size of each of that interface's two frames, if it is more than a page.
@@ -102,10 +103,10 @@ pub struct Hardware {
     /// A system file cannot name it; it comes with the devices that need it.
     pub is_internal: bool,
     pub needs: Vec<String>,
-    pub pages: Vec<Range>,
+    pub pages: Vec<PhysicalRange>,
     pub interrupts: Vec<Interrupt>,
     /// The end of the memory that the device can reach, if it does DMA.
-    pub dma_limit: Option<u64>,
+    pub dma_limit: Option<PhysicalAddress>,
     /// Ends that DMA, whatever the device is doing.
     pub stop: Vec<RegisterWrite>,
     /// Linux's name for it, if it is a NIC.
@@ -187,9 +188,9 @@ impl Board {
     }
 
     /// A large frame repeats its one page, so the last of the first frame adjoins the second.
-    pub fn cpu_interface_pages(&self) -> Range {
+    pub fn cpu_interface_pages(&self) -> PhysicalRange {
         let base = self.virtual_cpu_interface + self.gic_frame_size.unwrap_or(PAGE) - PAGE;
-        Range { base, size: DeviceMap::CPU_INTERFACE_SIZE }
+        PhysicalRange { base: PhysicalAddress(base), size: DeviceMap::CPU_INTERFACE_SIZE }
     }
 
     /// Where the boot script puts each fact. The first is the firmware's random seed.

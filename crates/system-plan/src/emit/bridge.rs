@@ -18,14 +18,14 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
     let device = &layout.system.vms[guest].devices[number];
     let (description, backend) = (&device.description, &device.backend);
     let virtio = &layout.vms[guest].config.virtio[number];
-    let has_own_window = virtio.pool.is_some();
-    let window = virtio.pool.unwrap_or(layout.vms[guest].config.ram);
+    let has_own_window = virtio.own_window.is_some();
+    let window = virtio.own_window.unwrap_or(layout.vms[guest].config.ram);
     let mut values = device.values.clone();
     values
         .extend(device.nic.as_ref().map(|nic| ("mtu".into(), layout.mtu(nic.network).to_string())));
     ServedDevice {
         label: device.label.clone(),
-        window_base: window.base,
+        window_base: window.base.0,
         window_size: window.size,
         queues: description.queues.iter().map(|it| queue(it, has_own_window)).collect(),
         protocol: match (&device.nic, description.protocol) {

@@ -132,7 +132,7 @@ impl Report<'_> {
     /// What a device's service VM sees of the guest.
     fn shared(&self, guest: usize, device: usize) -> String {
         match self.layout.vms[guest].windows.get(device) {
-            Some(pool) => format!("{} window", Size(pool.size)),
+            Some(window) => format!("{} window", Size(window.size)),
             None => format!("all of {}'s RAM", self.layout.name(guest)),
         }
     }
@@ -241,9 +241,9 @@ impl Report<'_> {
                 users.extend(placed.peers.iter().map(|&peer| self.layout.name(peer)));
             }
             rows.push((placed.ram, format!("{name}'s RAM"), users));
-            for (number, (&pool, device)) in placed.windows.iter().zip(&vm.devices).enumerate() {
+            for (number, (&window, device)) in placed.windows.iter().zip(&vm.devices).enumerate() {
                 rows.push((
-                    pool,
+                    window,
                     format!("{name}.{number}'s window"),
                     vec![name, self.layout.name(device.service)],
                 ));

@@ -1,7 +1,8 @@
 //! Who talks to whom: guests and their service VMs, managers, and the users of regions.
 
 use service_manifest::ManagedGuest;
-use vm_config::{MAX_PEERS, MAX_SERVED, Management, Range, Served, SharedRegion};
+use vm_config::GuestAddress;
+use vm_config::{GuestRange, MAX_PEERS, MAX_SERVED, Management, Served, SharedRegion};
 
 use super::{Layout, PlacedVm};
 use crate::Error;
@@ -25,7 +26,7 @@ impl Layout {
                 Some(Management { peer, store_bytes, key: vm.lifecycle.key });
             let link = Served {
                 label: ManagedGuest::link(vm.name.get_ref()),
-                window: desk,
+                window: desk.seen_in_place(),
                 peer: self.vms[service].peer_number(guest),
                 shares_core: false,
                 is_device: false,
@@ -48,8 +49,10 @@ impl Layout {
                         format!("a VM has at most {MAX_PEERS} regions and VMs to talk to");
                     return Err(self.system.source.at(&region.name, message));
                 }
-                let range =
-                    Range { base: REGIONS_BASE + index as u64 * REGION_STRIDE, ..*physical };
+                let range = GuestRange {
+                    base: GuestAddress(REGIONS_BASE + index as u64 * REGION_STRIDE),
+                    size: physical.size,
+                };
                 placed.config.regions.push(SharedRegion {
                     name: region.name.to_string(),
                     range,
@@ -77,7 +80,7 @@ impl Layout {
                 }
                 let link = Served {
                     label: device.label.clone(),
-                    window: self.window(guest, number).0,
+                    window: self.window(guest, number).seen_in_place(),
                     peer: self.vms[service].peer_number(guest),
                     shares_core: vm.core == self.system.vms[service].core,
                     is_device: true,

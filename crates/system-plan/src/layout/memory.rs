@@ -1,15 +1,16 @@
 //! Where each VM's RAM and windows are, and how the VM sees them.
 
-use vm_config::{DeviceMap, Range, Virtio, VmConfig};
+use vm_config::PhysicalAddress;
+use vm_config::{DeviceMap, GuestAddress, GuestRange, PhysicalRange, Virtio, VmConfig};
 use vm_control::Desk;
 
-use super::placement::{FreeMemory, LARGE_PAGE};
+use super::placement::{ANYWHERE, FreeMemory, LARGE_PAGE};
 use super::{Hypervisor, Layout};
 use crate::system::{Device, SharedMemory, Vm};
 use crate::{Error, Size, board};
 
 /// Where RAM starts for a guest that has no real device, as on QEMU's `virt` machine.
-const GUEST_RAM_BASE: u64 = 0x4000_0000;
+const GUEST_RAM_BASE: GuestAddress = GuestAddress(0x4000_0000);
 
 fn window_size(device: &Device) -> u64 {
     device.description.window.0.next_multiple_of(LARGE_PAGE)
@@ -19,22 +20,22 @@ impl Layout {
     pub(super) fn place_memory(&mut self, reserved: u64) -> Result<(), Error> {
         let mut free = FreeMemory::new(&self.board.ram, reserved);
         let mut order: Vec<usize> = (0..self.vms.len()).collect();
-        order.sort_by_key(|&index| self.dma_limit(index).unwrap_or(u64::MAX));
+        order.sort_by_key(|&index| self.dma_limit(index).unwrap_or(ANYWHERE));
         for index in order {
             let vm = &self.system.vms[index];
-            let limit = self.dma_limit(index).unwrap_or(u64::MAX);
+            let limit = self.dma_limit(index).unwrap_or(ANYWHERE);
             let windows = vm.devices.iter().filter(|_| vm.shared_memory == SharedMemory::Window);
             let windows: Vec<&Device> = windows.collect();
-            let pool_bytes: u64 = windows.iter().map(|device| window_size(device)).sum();
+            let window_bytes: u64 = windows.iter().map(|device| window_size(device)).sum();
             // A service VM has to copy what its devices cannot reach.
-            let reach = |device: &Device| self.dma_limit(device.service).unwrap_or(u64::MAX);
-            let mut take = |size, preferred: u64, limit| {
+            let reach = |device: &Device| self.dma_limit(device.service).unwrap_or(ANYWHERE);
+            let mut take = |size, preferred: PhysicalAddress, limit| {
                 let taken =
                     free.take(size, preferred.min(limit)).or_else(|| free.take(size, limit));
-                taken.ok_or_else(|| self.does_not_fit(vm, pool_bytes, limit, free.largest(limit)))
+                taken.ok_or_else(|| self.does_not_fit(vm, window_bytes, limit, free.largest(limit)))
             };
             let windows =
-                windows.iter().map(|device| take(window_size(device), reach(device), u64::MAX));
+                windows.iter().map(|device| take(window_size(device), reach(device), ANYWHERE));
             let windows = windows.collect::<Result<_, _>>()?;
             let shared_with = vm.devices.iter().filter(|_| vm.shared_memory == SharedMemory::All);
             let ram =
@@ -42,35 +43,42 @@ impl Layout {
             let desk = self
                 .system
                 .manager(index)
-                .map(|_| take(Desk::SIZE, u64::MAX, u64::MAX))
+                .map(|_| take(Desk::SIZE, ANYWHERE, ANYWHERE))
                 .transpose()?;
             let store = vm
                 .lifecycle
                 .image_room
                 .as_ref()
-                .map(|room| take(*room.get_ref(), u64::MAX, u64::MAX))
+                .map(|room| take(*room.get_ref(), ANYWHERE, ANYWHERE))
                 .transpose()?;
             let placed = &mut self.vms[index];
             (placed.ram, placed.windows, placed.desk, placed.store) = (ram, windows, desk, store);
             self.vms[index].config = self.machine(index);
         }
         for region in &self.system.regions {
-            let room = free.take(region.size.next_multiple_of(LARGE_PAGE), u64::MAX);
+            let room = free.take(region.size.next_multiple_of(LARGE_PAGE), ANYWHERE);
             let room = room.ok_or_else(|| {
                 self.system.source.at(&region.name, "there is no RAM left for it")
             })?;
-            self.regions.push(Range { size: region.size, ..room });
+            self.regions.push(PhysicalRange { size: region.size, ..room });
         }
         Ok(())
     }
 
-    fn does_not_fit(&self, vm: &Vm, pool_bytes: u64, limit: u64, largest: u64) -> Error {
+    fn does_not_fit(
+        &self,
+        vm: &Vm,
+        window_bytes: u64,
+        limit: PhysicalAddress,
+        largest: u64,
+    ) -> Error {
         let mut message = format!("{} needs {}", vm.name, vm.memory.get_ref());
-        if pool_bytes != 0 {
-            message += &format!(" and {} of windows", Size(pool_bytes));
+        if window_bytes != 0 {
+            message += &format!(" and {} of windows", Size(window_bytes));
         }
         if self.board.ram.iter().any(|bank| bank.end() > limit) {
-            message += &format!(" below {}, which is all that its devices can reach", Size(limit));
+            message +=
+                &format!(" below {}, which is all that its devices can reach", Size(limit.0));
         }
         let left =
             format!("the largest piece of RAM left on {} is {}", self.board.name, Size(largest));
@@ -82,15 +90,15 @@ impl Layout {
         // DMA bypasses stage 2, so such a VM must see RAM, and any window, where it really is.
         let sees_real_addresses = vm.is_service || !placed.hardware.is_empty();
         let mut next = GUEST_RAM_BASE;
-        let mut seen = |physical: Range| {
-            let base = if sees_real_addresses { physical.base } else { next };
-            next += physical.size;
-            Range { base, size: physical.size }
+        let mut seen = |physical: PhysicalRange| {
+            let packed = GuestRange { base: next, size: physical.size };
+            next = packed.end();
+            if sees_real_addresses { physical.seen_in_place() } else { packed }
         };
         let ram = seen(placed.ram);
         let virtio = vm.devices.iter().enumerate().map(|(number, device)| Virtio {
             id: device.description.virtio_id,
-            pool: placed.windows.get(number).copied().map(&mut seen),
+            own_window: placed.windows.get(number).copied().map(&mut seen),
             is_polled: self.is_polled(vm, device),
             peer: 0,
         });
@@ -104,7 +112,7 @@ impl Layout {
             is_service: vm.is_service,
             ram,
             map: match sees_real_addresses {
-                true => DeviceMap { base: self.board.emulated_devices },
+                true => DeviceMap { base: GuestAddress(self.board.emulated_devices) },
                 false => DeviceMap::default(),
             },
             watchdog_seconds,

@@ -9,7 +9,8 @@ pub(crate) mod placement;
 
 pub use hypervisor::Hypervisor;
 use placement::LARGE_PAGE;
-use vm_config::{BootLayout, Range, VmConfig, device_tree};
+use vm_config::PhysicalAddress;
+use vm_config::{BootLayout, PhysicalRange, VmConfig, device_tree};
 
 use crate::board::{self, Board, Interrupt, KernelMemory};
 use crate::system::{Device, Disk, System};
@@ -28,7 +29,7 @@ pub struct Layout {
     /// In the order of [`System::vms`].
     pub vms: Vec<PlacedVm>,
     /// Where each of [`System::regions`] is.
-    pub regions: Vec<Range>,
+    pub regions: Vec<PhysicalRange>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -36,11 +37,11 @@ pub struct PlacedVm {
     /// The build adds the command line and says whether there is an agent.
     pub config: VmConfig,
     /// Physical addresses.
-    pub ram: Range,
-    pub windows: Vec<Range>,
+    pub ram: PhysicalRange,
+    pub windows: Vec<PhysicalRange>,
     /// For a managed guest: what it shares with its manager, and where loaded images are kept.
-    pub desk: Option<Range>,
-    pub store: Option<Range>,
+    pub desk: Option<PhysicalRange>,
+    pub store: Option<PhysicalRange>,
     /// The board's devices that it owns.
     pub hardware: Vec<String>,
     pub interrupts: Vec<Interrupt>,
@@ -94,7 +95,7 @@ impl Layout {
             components.flat_map(|it| it.data.iter().map(|(_, bytes)| bytes).chain([&it.program]));
         let image_bytes = (image_bytes + programs.map(|bytes| bytes.len() as u64).sum::<u64>())
             .next_multiple_of(LARGE_PAGE);
-        let room = board.load_address.saturating_sub(board.ram[0].base + KERNEL_RESERVE / 2);
+        let room = board.load_address.saturating_sub((board.ram[0].base + KERNEL_RESERVE / 2).0);
         if image_bytes > room {
             let (needed, room) = (Size(image_bytes), Size(room / LARGE_PAGE * LARGE_PAGE));
             let message = format!(
@@ -154,16 +155,13 @@ impl Layout {
     }
 
     /// The end of the memory that all of a VM's DMA devices reach, if it has any.
-    pub fn dma_limit(&self, vm: usize) -> Option<u64> {
+    pub fn dma_limit(&self, vm: usize) -> Option<PhysicalAddress> {
         self.hardware(vm).filter_map(|device| device.dma_limit).min()
     }
 
-    /// What a device's backend can reach: at its physical address, and at the guest's.
-    pub fn window(&self, guest: usize, device: usize) -> (Range, u64) {
+    /// What a device's backend can reach.
+    pub fn window(&self, guest: usize, device: usize) -> PhysicalRange {
         let placed = &self.vms[guest];
-        match placed.config.virtio[device].pool {
-            Some(pool) => (placed.windows[device], pool.base),
-            None => (placed.ram, placed.config.ram.base),
-        }
+        placed.windows.get(device).copied().unwrap_or(placed.ram)
     }
 }

@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use vm_config::GuestAddress;
 
 use toml::Spanned;
-use vm_config::{BootLayout, Range};
+use vm_config::{BootLayout, GuestRange};
 
 use super::{SharedMemory, file};
 use crate::error::Source;
@@ -32,7 +33,8 @@ impl std::fmt::Debug for OwnGuest {
 
 impl OwnGuest {
     /// The flash from which U-Boot reads its saved environment. Finding none, it uses its default.
-    pub(crate) const U_BOOT_ENVIRONMENT: Range = Range { base: 0x400_0000, size: 0x4_0000 };
+    pub(crate) const U_BOOT_ENVIRONMENT: GuestRange =
+        GuestRange { base: GuestAddress(0x400_0000), size: 0x4_0000 };
 
     pub(super) fn read(
         source: &Source,
@@ -62,7 +64,7 @@ impl OwnGuest {
         let kernel::Kernel { image: kernel, is_u_boot } = kernel;
         let initrd =
             table.initrd.as_ref().map_or(Ok(Vec::new()), |path| read_file(source, path, folder))?;
-        let ram = Range { base: 0, size: memory.0 };
+        let ram = GuestRange { base: GuestAddress(0), size: memory.0 };
         BootLayout::new(ram, &kernel, kernel.len() as u64, initrd.len() as u64)
             .map_err(|error| source.at(kernel_path, error))?;
         Ok(Some(Self { kernel, initrd, is_u_boot }))

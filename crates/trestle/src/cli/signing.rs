@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use vm_config::GuestAddress;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
 use ed25519_dalek::{Signer, SigningKey};
 use service_manifest::DEFAULT_CMDLINE;
-use vm_config::{BootLayout, Range};
+use vm_config::{BootLayout, GuestRange};
 use vm_control::signature::{Hashes, MAGIC};
 
 use crate::run::data_disk::with_suffix;
@@ -73,9 +74,10 @@ impl Arguments {
             self.initrd.as_ref().map_or(Ok(Vec::new()), read)?,
             self.cmdline.into(),
         ];
-        BootLayout::new(Range { base: 0, size: u64::MAX }, &parts[0], 0, 0).with_context(|| {
-            format!("{}, if it is compressed, has to be unpacked", self.kernel.display())
-        })?;
+        BootLayout::new(GuestRange { base: GuestAddress(0), size: u64::MAX }, &parts[0], 0, 0)
+            .with_context(|| {
+                format!("{}, if it is compressed, has to be unpacked", self.kernel.display())
+            })?;
         let mut hashes = Hashes::default();
         parts.iter().enumerate().for_each(|(part, bytes)| hashes.update(part, bytes));
 

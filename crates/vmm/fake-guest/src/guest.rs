@@ -63,9 +63,9 @@ pub fn driver_writes(features: u64) -> [(usize, u64); 9] {
         (register::DRIVER_FEATURES, features >> 32),
         (register::STATUS, negotiated.into()),
         (register::QUEUE_NUM, 8),
-        (register::QUEUE_DESC_LOW, RAM.base),
-        (register::QUEUE_DRIVER_LOW, RAM.base + 0x1000),
-        (register::QUEUE_DEVICE_LOW, RAM.base + 0x2000),
+        (register::QUEUE_DESC_LOW, RAM.base.0),
+        (register::QUEUE_DRIVER_LOW, RAM.base.0 + 0x1000),
+        (register::QUEUE_DEVICE_LOW, RAM.base.0 + 0x2000),
         (register::QUEUE_READY, 1),
         (register::STATUS, (negotiated | status::DRIVER_OK).into()),
     ]
@@ -98,7 +98,7 @@ impl Guest<'static> {
     pub fn new(vcpus: usize) -> Self {
         let mut guest = Self::booting(vcpus);
         (1..vcpus)
-            .for_each(|vcpu| assert_eq!(guest.call(0, [psci::CPU_ON, vcpu as u64, RAM.base]), 0));
+            .for_each(|vcpu| assert_eq!(guest.call(0, [psci::CPU_ON, vcpu as u64, RAM.base.0]), 0));
         guest.write_gic(0, gicd::CONTROL, 1);
         guest
     }
@@ -155,11 +155,11 @@ impl<'a> Guest<'a> {
     }
 
     pub fn read_gic(&mut self, vcpu: usize, offset: u64) -> u64 {
-        self.access(vcpu, LOAD, self.machine.config.map.distributor() + offset, 0)
+        self.access(vcpu, LOAD, self.machine.config.map.distributor().0 + offset, 0)
     }
 
     pub fn write_gic(&mut self, vcpu: usize, offset: u64, value: u64) {
-        self.access(vcpu, STORE, self.machine.config.map.distributor() + offset, value);
+        self.access(vcpu, STORE, self.machine.config.map.distributor().0 + offset, value);
     }
 
     /// Writes a line's bit in a bank of one bit for each line.
@@ -170,7 +170,7 @@ impl<'a> Guest<'a> {
     /// Writes a line's byte in a bank of one byte for each line.
     pub fn set_byte(&mut self, vcpu: usize, bank: u64, id: u16, value: u8) {
         let address = self.machine.config.map.distributor() + bank + u64::from(id);
-        self.access(vcpu, STORE_BYTE, address, value.into());
+        self.access(vcpu, STORE_BYTE, address.0, value.into());
     }
 
     /// Routes a line to the vCPU and enables it there.
@@ -227,7 +227,7 @@ impl<'a> Guest<'a> {
     }
 
     pub fn write_virtio(&mut self, offset: usize, value: impl Into<u64>) {
-        self.access(0, STORE, self.machine.config.map.virtio(0) + offset as u64, value.into());
+        self.access(0, STORE, self.machine.config.map.virtio(0).0 + offset as u64, value.into());
     }
 
     /// Brings the virtio device up with one queue, and enables its interrupt.

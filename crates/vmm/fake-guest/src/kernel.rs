@@ -1,6 +1,7 @@
 //! A kernel that records what it is asked, with the list registers of a virtual CPU interface.
 
 use std::collections::BTreeMap;
+use vm_config::GuestAddress;
 
 use vm_config::MAX_VCPUS;
 use vmm::gic::LIST_REGISTERS;
@@ -196,11 +197,11 @@ impl Kernel for FakeKernel {
         None
     }
 
-    fn load(&mut self, address: u64, bytes: &[u8]) {
+    fn load(&mut self, address: GuestAddress, bytes: &[u8]) {
         self.assert_stopped();
         assert!(address >= RAM.base && address + bytes.len() as u64 <= RAM.end());
         assert_eq!(self.uncached_bytes, RAM.size, "a guest boots under the last one's cache lines");
-        self.loads.push((address, bytes.into()));
+        self.loads.push((address.0, bytes.into()));
         self.now += self.ticks_per_load;
         self.clean_bytes = 0;
     }
@@ -224,7 +225,7 @@ impl Kernel for FakeKernel {
     }
 
     fn peek(&mut self, address: u64) -> u64 {
-        assert!(address.is_multiple_of(8) && (RAM.base..RAM.end()).contains(&address));
+        assert!(address.is_multiple_of(8) && RAM.contains(GuestAddress(address)));
         self.memory.get(&address).copied().unwrap_or(0)
     }
 

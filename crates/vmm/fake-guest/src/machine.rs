@@ -3,14 +3,15 @@
 use console_wire::Port;
 use sel4_virt_sys::{EventPage, Link};
 use virtio_mmio_front::RegisterPage;
-use vm_config::{Range, Served, Trigger, Virtio, VmConfig};
+use vm_config::GuestAddress;
+use vm_config::{GuestRange, Served, Trigger, Virtio, VmConfig};
 use vm_control::Desk;
 use vmm::boot::Images;
 use vmm::devices::{Devices, VirtioPages};
 use vmm::{Events, Parts, Slot};
 use zerocopy::FromZeros;
 
-pub const RAM: Range = Range { base: 0x4000_0000, size: 64 << 20 };
+pub const RAM: GuestRange = GuestRange { base: GuestAddress(0x4000_0000), size: 64 << 20 };
 /// The peer whose device this VM serves. Peer 0 serves this VM.
 pub const CLIENT: usize = 1;
 /// Passed-through interrupts below this index are edges, and this one is a level.
@@ -29,10 +30,10 @@ pub fn config(vcpus: usize) -> VmConfig {
         ram: RAM,
         has_rtc: true,
         has_agent: true,
-        virtio: vec![Virtio { id: 2, pool: None, is_polled: true, peer: 0 }],
+        virtio: vec![Virtio { id: 2, own_window: None, is_polled: true, peer: 0 }],
         served: vec![Served {
             label: "client.0".into(),
-            window: Range { base: RAM.end(), size: 2 << 20 },
+            window: GuestRange { base: RAM.end(), size: 2 << 20 },
             peer: CLIENT,
             shares_core: true,
             is_device: true,

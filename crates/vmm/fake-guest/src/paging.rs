@@ -7,10 +7,10 @@ use crate::{Guest, RAM, register_write};
 /// The first page of each half of a 39-bit address space is mapped.
 pub const PROGRAM: u64 = 0;
 pub const KERNEL_CODE: u64 = !0 << 39;
-pub const PROGRAM_PAGE: u64 = RAM.base + 0x3000;
-pub const KERNEL_PAGE: u64 = RAM.base + 0x7000;
+pub const PROGRAM_PAGE: u64 = RAM.base.0 + 0x3000;
+pub const KERNEL_PAGE: u64 = RAM.base.0 + 0x7000;
 /// The entry that maps the program's page.
-pub const PROGRAM_ENTRY: u64 = RAM.base + 0x2000;
+pub const PROGRAM_ENTRY: u64 = RAM.base.0 + 0x2000;
 pub const VECTORS: u64 = KERNEL_CODE + 0x800;
 pub const MDSCR: [u32; 5] = [2, 0, 0, 2, 2];
 pub const NOP: u32 = 0xd503_201f;
@@ -21,14 +21,14 @@ pub const EL1H: u64 = 0x3c5;
 
 impl Guest<'_> {
     pub fn switch_mmu_on(&mut self, vcpu: usize) {
-        for level in [0, 1, 2, 4, 5, 6].map(|page| RAM.base + page * 0x1000) {
+        for level in [0, 1, 2, 4, 5, 6].map(|page| RAM.base.0 + page * 0x1000) {
             self.vm.kernel.memory.insert(level, (level + 0x1000) | 0x403);
         }
         self.cpu(vcpu).system.extend([
             (SystemRegister::Sctlr, 1),
             (SystemRegister::Tcr, 0x8019_0019),
-            (SystemRegister::Ttbr0, RAM.base),
-            (SystemRegister::Ttbr1, 7 << 48 | (RAM.base + 0x4000)),
+            (SystemRegister::Ttbr0, RAM.base.0),
+            (SystemRegister::Ttbr1, 7 << 48 | (RAM.base.0 + 0x4000)),
             (SystemRegister::Vbar, VECTORS),
         ]);
     }

@@ -78,14 +78,14 @@ impl<'a> Devices<'a> {
     /// The device at a guest-physical address, and the offset in its page.
     pub fn find(&self, address: u64) -> Option<(Target, usize)> {
         let (map, page) = (self.config.map, address & !(PAGE - 1));
-        let index = usize::try_from(page.wrapping_sub(map.virtio(0)) / PAGE).ok()?;
-        let frame = usize::try_from(page.wrapping_sub(map.watchdog())).ok()?;
-        let region = usize::try_from(page.wrapping_sub(map.doorbell(0)) / PAGE).ok()?;
+        let index = usize::try_from(page.wrapping_sub(map.virtio(0).0) / PAGE).ok()?;
+        let frame = usize::try_from(page.wrapping_sub(map.watchdog().0)).ok()?;
+        let region = usize::try_from(page.wrapping_sub(map.doorbell(0).0) / PAGE).ok()?;
         let target = match page {
             _ if self.virtio.is_present(index) => Target::Virtio(index),
-            _ if page == map.console() => Target::Uart(0),
-            _ if page == map.agent() && self.config.has_agent => Target::Uart(1),
-            _ if page == map.rtc() && self.config.has_rtc => Target::Rtc,
+            _ if page == map.console().0 => Target::Uart(0),
+            _ if page == map.agent().0 && self.config.has_agent => Target::Uart(1),
+            _ if page == map.rtc().0 && self.config.has_rtc => Target::Rtc,
             _ if frame as u64 <= PAGE && self.config.watchdog_seconds.is_some() => {
                 Target::Watchdog(frame)
             }

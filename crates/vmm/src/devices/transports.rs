@@ -38,11 +38,11 @@ pub struct Transports<'a> {
 impl<'a> Transports<'a> {
     pub fn new(config: &VmConfig, pages: impl IntoIterator<Item = VirtioPages<'a>>) -> Self {
         let all = config.virtio.iter().zip(pages).map(|(virtio, pages)| {
-            let range = virtio.pool.unwrap_or(config.ram);
+            let range = virtio.own_window.unwrap_or(config.ram);
             let wiring = Wiring {
                 id: virtio.id,
-                window: Window { base: range.base, size: range.size },
-                has_own_window: virtio.pool.is_some(),
+                window: Window { base: range.base.0, size: range.size },
+                has_own_window: virtio.own_window.is_some(),
                 polled: virtio.is_polled,
             };
             let front = Front::new(wiring, pages.registers, pages.link);

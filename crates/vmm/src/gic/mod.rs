@@ -101,7 +101,7 @@ impl InterruptController for Gic {
     fn new(config: &VmConfig) -> Self {
         let edges = config.lines().filter(|line| line.trigger() == Trigger::Edge);
         let edge_triggered = edges.fold(SGIS, |bits, line| bits | line.bit());
-        Self::blank(config.vcpus, config.map.distributor(), edge_triggered)
+        Self::blank(config.vcpus, config.map.distributor().0, edge_triggered)
     }
 
     /// List registers that are still in use stay so, but no longer

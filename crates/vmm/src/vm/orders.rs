@@ -1,6 +1,6 @@
 //! What the VMM does for a guest's manager.
 
-use vm_config::{BootLayout, Range, VmConfig};
+use vm_config::{BootLayout, GuestRange, VmConfig};
 use vm_control::{Order, Refusal, Report, State, Verb};
 
 use super::Vm;
@@ -63,7 +63,7 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
         };
         let size = within(u64::from(order.memory_mebibytes) << 20, config.ram.size)?;
         let occupant = VmConfig {
-            ram: Range { size, ..config.ram },
+            ram: GuestRange { size, ..config.ram },
             vcpus: low32(within(order.vcpus.into(), config.vcpus as u64)?) as usize,
             absent_virtio: order.absent_devices,
             cmdline: slot

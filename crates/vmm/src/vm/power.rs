@@ -34,7 +34,7 @@ impl<'a, K: Kernel, I: InterruptController> Host<'a> for Vm<'a, K, I> {
         (0..self.config.passthrough_interrupts.len())
             .for_each(|index| self.kernel.unmask_passthrough(index));
         (0..self.config.vcpus).for_each(|vcpu| self.kernel.unmask_timer(vcpu));
-        self.start_vcpu(0, layout.kernel, layout.device_tree);
+        self.start_vcpu(0, layout.kernel.0, layout.device_tree.0);
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use crate::exit::PSTATE_ENTRY;
 use crate::life_cycle::LifeCycle;
 use crate::psci::{self, Call};
 use crate::{Frame, InterruptController, Kernel, SystemRegister};
+use vm_config::GuestAddress;
 
 /// The MMU and caches off, with the bits that are reserved as one.
 const SCTLR_AT_RESET: u64 = 0x30d0_0800;
@@ -18,8 +19,8 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
         frame.0[Frame::x(0)] = argument;
         if self.unscrubbed & 1 << vcpu != 0 {
             self.unscrubbed &= !(1 << vcpu);
-            frame.0[Frame::PC] = self.config.map.stub();
-            frame.0[Frame::x(1)] = self.config.map.cpu_interface();
+            frame.0[Frame::PC] = self.config.map.stub().0;
+            frame.0[Frame::x(1)] = self.config.map.cpu_interface().0;
             frame.0[Frame::x(2)] = entry;
         }
         for (register, value) in [
@@ -68,9 +69,7 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
             Call::CpuOn { target, entry, context } => match find(target) {
                 None => psci::INVALID_PARAMETERS,
                 Some(index) if self.vcpus[index] != Vcpu::Off => psci::ALREADY_ON,
-                Some(_) if entry.wrapping_sub(self.config.ram.base) >= self.config.ram.size => {
-                    psci::INVALID_ADDRESS
-                }
+                Some(_) if !self.config.ram.contains(GuestAddress(entry)) => psci::INVALID_ADDRESS,
                 Some(index) => {
                     self.start_vcpu(index, entry, context);
                     psci::SUCCESS

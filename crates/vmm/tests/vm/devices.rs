@@ -6,7 +6,7 @@ use vm_control::Verb;
 use vmm::{Clock, Exit, SystemRegister};
 
 const NOWHERE: u64 = 0x1234_5000;
-const VECTORS: u64 = RAM.base + 0x800;
+const VECTORS: u64 = RAM.base.0 + 0x800;
 /// The vector for a synchronous exception from EL1.
 const HANDLER: u64 = VECTORS + 0x200;
 
@@ -40,8 +40,8 @@ fn bad_accesses_log_a_bounded_number_of_lines() {
     let mut guest = with_vectors();
     let mut lines = Vec::new();
     for _ in 0..1000 {
-        guest.exit(0, Exit::Abort { pc: RAM.base, address: NOWHERE, syndrome: LOAD });
-        guest.cpu(0).frame.0[vmm::Frame::PC] = RAM.base;
+        guest.exit(0, Exit::Abort { pc: RAM.base.0, address: NOWHERE, syndrome: LOAD });
+        guest.cpu(0).frame.0[vmm::Frame::PC] = RAM.base.0;
         lines.extend(guest.log());
     }
     assert!(lines.len() <= 16 && lines[0].to_string().contains("0x12345000"), "{lines:?}");
@@ -57,7 +57,7 @@ fn a_fault_in_the_fault_handler_stops_the_vm() {
 #[test]
 fn only_a_service_vm_has_hypercalls() {
     let mut guest = with_vectors();
-    guest.exit(0, Exit::Hypercall { pc: RAM.base, number: HYPERCALL_DOORBELL });
+    guest.exit(0, Exit::Hypercall { pc: RAM.base.0, number: HYPERCALL_DOORBELL });
     assert_eq!(guest.cpu(0).pc(), HANDLER);
 }
 

@@ -76,7 +76,7 @@ fn an_occupant_gets_only_the_vcpus_that_it_was_given() {
     let mut guest = off();
     let report = guest.ask(Order { vcpus: 1, ..order(Verb::Start) }).unwrap();
     assert_eq!(report.vcpus, 1);
-    guest.call(0, [psci::CPU_ON, 1, RAM.base]);
+    guest.call(0, [psci::CPU_ON, 1, RAM.base.0]);
     assert_eq!(guest.running(), [0]);
 }
 
@@ -84,7 +84,7 @@ fn an_occupant_gets_only_the_vcpus_that_it_was_given() {
 fn an_occupant_is_told_only_of_the_memory_that_it_was_given() {
     let mut guest = off();
     let report = guest.ask(Order { memory_mebibytes: 32, ..order(Verb::Start) }).unwrap();
-    let range = [RAM.base, 32 << 20].map(u64::to_be_bytes).concat();
+    let range = [RAM.base.0, 32 << 20].map(u64::to_be_bytes).concat();
     assert_eq!(report.memory_mebibytes, 32);
     assert!(booted(&guest)[0].windows(16).any(|bytes| bytes == range));
 }
@@ -139,7 +139,7 @@ fn a_reboot_brings_back_a_guest_that_powers_itself_off() {
 #[test]
 fn a_paused_guest_runs_for_nothing_until_it_is_resumed() {
     let mut guest = running();
-    guest.call(0, [psci::CPU_ON, 1, RAM.base]);
+    guest.call(0, [psci::CPU_ON, 1, RAM.base.0]);
     guest.start_virtio();
     guest.wait_for_interrupt(0);
     assert_eq!(guest.tell(Verb::Pause), Ok(State::Paused));
@@ -211,11 +211,11 @@ fn the_next_occupant_does_not_get_the_last_ones_clock() {
     let mut guest = running();
     let rtc = guest.machine.config.map.rtc();
     let [time, alarm, load] = [rtc, rtc + 4, rtc + 8];
-    [alarm, load].iter().for_each(|&register| _ = guest.access(0, STORE, register, 1234));
+    [alarm, load].iter().for_each(|&register| _ = guest.access(0, STORE, register.0, 1234));
     guest.call(0, [psci::SYSTEM_OFF]);
     guest.wait(SECOND);
     guest.tell(Verb::Start).unwrap();
-    assert_eq!([time, alarm].map(|register| guest.access(0, LOAD, register, 0)), [0, 0]);
+    assert_eq!([time, alarm].map(|register| guest.access(0, LOAD, register.0, 0)), [0, 0]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ const INVALID_ADDRESS: i64 = -9;
 #[test]
 fn only_the_first_vcpu_starts_and_it_gets_the_device_tree() {
     let mut guest = Guest::booting(4);
-    assert_eq!((guest.running(), guest.cpu(0).x(0)), (vec![0], RAM.base));
+    assert_eq!((guest.running(), guest.cpu(0).x(0)), (vec![0], RAM.base.0));
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn secondary_cpus_go_offline_and_online_twenty_times() {
     let mut guest = Guest::new(4);
     for round in 0..20 {
         for vcpu in 1..4 {
-            let (target, entry) = (vcpu as u64, RAM.base + 0x1000);
+            let (target, entry) = (vcpu as u64, RAM.base.0 + 0x1000);
             guest.call(vcpu, [psci::CPU_OFF]);
             assert_eq!(guest.call(0, [psci::AFFINITY_INFO, target]), OFF);
             assert!(!guest.cpu(vcpu).is_running);
@@ -35,9 +35,9 @@ fn secondary_cpus_go_offline_and_online_twenty_times() {
 #[test]
 fn a_wrong_cpu_on_says_what_is_wrong() {
     let mut guest = Guest::booting(2);
-    assert_eq!(guest.call(0, [psci::CPU_ON, 2, RAM.base]), INVALID_PARAMETERS);
-    assert_eq!(guest.call(0, [psci::CPU_ON, 0, RAM.base]), ALREADY_ON);
-    assert_eq!(guest.call(0, [psci::CPU_ON, 1, RAM.end()]), INVALID_ADDRESS);
+    assert_eq!(guest.call(0, [psci::CPU_ON, 2, RAM.base.0]), INVALID_PARAMETERS);
+    assert_eq!(guest.call(0, [psci::CPU_ON, 0, RAM.base.0]), ALREADY_ON);
+    assert_eq!(guest.call(0, [psci::CPU_ON, 1, RAM.end().0]), INVALID_ADDRESS);
     assert_eq!(guest.running(), [0]);
 }
 
@@ -89,9 +89,9 @@ fn all_of_ram_is_cleaned_from_the_caches_in_turns_before_a_reboot() {
 fn each_vcpu_of_each_boot_starts_in_the_stub() {
     let mut guest = Guest::new(2);
     guest.call(0, [psci::SYSTEM_RESET]);
-    guest.call(0, [psci::CPU_ON, 1, RAM.base]);
-    let stub = guest.machine.config.map.stub();
-    assert_eq!([guest.cpu(1).pc(), guest.cpu(1).x(2)], [stub, RAM.base]);
+    guest.call(0, [psci::CPU_ON, 1, RAM.base.0]);
+    let stub = guest.machine.config.map.stub().0;
+    assert_eq!([guest.cpu(1).pc(), guest.cpu(1).x(2)], [stub, RAM.base.0]);
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn ending_an_interrupt_of_the_last_boot_does_not_disturb_this_one() {
     guest.write_gic(0, gicd::CONTROL, 1);
     guest.start_virtio();
     guest.bridge_signals(1);
-    guest.call(0, [psci::CPU_ON, 1, RAM.base]);
+    guest.call(0, [psci::CPU_ON, 1, RAM.base.0]);
     // The stub does this.
     guest.end(1, VIRTIO);
     assert_eq!([(); 2].map(|()| guest.cpu(0).acknowledge()), [Some(VIRTIO), None]);

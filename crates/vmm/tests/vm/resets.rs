@@ -12,23 +12,23 @@ use zerocopy::FromZeros;
 
 const AGES: u64 = 10_000 * SECOND;
 
-fn with_pool(mut config: VmConfig) -> VmConfig {
-    config.virtio[0].pool = Some(RAM);
+fn with_window(mut config: VmConfig) -> VmConfig {
+    config.virtio[0].own_window = Some(RAM);
     config
 }
 
 /// Returns whether the device has come up.
-fn drive_through_pool(guest: &mut Guest) -> bool {
+fn drive_through_window(guest: &mut Guest) -> bool {
     for (offset, value) in driver_writes(feature::VERSION_1 | feature::ACCESS_PLATFORM) {
         guest.write_virtio(offset, value);
     }
     guest.machine.registers.get(STATUS) & status::DRIVER_OK != 0
 }
 
-fn start_with_pool(guest: &mut Guest) {
+fn start_with_window(guest: &mut Guest) {
     guest.write_virtio(STATUS, 0u32);
     guest.bridge_answers();
-    assert!(drive_through_pool(guest));
+    assert!(drive_through_window(guest));
     guest.bridge_answers();
 }
 
@@ -54,22 +54,22 @@ fn nothing_runs_in_ram_that_a_mute_backend_may_still_write() {
 }
 
 #[test]
-fn a_guest_with_a_pool_reboots_without_its_mute_device_and_cannot_start_that() {
-    let mut guest = Guest::with(with_pool(config(1)));
-    start_with_pool(&mut guest);
+fn a_guest_with_a_window_reboots_without_its_mute_device_and_cannot_start_that() {
+    let mut guest = Guest::with(with_window(config(1)));
+    start_with_window(&mut guest);
     guest.call(0, [psci::SYSTEM_RESET]);
     guest.wait(AGES);
     guest.write_virtio(STATUS, 0u32);
     guest.wait(AGES);
-    assert!(!drive_through_pool(&mut guest));
-    start_with_pool(&mut guest);
+    assert!(!drive_through_window(&mut guest));
+    start_with_window(&mut guest);
 }
 
 #[test]
 fn a_slot_is_not_wiped_or_given_away_under_a_mute_backend() {
-    let mut guest = Guest::with(with_pool(managed(0, None)));
+    let mut guest = Guest::with(with_window(managed(0, None)));
     guest.tell(Verb::Start).unwrap();
-    start_with_pool(&mut guest);
+    start_with_window(&mut guest);
     guest.call(0, [psci::SYSTEM_OFF]);
     guest.wait(AGES);
     assert_eq!((guest.state(), guest.vm.kernel.clean_bytes), (State::Stopping, 0));

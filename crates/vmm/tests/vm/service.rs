@@ -16,7 +16,7 @@ fn service() -> Guest<'static> {
 }
 
 fn hypercall(service: &mut Guest, number: u64) {
-    service.exit(0, Exit::Hypercall { pc: RAM.base, number });
+    service.exit(0, Exit::Hypercall { pc: RAM.base.0, number });
 }
 
 fn kick(service: &mut Guest) {
@@ -46,7 +46,7 @@ fn until_it_polls_a_kick_is_an_interrupt_and_a_call_a_doorbell() {
     hypercall(&mut service, HYPERCALL_DOORBELL);
     assert_eq!(
         (service.cpu(0).pc(), &service.vm.kernel.woken_peers[..]),
-        (RAM.base + 4, &[CLIENT][..])
+        (RAM.base.0 + 4, &[CLIENT][..])
     );
 }
 
@@ -58,7 +58,7 @@ fn a_kick_ends_a_wait_with_no_interrupt_and_a_pending_one_prevents_it() {
     kick(&mut service);
     assert_eq!(
         (service.running(), service.cpu(0).pc(), service.drain(0)),
-        (vec![0], RAM.base + 4, vec![])
+        (vec![0], RAM.base.0 + 4, vec![])
     );
     hypercall(&mut service, HYPERCALL_WAIT);
     assert_eq!(service.running(), [0]);

@@ -12,7 +12,7 @@ const ENABLED: u64 = 1;
 const HAS_RUN_OUT: u64 = 2;
 
 fn write(guest: &mut Guest, register: u64, value: u64) {
-    guest.access(0, STORE, guest.machine.config.map.watchdog() + register, value);
+    guest.access(0, STORE, guest.machine.config.map.watchdog().0 + register, value);
 }
 
 fn enable(guest: &mut Guest, period: u64) {
@@ -54,9 +54,9 @@ fn an_unfed_watchdog_ends_the_guest_after_two_periods() {
 fn the_guest_can_see_that_the_first_period_has_run_out() {
     let mut guest = watched(SECOND);
     let control = guest.machine.config.map.watchdog() + CONTROL;
-    assert_eq!(guest.access(0, LOAD, control, 0), ENABLED);
+    assert_eq!(guest.access(0, LOAD, control.0, 0), ENABLED);
     guest.wait(SECOND);
-    assert_eq!(guest.access(0, LOAD, control, 0), ENABLED | HAS_RUN_OUT);
+    assert_eq!(guest.access(0, LOAD, control.0, 0), ENABLED | HAS_RUN_OUT);
 }
 
 #[test]

@@ -3,7 +3,8 @@
 
 use std::fmt;
 
-use vm_config::{Range, Trigger};
+use vm_config::PhysicalAddress;
+use vm_config::{PhysicalRange, Trigger};
 
 #[derive(Debug, Default)]
 pub struct Description {
@@ -18,7 +19,7 @@ pub struct Description {
 pub struct Region {
     pub name: String,
     pub size: u64,
-    pub physical: Option<u64>,
+    pub physical: Option<PhysicalAddress>,
     pub file: Option<String>,
     /// A property of the region and not of a mapping, so that no two mappings can differ.
     pub cached: bool,
@@ -33,12 +34,12 @@ impl Region {
         Self { file: Some(name.into()), ..Self::memory(format!("file-{name}"), size) }
     }
 
-    pub(super) fn device(range: Range) -> Self {
+    pub(super) fn device(range: PhysicalRange) -> Self {
         let region = Self::memory(format!("device-{:x}", range.base), range.size);
         Self { cached: false, ..region.at(range.base) }
     }
 
-    pub(super) fn at(self, physical: u64) -> Self {
+    pub(super) fn at(self, physical: PhysicalAddress) -> Self {
         Self { physical: Some(physical), ..self }
     }
 }

@@ -6,8 +6,9 @@ mod priority;
 
 pub use description::*;
 use serde::Serialize;
+use vm_config::PhysicalAddress;
 use vm_config::pd::{self, Alarm, Entropy, KernelNumbers, Rtc, Uart, address, channel};
-use vm_config::{PAGE, Range, Trigger};
+use vm_config::{PAGE, PhysicalRange, Trigger};
 
 use crate::layout::placement::LARGE_PAGE;
 use crate::system::OwnGuest;
@@ -97,7 +98,7 @@ impl Builder<'_> {
     fn map_registers(&mut self, physical: u64, permissions: Permissions) -> Map {
         let page = physical / PAGE * PAGE;
         self.map(
-            Region::device(Range { base: page, size: PAGE }),
+            Region::device(PhysicalRange { base: PhysicalAddress(page), size: PAGE }),
             address::physical(page),
             permissions,
         )
@@ -105,7 +106,7 @@ impl Builder<'_> {
 
     fn map_facts(&mut self, physical: u64) -> Map {
         let page = physical / PAGE * PAGE;
-        let region = Region::memory("firmware-facts".into(), PAGE).at(page);
+        let region = Region::memory("firmware-facts".into(), PAGE).at(PhysicalAddress(page));
         self.map(region, address::physical(page), Permissions::Read)
     }
 
@@ -180,7 +181,7 @@ impl Builder<'_> {
             pd.maps.push(self.map_facts(address));
         }
         if let Some(Entropy::DeviceTree { address: base, size }) = timer.entropy {
-            let region = Region::memory("firmware-tree".into(), size).at(base);
+            let region = Region::memory("firmware-tree".into(), size).at(PhysicalAddress(base));
             pd.maps.push(self.map(region, address::physical(base), Permissions::Read));
         }
         pd.irqs.push(Irq {
@@ -213,8 +214,10 @@ impl Builder<'_> {
 
     /// The registers that stop a VM's DMA.
     fn map_stop_sequence(&mut self, vm: usize) -> Vec<Map> {
-        let stops = |device: &'_ crate::board::Hardware, pages: &Range| {
-            device.stop.iter().any(|step| pages.overlaps(Range { base: step.address, size: 4 }))
+        let stops = |device: &'_ crate::board::Hardware, pages: &PhysicalRange| {
+            device.stop.iter().any(|step| {
+                pages.overlaps(PhysicalRange { base: PhysicalAddress(step.address), size: 4 })
+            })
         };
         let pages = self
             .layout
@@ -222,7 +225,7 @@ impl Builder<'_> {
             .flat_map(|device| device.pages.iter().filter(move |pages| stops(device, pages)));
         pages
             .map(|&pages| {
-                self.map(Region::device(pages), address::physical(pages.base), Permissions::Write)
+                self.map(Region::device(pages), address::physical(pages.base.0), Permissions::Write)
             })
             .collect()
     }
@@ -237,14 +240,14 @@ impl Builder<'_> {
             (self.control_link(guest), address::CONTROL_LINK),
             (self.desk(guest), address::DESK),
         ];
-        let store = |range: Range| {
+        let store = |range: PhysicalRange| {
             Region::memory(format!("store-{}", self.layout.name(guest)), range.size).at(range.base)
         };
         regions.extend(placed.store.map(|range| (store(range), address::STORE)));
         let mut next = address::RAM + placed.ram.size;
-        for (device, pool) in placed.windows.iter().enumerate() {
+        for (device, window) in placed.windows.iter().enumerate() {
             regions.push((self.window(guest, device), next));
-            next += pool.size;
+            next += window.size;
         }
         regions
             .into_iter()
@@ -298,7 +301,7 @@ impl Builder<'_> {
                     .windows
                     .iter()
                     .filter(|_| placed.desk.is_some())
-                    .map(|pool| pool.size)
+                    .map(|window| window.size)
                     .sum::<u64>(),
             patches: facts
                 .map(|(address, fact)| pd::Patch {
@@ -384,44 +387,42 @@ impl Builder<'_> {
         let config = &layout.vms[index].config;
         let gic = layout.board.cpu_interface_pages();
         let mut maps = vec![
-            self.map(self.ram(index), config.ram.base, Permissions::WriteExecute),
-            self.map(Region::device(gic), config.map.cpu_interface(), Permissions::Write),
-            self.map(self.stub(index), config.map.stub(), Permissions::Execute),
+            self.map(self.ram(index), config.ram.base.0, Permissions::WriteExecute),
+            self.map(Region::device(gic), config.map.cpu_interface().0, Permissions::Write),
+            self.map(self.stub(index), config.map.stub().0, Permissions::Execute),
         ];
         for (device, virtio) in config.virtio.iter().enumerate() {
             maps.push(self.map(
                 self.registers(index, device),
-                config.map.virtio(device),
+                config.map.virtio(device).0,
                 Permissions::Read,
             ));
-            maps.extend(
-                virtio.pool.map(|pool| {
-                    self.map(self.window(index, device), pool.base, Permissions::Write)
-                }),
-            );
+            maps.extend(virtio.own_window.map(|window| {
+                self.map(self.window(index, device), window.base.0, Permissions::Write)
+            }));
         }
         if layout.system.vms[index].own.as_ref().is_some_and(|own| own.is_u_boot) {
-            let Range { base, size } = OwnGuest::U_BOOT_ENVIRONMENT;
+            let vm_config::GuestRange { base, size } = OwnGuest::U_BOOT_ENVIRONMENT;
             let flash = Region::memory(format!("flash-{}", layout.name(index)), size);
-            maps.push(self.map(flash, base, Permissions::Read));
+            maps.push(self.map(flash, base.0, Permissions::Read));
         }
-        maps.extend(self.map_events(index, config.map.events()));
+        maps.extend(self.map_events(index, config.map.events().0));
         let mut shared = Vec::new();
         for (number, (link, window)) in self.served(index).into_iter().enumerate() {
-            shared.push(self.map(link, config.map.link(number), Permissions::Write));
-            shared.push(self.map(window, config.served[number].window.base, Permissions::Write));
+            shared.push(self.map(link, config.map.link(number).0, Permissions::Write));
+            shared.push(self.map(window, config.served[number].window.base.0, Permissions::Write));
         }
         for seen in &config.regions {
             let index =
                 layout.system.regions.iter().position(|region| *region.name.get_ref() == seen.name);
             shared.push(self.map(
                 self.shared_region(index.expect("it was planned")),
-                seen.range.base,
+                seen.range.base.0,
                 Permissions::Write,
             ));
         }
         for &pages in layout.hardware(index).flat_map(|device| &device.pages) {
-            shared.push(self.map(Region::device(pages), pages.base, Permissions::Write));
+            shared.push(self.map(Region::device(pages), pages.base.0, Permissions::Write));
         }
         // Devices may share a window or a page.
         shared.sort_by_key(|map| map.address);
@@ -446,9 +447,9 @@ impl Builder<'_> {
     }
 
     fn window(&self, guest: usize, device: usize) -> Region {
-        self.layout.vms[guest].windows.get(device).map_or(self.ram(guest), |pool| {
-            Region::memory(format!("window-{}.{device}", self.layout.name(guest)), pool.size)
-                .at(pool.base)
+        self.layout.vms[guest].windows.get(device).map_or(self.ram(guest), |window| {
+            Region::memory(format!("window-{}.{device}", self.layout.name(guest)), window.size)
+                .at(window.base)
         })
     }
 

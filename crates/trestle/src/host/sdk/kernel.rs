@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use vm_config::PhysicalAddress;
 
 use anyhow::{Context, Result, ensure};
 use microkit_rt::abi::ASSUMED;
@@ -9,7 +10,7 @@ use object::{Object, elf::FileHeader64, read::elf::ProgramHeader};
 use serde::Deserialize;
 use system_plan::board::KernelMemory;
 use vm_config::pd::KernelNumbers;
-use vm_config::{Range, RegisterNumbers};
+use vm_config::{PhysicalRange, RegisterNumbers};
 
 use super::{Sdk, Version};
 use crate::build::inputs::Input;
@@ -100,10 +101,13 @@ impl Kernel {
         }
 
         let Platform { memory } = serde_json::from_slice(&self.read("platform_gen.json")?)?;
-        let range = |bank: Bank| Range { base: bank.start, size: bank.end - bank.start };
+        let range = |bank: Bank| PhysicalRange {
+            base: PhysicalAddress(bank.start),
+            size: bank.end - bank.start,
+        };
         Ok(KernelMemory {
             banks: memory.into_iter().map(range).collect(),
-            kernel_base: self.physical_base("elf/sel4.elf")?,
+            kernel_base: PhysicalAddress(self.physical_base("elf/sel4.elf")?),
             loader_base: self.physical_base("elf/loader.elf")?,
         })
     }

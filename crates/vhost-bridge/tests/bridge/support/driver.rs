@@ -1,4 +1,4 @@
-//! Lets the `virtio-drivers` crate drive a [`Rig`], bouncing its buffers through the window.
+//! Lets the `virtio-drivers` crate drive a [`Rig`], copying its buffers through the window.
 #![expect(unsafe_code, reason = "the crate's DMA interface is made of raw pointers")]
 
 use std::cell::RefCell;
@@ -15,12 +15,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Rig, WINDOW};
 
-pub type Disk = VirtIOBlk<Bounce, Registers>;
+pub type Disk = VirtIOBlk<ThroughWindow, Registers>;
 pub type SharedRig = Rc<RefCell<Rig>>;
 
 thread_local! {
     /// The window, and the first address in it that has never been handed out.
-    static POOL: RefCell<Option<(GuestMemoryMmap, u64)>> = const { RefCell::new(None) };
+    static ALLOCATOR: RefCell<Option<(GuestMemoryMmap, u64)>> = const { RefCell::new(None) };
 }
 
 /// Maps the rig's window for this thread's drivers. A test does this once.
@@ -28,7 +28,7 @@ pub fn share(rig: Rig) -> SharedRig {
     let file = Some(FileOffset::new(rig.window.try_clone().unwrap(), 0));
     let range = (GuestAddress(WINDOW.base), WINDOW.size.try_into().unwrap(), file);
     let memory = GuestMemoryMmap::from_ranges_with_files([range]).unwrap();
-    assert!(POOL.replace(Some((memory, WINDOW.base))).is_none());
+    assert!(ALLOCATOR.replace(Some((memory, WINDOW.base))).is_none());
     Rc::new(RefCell::new(rig))
 }
 
@@ -37,8 +37,8 @@ pub fn probe(rig: &SharedRig) -> Disk {
 }
 
 fn allocate(len: usize) -> (GuestMemoryMmap, GuestAddress) {
-    POOL.with_borrow_mut(|pool| {
-        let (memory, next) = pool.as_mut().unwrap();
+    ALLOCATOR.with_borrow_mut(|allocator| {
+        let (memory, next) = allocator.as_mut().unwrap();
         let address = GuestAddress(*next);
         *next += len.next_multiple_of(PAGE_SIZE) as u64;
         assert!(*next <= WINDOW.base + WINDOW.size);
@@ -46,11 +46,11 @@ fn allocate(len: usize) -> (GuestMemoryMmap, GuestAddress) {
     })
 }
 
-pub struct Bounce;
+pub struct ThroughWindow;
 
 // SAFETY: allocations are page-aligned, zeroed and never reused, and stay mapped until the thread
 // ends.
-unsafe impl Hal for Bounce {
+unsafe impl Hal for ThroughWindow {
     fn dma_alloc(pages: usize, _: BufferDirection) -> (PhysAddr, NonNull<u8>) {
         let (memory, address) = allocate(pages * PAGE_SIZE);
         (address.0, NonNull::new(memory.get_host_address(address).unwrap()).unwrap())
