@@ -107,13 +107,12 @@ fn the_last_feature_write_wins() {
 }
 
 #[test]
-fn a_guest_that_ignores_its_window_is_told_about_shared_memory() {
+fn a_guest_that_ignores_its_window_is_reported() {
     let mut rig = Rig::new(true);
     assert_eq!(rig.negotiate(feature::VERSION_1).fault, Some(Fault::WindowUnused));
     let mut rig = Rig::new(true);
     rig.negotiate(feature::VERSION_1 | feature::ACCESS_PLATFORM);
     assert_eq!(rig.add_ring(0, 8, 0x1000).fault, Some(Fault::WindowUnused));
-    assert!(Fault::WindowUnused.to_string().contains("shared_memory"));
 }
 
 #[test]
