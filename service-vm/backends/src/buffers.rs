@@ -121,6 +121,14 @@ impl Buffers {
         bytes
     }
 
+    /// Copies out a range. Any bytes beyond the end read as zero.
+    pub fn to_vec(&self, range: Range<usize>) -> Vec<u8> {
+        let mut bytes = vec![0; range.len()];
+        let slices = self.slices(range.start, range.len());
+        slices.fold(0, |done, slice| done + slice.copy_to(&mut bytes[done..]));
+        bytes
+    }
+
     /// Copies in as much of `bytes` as fits at `offset`.
     pub fn write(&self, offset: usize, mut bytes: &[u8]) {
         for slice in self.slices(offset, bytes.len()) {
@@ -149,6 +157,23 @@ impl Buffers {
         let count = c_int::try_from(self.segments.len()).map_err(io::Error::other)?;
         // SAFETY: there are `count` segments, all inside `memory`.
         byte_count(unsafe { libc::writev(fd.as_raw_fd(), self.segments.as_ptr(), count) })
+    }
+
+    /// Writes as much of `range` as a stream takes.
+    pub fn write_to(&self, fd: BorrowedFd, range: Range<usize>) -> io::Result<usize> {
+        let segments: Vec<_> = self.segments(range).collect();
+        let count = c_int::try_from(segments.len()).map_err(io::Error::other)?;
+        // SAFETY: there are `count` segments, all inside `memory`.
+        byte_count(unsafe { libc::writev(fd.as_raw_fd(), segments.as_ptr(), count) })
+    }
+
+    /// Fills as much of `range` as a stream has bytes for.
+    pub fn read_from(&self, fd: BorrowedFd, range: Range<usize>) -> io::Result<usize> {
+        let segments: Vec<_> = self.segments(range).collect();
+        let count = c_int::try_from(segments.len()).map_err(io::Error::other)?;
+        // SAFETY: there are `count` segments, all inside `memory`, and nothing holds a reference
+        // to those bytes.
+        byte_count(unsafe { libc::readv(fd.as_raw_fd(), segments.as_ptr(), count) })
     }
 
     /// Reads one packet. What does not fit goes to the first segment of `spill`.

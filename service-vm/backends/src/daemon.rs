@@ -242,9 +242,14 @@ impl<D: DeviceModel> VhostUserBackend for Backend<D> {
         from_offset.chain(std::iter::repeat(0)).take(size as usize).collect()
     }
 
+    fn set_config(&self, offset: u32, bytes: &[u8]) -> io::Result<()> {
+        self.state().device.write_config(offset as usize, bytes);
+        Ok(())
+    }
+
     fn update_memory(&self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
         // By now every thread has started, and nothing from a guest has been read.
-        crate::seccomp::confine()?;
+        self.state().device.confinement().apply()?;
         // Started queues point into the old mapping. The worker starts them again.
         let mut state = self.state();
         state.stop_all()?;

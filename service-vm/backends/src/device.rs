@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::RawFd;
 
-use crate::Ring;
+use crate::{Confinement, Ring};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
@@ -11,6 +11,16 @@ pub enum Progress {
     Idle,
     /// The batch ended with work left, which no event will announce.
     More,
+}
+
+impl Progress {
+    pub(crate) fn more_if(is_work_left: bool) -> Self {
+        if is_work_left { Self::More } else { Self::Idle }
+    }
+
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self::more_if(self == Self::More || other == Self::More)
+    }
 }
 
 /// An error from any method means that the service VM's side has failed. No guest can cause one.
@@ -22,6 +32,13 @@ pub trait DeviceModel: Send + 'static {
 
     /// The config space, or nothing if the front end supplies it.
     fn config(&self) -> Vec<u8>;
+
+    /// Takes the driver's write to config space, which for most devices is read-only.
+    fn write_config(&mut self, _offset: usize, _bytes: &[u8]) {}
+
+    fn confinement(&self) -> Confinement {
+        Confinement::CommonCallsAnd(&[])
+    }
 
     /// A descriptor that calls for [`Self::work`] each time it becomes readable.
     fn event_source(&self) -> RawFd;

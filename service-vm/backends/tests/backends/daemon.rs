@@ -22,13 +22,13 @@ use fake_driver::rigs::{IMAGE_LEN, block_request, image_of, pattern, wait_until}
 /// The front end's addresses differ from the guest's by this.
 const USER_OFFSET: u64 = 0x7000_0000_0000;
 
-struct Process {
+pub struct Process {
     child: Child,
-    directory: TempDir,
+    pub directory: TempDir,
 }
 
 impl Process {
-    fn spawn(command: &mut Command) -> Self {
+    pub fn spawn(command: &mut Command) -> Self {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let child = command.current_dir(&directory).args(["--socket", "socket"]).spawn().unwrap();
         Self { child, directory }
@@ -43,7 +43,7 @@ impl Process {
         Self::spawn(command.args(["--queues", "2", "--image"]).arg(image))
     }
 
-    fn connect(&self, window: &Window) -> Frontend {
+    pub fn connect(&self, window: &Window) -> Frontend {
         // By descriptor, as the full path may be too long for a socket address.
         let directory = fs::File::open(&self.directory).unwrap();
         let path = format!("/proc/self/fd/{}/socket", directory.as_raw_fd());
@@ -52,7 +52,7 @@ impl Process {
             stream = UnixStream::connect(&path).ok();
             stream.is_some()
         });
-        let mut front = Frontend::from_stream(stream.unwrap(), 2);
+        let mut front = Frontend::from_stream(stream.unwrap(), 4);
         front.set_owner().unwrap();
         let features = front.get_features().unwrap();
         let protocol = front.get_protocol_features().unwrap();
@@ -63,17 +63,17 @@ impl Process {
         front
     }
 
-    fn terminate(&self) {
+    pub fn terminate(&self) {
         kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGTERM).unwrap();
     }
 
-    fn succeeds(&mut self) -> bool {
+    pub fn succeeds(&mut self) -> bool {
         wait_until(|| self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().success()
     }
 
     /// Whether all its threads stay asleep for a while.
-    fn is_asleep(&self) -> bool {
+    pub fn is_asleep(&self) -> bool {
         let activity = || -> Vec<String> {
             let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
             threads
@@ -104,13 +104,13 @@ fn share(front: &Frontend, window: &Window) {
     front.set_mem_table(&[region]).unwrap();
 }
 
-struct Events {
-    kick: EventFd,
+pub struct Events {
+    pub kick: EventFd,
     call: EventFd,
 }
 
 impl Events {
-    fn start(front: &mut Frontend, queue: usize, driver: &Driver) -> Self {
+    pub fn start(front: &mut Frontend, queue: usize, driver: &Driver) -> Self {
         let [kick, call] = [(); 2].map(|()| EventFd::new(EFD_NONBLOCK).unwrap());
         let addresses = VringConfigData {
             queue_max_size: driver.size,

@@ -1,7 +1,11 @@
 mod block;
+mod console;
 mod daemon;
 mod durability;
+mod guest;
 mod hostile;
 mod net;
 mod polled;
 mod relay;
+mod sound;
+mod vsock;

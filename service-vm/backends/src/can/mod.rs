@@ -1,0 +1,165 @@
+//! A CAN controller (virtio 1.4, device 36) on a SocketCAN interface.
+
+mod bus;
+mod frame;
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use vmm_sys_util::epoll::EventSet;
+use zerocopy::little_endian::U16;
+
+use self::bus::Bus;
+use self::frame::{FEATURE_CLASSIC, FEATURE_FD, FEATURE_REMOTE, Frame, MAX_VIRTIO_LEN};
+use crate::events::{ANONYMOUS, Events, would_block};
+use crate::message::{BATCH, MessageQueue, publish};
+use crate::{Confinement, DeviceModel, Progress, Ring};
+
+const TRANSMIT: usize = 0;
+const RECEIVE: usize = 1;
+const CONTROL: usize = 2;
+const CONFIG_LEN: usize = 2;
+
+const START: u16 = 0x0201;
+const STOP: u16 = 0x0202;
+const OK: u8 = 0;
+const NOT_OK: u8 = 1;
+
+/// Frames that wait for the guest's buffers. Later ones are dropped, as by a real controller.
+const MAX_BACKLOG: usize = 16384;
+/// No event says when an interface's full queue has room again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+
+pub struct Can {
+    queues: [MessageQueue; 3],
+    events: Events,
+    bus: Bus,
+    accepted_features: u64,
+    is_running: bool,
+    backlog: VecDeque<Frame>,
+}
+
+impl Can {
+    pub fn new(interface: &str) -> io::Result<Self> {
+        let (bus, events) = (Bus::open(interface)?, Events::new()?);
+        events.watch(&bus.socket, EventSet::IN, ANONYMOUS)?;
+        Ok(Self {
+            queues: Default::default(),
+            events,
+            bus,
+            accepted_features: 0,
+            is_running: false,
+            backlog: VecDeque::new(),
+        })
+    }
+
+    fn control(&mut self) {
+        while let Some(message) = self.queues[CONTROL].pop() {
+            let result = match message.header().map(U16::get) {
+                Some(START) => {
+                    self.is_running = true;
+                    OK
+                }
+                Some(STOP) => {
+                    self.is_running = false;
+                    self.backlog.clear();
+                    OK
+                }
+                _ => NOT_OK,
+            };
+            self.queues[CONTROL].answer(message, &[result]);
+        }
+    }
+
+    fn transmit(&mut self) -> io::Result<()> {
+        let queue = &mut self.queues[TRANSMIT];
+        while let Some(message) = queue.pop() {
+            let frame = Frame::from_virtio(&message.request(0..MAX_VIRTIO_LEN))
+                .filter(|frame| self.is_running && frame.is_allowed_by(self.accepted_features));
+            match frame.map(|frame| self.bus.socket.write(&frame.to_socket())) {
+                Some(Ok(_)) => queue.answer(message, &[OK]),
+                Some(Err(error))
+                    if would_block(&error) || error.raw_os_error() == Some(libc::ENOBUFS) =>
+                {
+                    queue.hold(message);
+                    return self.events.wake_by(Instant::now() + RETRY_INTERVAL);
+                }
+                _ => queue.answer(message, &[NOT_OK]),
+            }
+        }
+        Ok(())
+    }
+
+    fn read_bus(&mut self) -> io::Result<Progress> {
+        let mut bytes = [0; libc::CANFD_MTU];
+        for _ in 0..BATCH {
+            match self.bus.socket.read(&mut bytes) {
+                Ok(len) if self.is_running && self.backlog.len() < MAX_BACKLOG => {
+                    let frame = Frame::from_socket(&bytes[..len]);
+                    self.backlog
+                        .extend(frame.filter(|it| it.is_allowed_by(self.accepted_features)));
+                }
+                Ok(_) => {}
+                Err(error) if would_block(&error) => return Ok(Progress::Idle),
+                // It is reported once, and the socket works again when the interface is up.
+                Err(error) if error.kind() == io::ErrorKind::NetworkDown => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Progress::More)
+    }
+
+    fn deliver(&mut self) {
+        let queue = &mut self.queues[RECEIVE];
+        while let Some(frame) = self.backlog.front().map(Frame::to_virtio)
+            && let Some(message) = queue.pop()
+        {
+            let fits = frame.len() <= message.reply_room;
+            queue.answer(message, if fits { &frame } else { &[] });
+            self.backlog.pop_front();
+        }
+    }
+}
+
+impl DeviceModel for Can {
+    fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    fn features(&self) -> u64 {
+        FEATURE_CLASSIC | FEATURE_REMOTE | if self.bus.carries_fd { FEATURE_FD } else { 0 }
+    }
+
+    fn config(&self) -> Vec<u8> {
+        vec![0; CONFIG_LEN]
+    }
+
+    fn confinement(&self) -> Confinement {
+        Confinement::CommonCallsAnd(&[libc::SYS_timerfd_settime])
+    }
+
+    fn event_source(&self) -> RawFd {
+        self.events.as_raw_fd()
+    }
+
+    fn start(&mut self, queue: usize, ring: Ring, features: u64) -> io::Result<()> {
+        self.accepted_features = features;
+        self.queues[queue].start(ring);
+        Ok(())
+    }
+
+    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
+        Ok(self.queues[queue].stop())
+    }
+
+    fn work(&mut self) -> io::Result<Progress> {
+        self.events.take()?;
+        let progress = self.read_bus()?;
+        self.control();
+        self.transmit()?;
+        self.deliver();
+        Ok(progress.or(publish(&mut self.queues)))
+    }
+}
