@@ -39,6 +39,7 @@ pub struct Connection {
     may_be_readable: bool,
     has_read_all: bool,
     has_hung_up: bool,
+    has_sent_eof: bool,
     /// The shutdown flags that each side has sent.
     guest_shutdown: u32,
     host_shutdown: u32,
@@ -58,6 +59,7 @@ impl Connection {
             may_be_readable: true,
             has_read_all: false,
             has_hung_up: false,
+            has_sent_eof: false,
             guest_shutdown: 0,
             host_shutdown: 0,
         }
@@ -76,7 +78,9 @@ impl Connection {
 
     fn flush(&mut self) {
         self.outflow.flush();
-        if self.guest_shutdown & NO_SEND != 0 && self.outflow.is_empty() && !self.has_hung_up {
+        if self.guest_shutdown & NO_SEND != 0 && self.outflow.is_empty() && !self.has_sent_eof {
+            // Only once, as each shutdown raises an event on our own socket.
+            self.has_sent_eof = true;
             let _ = self.outflow.socket.shutdown(Shutdown::Write);
         }
     }

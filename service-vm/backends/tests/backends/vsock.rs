@@ -194,3 +194,14 @@ fn a_packet_shorter_than_it_claims_resets_the_connection() {
     assert_eq!(vsock.receive().operation, RESET);
     assert_eq!(read_all(&host), b"");
 }
+
+#[test]
+fn a_half_closed_connection_lets_the_backend_sleep_and_carries_the_answer() {
+    let mut vsock = Vsock::new();
+    let (mut host, _) = vsock.connect_from_guest();
+    vsock.send(SHUTDOWN, NO_SEND, &[]);
+    assert_eq!(read_all(&host), b"");
+    vsock.guest.await_sleep();
+    host.write_all(b"answer").unwrap();
+    assert_eq!(vsock.receive().data, b"answer");
+}
