@@ -14,7 +14,7 @@ use crate::status::Step;
 
 const LINUX_PACKAGES: [&str; 6] =
     ["trestlectl", "irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
-const LINUX_PROGRAMS: [&str; 9] = [
+const LINUX_PROGRAMS: [&str; 10] = [
     "trestle-relay",
     "trestlectl",
     "trestle-card",
@@ -23,6 +23,7 @@ const LINUX_PROGRAMS: [&str; 9] = [
     "vhost-bridge",
     "trestle-net",
     "trestle-block",
+    "trestle-backend",
     "kvm-vmm",
 ];
 /// A change under these does not change any program.
