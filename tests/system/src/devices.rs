@@ -1,4 +1,4 @@
-//! Stock daemons for peripherals, each driven by the guest's own Linux driver.
+//! The backends for peripherals, each driven by the guest's own Linux driver.
 
 use anyhow::Result;
 use trestle::run::Machine;
@@ -30,14 +30,18 @@ fn gpio_and_i2c_reach_their_chips(lab: &Lab) -> Result<()> {
     machine.run("guest", "gpioset --daemonize --chip 0 3=1 4=0")?;
     assert_eq!(machine.run("io", "cat /run/mock-gpio/sim_gpio[34]/value")?, "1\n0\n");
     machine.run("io", "echo pull-up >/run/mock-gpio/sim_gpio5/pull")?;
-    // The daemon reports an input's level upside down.
-    let read = "gpioget --active-low --numeric --chip 0";
+    let read = "gpioget --numeric --chip 0";
+    assert_eq!(machine.run("guest", &format!("{read} --as-is button 6"))?, "1 0\n");
     assert_eq!(machine.run("guest", &format!("{read} 5 6"))?, "1 0\n");
 
-    machine.run("guest", "gpiomon --banner -n 1 -e rising -F '%o %E' --chip 0 8 >edges &")?;
+    machine.run("guest", "gpiomon --banner -n 2 -F '%o %E' --chip 0 8 >edges &")?;
     eventually(&mut machine, "guest", "[ -s edges ]")?;
-    machine.run("io", "echo pull-up >/run/mock-gpio/sim_gpio8/pull")?;
-    eventually(&mut machine, "guest", "grep -qx '8 rising' edges")?;
+    for (pull, edge) in [("up", "rising"), ("down", "falling")] {
+        // Waiting for an edge holds up no other line.
+        assert_eq!(machine.run("guest", &format!("{read} 5"))?, "1\n");
+        machine.run("io", &format!("echo pull-{pull} >/run/mock-gpio/sim_gpio8/pull"))?;
+        eventually(&mut machine, "guest", &format!("grep -qx '8 {edge}' edges"))?;
+    }
 
     // The lines that the guest held are free for it again.
     machine.run("guest", "reboot")?;
