@@ -8,7 +8,8 @@ use crate::{Lab, Test, case};
 pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, gpio_and_i2c_reach_their_chips),
-        case!(Sel4, scsi_and_console_carry_data),
+        case!(Sel4, scsi_carries_data),
+        case!(Sel4, console_carries_any_bytes_and_keeps_unread_output),
         case!(Sel4, gpu_input_and_sound_carry_a_frame_keys_and_samples),
         case!(Sel4, can_frames_cross_both_ways).long(),
     ]
@@ -49,9 +50,9 @@ fn gpio_and_i2c_reach_their_chips(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-fn scsi_and_console_carry_data(lab: &Lab) -> Result<()> {
+fn scsi_carries_data(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(Lab::example("scsi-console")?)?;
-    eventually(&mut machine, "guest", "[ -b /dev/sda -a -c /dev/hvc0 ]")?;
+    eventually(&mut machine, "guest", "[ -b /dev/sda ]")?;
     // Without a cache to flush, Linux would send no flushes.
     assert_eq!(machine.run("guest", "cat /sys/block/sda/queue/write_cache")?, "write back\n");
     // More at once than the window holds.
@@ -63,19 +64,32 @@ fn scsi_and_console_carry_data(lab: &Lab) -> Result<()> {
     assert!(!machine.run("guest", "dmesg")?.contains("swiotlb buffer is full"));
     assert_eq!(machine.run("io", "head -c 16m /data/disks/scsi.img | md5sum")?, written);
 
-    machine.run("io", "mkfifo keys; nc 127.0.0.1 1300 <>keys >screen 2>&1 &")?;
-    machine.run("guest", "exec 3<>/dev/hvc0; stty raw -echo <&3; seq 40 >&3; cat <&3 >typed &")?;
-    eventually(&mut machine, "io", "seq 40 | cmp -s - screen")?;
-    // The daemon garbles keys that come together.
-    for typed in ["a", "ab", "abc"] {
-        machine.run("io", &format!("printf {} >keys", &typed[typed.len() - 1..]))?;
-        eventually(&mut machine, "guest", &format!("grep -qx {typed} typed"))?;
-    }
-
     machine.run("guest", "reboot")?;
     eventually(&mut machine, "guest", "[ -b /dev/sda ]")?;
     let read = "dd if=/dev/sda bs=16M count=1 iflag=direct | md5sum";
     assert_eq!(machine.run("guest", read)?, written);
+    machine.shut_down()
+}
+
+fn console_carries_any_bytes_and_keeps_unread_output(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(Lab::example("scsi-console")?)?;
+    eventually(&mut machine, "guest", "[ -c /dev/hvc0 ]")?;
+    machine.run("io", "mkfifo keys; nc 127.0.0.1 1300 <>keys >screen 2>&1 &")?;
+    machine.run("guest", "exec 3<>/dev/hvc0; stty raw -echo <&3; seq 40 >&3; cat <&3 >typed &")?;
+    eventually(&mut machine, "io", "seq 40 | cmp -s - screen")?;
+    // Pasted, and not UTF-8.
+    let pasted = machine.run("io", "head -c 3000 /dev/urandom | tee keys | md5sum")?;
+    eventually(&mut machine, "guest", &format!("md5sum <typed | grep -q {}", &pasted[..32]))?;
+    machine.run("guest", "cat typed >/dev/hvc0")?;
+    let echoed = format!("tail -c 3000 screen | md5sum | grep -q {}", &pasted[..32]);
+    eventually(&mut machine, "io", &echoed)?;
+
+    // Output that nobody has read outlives both the backend and the guest.
+    machine.run("io", "kill -9 $(pidof trestle-backend)")?;
+    machine.run("guest", "echo last words >/dev/hvc0")?;
+    machine.run("guest", "reboot")?;
+    machine.run("io", "nc 127.0.0.1 1300 <>keys >later 2>&1 &")?;
+    eventually(&mut machine, "io", "grep -qx 'last words' later")?;
     machine.shut_down()
 }
 
