@@ -138,8 +138,10 @@ fn can_frames_cross_both_ways(lab: &Lab) -> Result<()> {
         machine.run(vm, &format!("candump -L {bus} >frames &"))?;
         eventually(&mut machine, vm, &format!("grep -q {bus} /proc/net/can/rcvlist_all"))?;
     }
-    let frames =
-        [["123#C0FFEE", "456##0112233445566778899AABBCC"], ["1ABCDEF0#01", "7FF#0011223344556677"]];
+    let frames = [
+        ["123#C0FFEE", "456##0112233445566778899AABBCC", "321#R"],
+        ["1ABCDEF0#01", "7FF#0011223344556677", "00000042#R3"],
+    ];
     for (sender, frames) in frames.iter().enumerate() {
         let ((from, bus), (to, _)) = (ends[sender], ends[1 - sender]);
         for frame in frames {
@@ -151,6 +153,19 @@ fn can_frames_cross_both_ways(lab: &Lab) -> Result<()> {
                 &format!("grep -q ' {}$' frames", frame.replace("##0", "##.")),
             )?;
         }
+    }
+    // Each end has seen its own frames once, as Linux echoes them, and not again from the backend.
+    for (vm, _) in ends {
+        assert_eq!(machine.run(vm, "killall candump; wc -l <frames")?, "6\n");
+    }
+
+    // Far more at once than the guest has buffers for.
+    for (sender, (from, bus)) in ends.into_iter().enumerate() {
+        let (to, other_bus) = ends[1 - sender];
+        let count = format!("cat /sys/class/net/{other_bus}/statistics/rx_packets");
+        let expected = machine.run(to, &count)?.trim().parse::<u32>()? + 3000;
+        machine.run(from, &format!("cangen {bus} -g 0 -p 1000 -n 3000"))?;
+        eventually(&mut machine, to, &format!("[ $({count}) = {expected} ]"))?;
     }
     machine.shut_down()
 }
