@@ -117,16 +117,15 @@ fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
     let events = machine.run("guest", "od -An -td2 -w48 events | awk '{ print $9, $10, $11 }'")?;
     assert_eq!(events, "1 30 1\n1 30 0\n2 1 7\n");
 
-    // Silence follows the noise, as ALSA's file plugin holds the last 200 ms back. It all fits the
-    // buffer, as the plugin has no clock. The daemon drops each period's last frame.
-    let played = machine.run(
-        "guest",
-        "echo 30000 >/sys/module/virtio_snd/parameters/msg_timeout_ms &&
-         head -c 48000 /dev/urandom >noise && head -c 48000 /dev/zero | cat noise - >sound &&
-         aplay -q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000 sound &&
-         for i in 0 1; do dd if=noise bs=4 skip=$((i * 6000)) count=5999; done | md5sum",
-    )?;
-    assert_eq!(machine.run("io", "head -c 47992 /tmp/played | md5sum")?, played);
+    // More than three times the guest's buffer.
+    let format = "-q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000";
+    let play = format!("head -c 480000 /dev/urandom >clip && aplay {format} clip && md5sum <clip");
+    let clip = machine.run("guest", &play)?;
+    let played = format!("head -c 480000 /tmp/played | md5sum | grep -q {}", &clip[..32]);
+    eventually(&mut machine, "io", &played)?;
+    let record =
+        format!("arecord {format} -d 3 heard && wc -c <heard && tr -d '\\0' <heard | wc -c");
+    assert_eq!(machine.run("guest", &record)?, "576000\n0\n");
     machine.shut_down()
 }
 
