@@ -5,6 +5,18 @@ use trestle::run::Machine;
 
 use crate::{Lab, Test, case};
 
+/// Each event has a time, a type, a code and a value, and is followed by one that ends the report.
+const LIST_EVENTS: &str = "od -An -td2 -w48 events | awk '{ print $9, $10, $11 }'";
+/// In evemu's format: a name, IDs, the "direct" property, and two absolute axes with their ranges.
+const TABLET: &str = "# EVEMU 1.3
+N: Tablet
+I: 0003 1234 5678 0001
+P: 02 00 00 00 00 00 00 00
+B: 03 03 00 00 00 00 00 00 00
+A: 00 0 1023 0 0 10
+A: 01 -5 767 0 2 12
+";
+
 pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, gpio_and_i2c_reach_their_chips),
@@ -94,7 +106,8 @@ fn console_carries_any_bytes_and_keeps_unread_output(lab: &Lab) -> Result<()> {
 }
 
 fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot(Lab::example("desktop")?)?;
+    let mut machine = lab
+        .boot(&Lab::example("desktop")?.replace("\"alsa-utils\"", "'alsa-utils', 'evemu-tools'"))?;
     eventually(&mut machine, "guest", "[ -c /dev/fb0 ]")?;
     machine.run("guest", "echo 0 >/sys/class/graphics/fb0/blank")?;
     // The whole screen, and then a part of one row.
@@ -113,9 +126,7 @@ fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
         machine.run("io", &format!("evemu-event /dev/input/mock --sync {event}"))?;
     }
     eventually(&mut machine, "guest", "[ $(wc -c <events) = 144 ]")?;
-    // Each has a time, a type, a code and a value, and is followed by one that ends the report.
-    let events = machine.run("guest", "od -An -td2 -w48 events | awk '{ print $9, $10, $11 }'")?;
-    assert_eq!(events, "1 30 1\n1 30 0\n2 1 7\n");
+    assert_eq!(machine.run("guest", LIST_EVENTS)?, "1 30 1\n1 30 0\n2 1 7\n");
 
     // More than three times the guest's buffer.
     let format = "-q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000";
@@ -126,6 +137,22 @@ fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
     let record =
         format!("arecord {format} -d 3 heard && wc -c <heard && tr -d '\\0' <heard | wc -c");
     assert_eq!(machine.run("guest", &record)?, "576000\n0\n");
+
+    // The backend opens its source again when the guest restarts.
+    machine.run("io", &format!("printf '{TABLET}' >tablet; evemu-device tablet >node &"))?;
+    eventually(&mut machine, "io", "[ -s node ]")?;
+    machine.run("io", "ln -sf $(sed 's/.*: //' node) /dev/input/mock")?;
+    machine.run("guest", "reboot")?;
+    eventually(&mut machine, "guest", "[ -c /dev/input/event0 ]")?;
+    let described = machine.run("guest", "evemu-describe /dev/input/event0")?;
+    for line in TABLET.lines().skip(1) {
+        assert!(described.lines().any(|it| it == line), "{line} is not in {described}");
+    }
+    machine.run("guest", "exec 3</dev/input/event0; cat <&3 >events &")?;
+    machine
+        .run("io", "evemu-event /dev/input/mock --sync --type EV_ABS --code ABS_Y --value 700")?;
+    eventually(&mut machine, "guest", "[ $(wc -c <events) = 48 ]")?;
+    assert_eq!(machine.run("guest", LIST_EVENTS)?, "3 1 700\n");
     machine.shut_down()
 }
 
