@@ -77,6 +77,15 @@ fn vsock_and_rng_move_data(lab: &Lab) -> Result<()> {
             &format!("until [ $(stat -c %s data) = {} ]; do sleep 0.1; done", mebibytes << 20),
         )?;
         machine.run("guest", "socat -u VSOCK-CONNECT:2:2 - | cmp - sent")?;
+        // The guest answers only once the caller has closed its own direction.
+        machine.run(
+            "guest",
+            "socat -d -d -t 600 VSOCK-LISTEN:3 EXEC:md5sum 2>log &
+            until grep -qs listening log; do sleep 0.1; done; rm log",
+        )?;
+        let call = "echo CONNECT 3 | cat - data | socat -t 600 - UNIX:/run/trestle/guest.0/vsock";
+        let hash = machine.run("guest", "md5sum <sent")?;
+        assert_eq!(machine.run("io", call)?, format!("OK 3\n{hash}"));
         machine.run("guest", "reboot")?;
     }
     machine.shut_down()
