@@ -172,8 +172,6 @@ pub struct Crate {
     pub version: String,
     /// In place of its default ones.
     pub features: Vec<String>,
-    /// Debian's packages of the libraries and headers that it is built against.
-    pub build_packages: Vec<String>,
 }
 
 fn file(path: &str) -> Option<&'static str> {

@@ -1,4 +1,4 @@
-//! Cross-building other people's programs from crates.io, against Debian's libraries.
+//! Cross-building other people's programs from crates.io, against Debian's C library.
 
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
@@ -10,12 +10,10 @@ use super::debian;
 use super::inputs::{self, Input};
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
-use crate::host::tools::{self, Tool};
+use crate::host::tools;
 use crate::status::Step;
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
-/// What crates use to find C libraries and to read their headers.
-const BINDING_TOOLS: &[Tool] = &[("pkg-config", "pkgconf"), ("clang", "clang")];
 /// Most dependencies only parse arguments and format logs, and optimising them would take most of
 /// the build's time. Those that move data are optimised.
 const PROFILE: [&str; 7] = [
@@ -30,14 +28,11 @@ const PROFILE: [&str; 7] = [
 
 /// Returns the folder that has the crate's programs.
 pub fn programs(cache: &Cache, wanted: &Crate) -> Result<PathBuf> {
-    let Crate { name, version, features, build_packages } = wanted;
+    let Crate { name, version, features } = wanted;
     let features = features.join(",");
-    let inputs = [name, version, &features, &build_packages.join(","), &PROFILE.join(",")];
+    let inputs = [name, version, &features, &PROFILE.join(",")];
     let entry = cache.entry(&key("crate", inputs), |entry| {
-        if !build_packages.is_empty() {
-            tools::install(cache, &[BINDING_TOOLS])?;
-        }
-        let libraries = debian::sysroot(cache, build_packages)?;
+        let libraries = debian::sysroot(cache)?;
         let (workshop, _lock) = cache.workshop("crates-build")?;
         tools::install_rust_targets(&workshop, &[TARGET])?;
         // Under one name for every crate, or Cargo would see new flags and compile everything again.
@@ -60,9 +55,6 @@ pub fn programs(cache: &Cache, wanted: &Crate) -> Result<PathBuf> {
         cargo.args(["--no-default-features", &format!("--features={features}")]);
         cargo.args([&format!("--version=={version}"), "--", name]);
         cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-        cargo.env("PKG_CONFIG_SYSROOT_DIR", &sysroot).env_remove("PKG_CONFIG_PATH");
-        cargo.env("PKG_CONFIG_LIBDIR", format!("{libraries}/pkgconfig:{root}/usr/share/pkgconfig"));
-        cargo.env("BINDGEN_EXTRA_CLANG_ARGS", format!("--sysroot={root}"));
         cargo.run_in(&mut step).with_context(|| format!("cannot build {name} {version}"))
     })?;
     Ok(entry.join("bin"))

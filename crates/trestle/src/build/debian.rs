@@ -97,8 +97,8 @@ fn merge_usr(root: &Path) -> Result<()> {
 }
 
 /// A root with the board's C library and `packages`, to compile and link against.
-pub fn sysroot(cache: &Cache, packages: &[String]) -> Result<PathBuf> {
-    let packages: Vec<&str> = packages.iter().map(String::as_str).chain(["libc6-dev"]).collect();
+pub fn sysroot(cache: &Cache) -> Result<PathBuf> {
+    let packages = ["libc6-dev"];
     let entry = cache.entry(&key("sysroot", [&[SUITE][..], &packages].concat()), |entry| {
         let mut step = Step::begin(format_args!("getting {} from Debian", packages.join(", ")));
         let root = entry.join("root");
