@@ -96,7 +96,7 @@ fn merge_usr(root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A root with the board's C library and `packages`, to compile and link against.
+/// A root with the board's C library, to compile and link against.
 pub fn sysroot(cache: &Cache) -> Result<PathBuf> {
     let packages = ["libc6-dev"];
     let entry = cache.entry(&key("sysroot", [&[SUITE][..], &packages].concat()), |entry| {
