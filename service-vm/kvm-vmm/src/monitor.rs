@@ -202,7 +202,8 @@ impl Monitor {
 
     /// Passes on what the host tool sends to `stream`.
     pub fn feed(&self, stream: Stream, mut file: File) {
-        let ring = &self.lock().machine.parts.surroundings.port[stream].input;
+        let port = self.lock().machine.parts.surroundings.port;
+        let ring = &port[stream].input;
         let mut buffer = [0; 4096];
         while let Ok(len @ 1..) = file.read(&mut buffer) {
             let mut state = self.lock();
