@@ -96,7 +96,8 @@ fn kill_and_then_hang(lab: &Lab, case: &Case) -> Result<()> {
         assert_eq!(lab.count("guest: booting"), 1 + restarts);
     }
     machine.shut_down()?;
-    assert_eq!(lab.count("was ended by SIGKILL"), 1);
+    // A dying process closes its socket before its exit status can be had.
+    assert_eq!(lab.count("was ended by SIGKILL") + lab.count("hung up"), 1);
     assert_eq!(lab.count("has completed nothing") + lab.count("does not answer"), 1);
     Ok(())
 }
