@@ -61,6 +61,8 @@ impl Programs {
             let (workshop, _lock) = cache.workshop("cargo-build")?;
             // A file that another version had could still be compiled, so each list has a folder.
             let folder = workshop.join(key("sources", sources::under("").map(|(path, _)| path)));
+            // The folders share one target, where cargo would take another's newer output for ours.
+            crate::host::cache::remove_folder(&folder)?;
             sources::write(sources::under(""), &folder)?;
             tools::install_rust_targets(&workshop, &tools::BOARD_TARGETS)?;
             let mut step = Step::begin("building Trestle's programs for the board");
