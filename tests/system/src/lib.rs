@@ -5,6 +5,7 @@ mod backend_failures;
 mod command_line;
 mod containment;
 mod devices;
+mod failures;
 mod geometry;
 mod guests;
 mod isolation;
@@ -107,6 +108,7 @@ fn tests() -> Vec<Test> {
         isolation::tests,
         product::tests,
         recovery::tests,
+        failures::tests,
         power_loss::tests,
         containment::tests,
         registers::tests,
