@@ -23,7 +23,7 @@ impl Stream {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StreamId {
-    /// The VMs in the plan's order, then the other PDs. Below 64.
+    /// The VMs in the layout's order, then the other PDs. Below 64.
     pub port: u8,
     pub stream: Stream,
 }

@@ -12,7 +12,7 @@ use microkit_rt::{Channel, Invocations, cpu};
 use serde::de::DeserializeOwned;
 use vm_config::pd::{Setup, channel};
 
-/// Starts the heap and reads what the plan wrote for this PD.
+/// Starts the heap and reads what the planner wrote for this PD.
 pub fn start<T: DeserializeOwned>() -> (Invocations, T) {
     mapped::start_heap();
     start_without_heap()
@@ -20,7 +20,7 @@ pub fn start<T: DeserializeOwned>() -> (Invocations, T) {
 
 pub fn start_without_heap<T: DeserializeOwned>() -> (Invocations, T) {
     let Setup { invocations, program } =
-        postcard::from_bytes(mapped::setup()).expect("the plan and the PDs are built together");
+        postcard::from_bytes(mapped::setup()).expect("the planner and the PDs are built together");
     (invocations, program)
 }
 

@@ -1,6 +1,6 @@
-//! The regions that the plan maps into a PD, at the addresses in [`vm_config::pd::address`].
+//! The regions that the planner maps into a PD, at the addresses in [`vm_config::pd::address`].
 //! A PD asks only for those that its setup names.
-#![expect(unsafe_code, reason = "turning the plan's addresses into references")]
+#![expect(unsafe_code, reason = "turning the layout's addresses into references")]
 
 use core::mem::MaybeUninit;
 
@@ -38,22 +38,22 @@ pub(crate) fn setup() -> &'static [u8] {
 }
 
 pub fn port(index: usize) -> &'static Port {
-    // SAFETY: the plan maps it, and a port is all atomics.
+    // SAFETY: the planner maps it, and a port is all atomics.
     unsafe { memory::shared(address::port(index)) }
 }
 
 pub fn component_log(index: usize) -> &'static Ring {
-    // SAFETY: the plan maps one for each component, and a ring is all atomics.
+    // SAFETY: the planner maps one for each component, and a ring is all atomics.
     unsafe { memory::shared(address::component_log(index)) }
 }
 
 pub fn timer_page(index: usize) -> &'static TimerPage {
-    // SAFETY: the plan maps it, and it is all atomics.
+    // SAFETY: the planner maps it, and it is all atomics.
     unsafe { memory::shared(address::timer_page(index)) }
 }
 
 pub fn virtio(device: usize) -> VirtioPages<'static> {
-    // SAFETY: the plan maps both for each device, and they are all atomics.
+    // SAFETY: the planner maps both for each device, and they are all atomics.
     unsafe {
         VirtioPages {
             registers: memory::shared(address::registers(device)),
@@ -63,7 +63,7 @@ pub fn virtio(device: usize) -> VirtioPages<'static> {
 }
 
 pub fn events(setup: &'static VmmSetup) -> Option<Events<'static>> {
-    // SAFETY: the plan maps a service VM's event page and links, and they are all atomics.
+    // SAFETY: the planner maps a service VM's event page and links, and they are all atomics.
     setup.vm.is_service.then(|| unsafe {
         let links = setup.vm.served.iter().enumerate();
         let links = links.map(|(index, link)| (memory::shared(address::served_link(index)), link));
@@ -72,14 +72,14 @@ pub fn events(setup: &'static VmmSetup) -> Option<Events<'static>> {
 }
 
 pub fn desk(setup: &VmmSetup) -> Option<&'static Desk> {
-    // SAFETY: the plan maps it for a managed guest, and it is all atomics.
+    // SAFETY: the planner maps it for a managed guest, and it is all atomics.
     setup.vm.management.is_some().then(|| unsafe { memory::shared(address::DESK) })
 }
 
 /// A VMM calls this once.
 pub fn slot(setup: &'static VmmSetup) -> Option<Slot<'static>> {
     let config = setup.vm.management.as_ref()?;
-    // SAFETY: the plan maps the link, which is all atomics, and maps the store in this PD alone.
+    // SAFETY: the planner maps the link, which is all atomics, and maps the store in this PD alone.
     let (link, store) = unsafe {
         let len = config.store_bytes.try_into().ok()?;
         (
@@ -98,7 +98,7 @@ pub fn images(setup: &VmmSetup) -> Images<'static> {
 }
 
 pub fn ram(setup: &VmmSetup) -> Foreign {
-    // SAFETY: the plan maps the VM's RAM there, and no Rust object lives in it.
+    // SAFETY: the planner maps the VM's RAM there, and no Rust object lives in it.
     unsafe { Foreign::new(address::RAM, setup.memory_bytes) }
 }
 
@@ -110,12 +110,12 @@ pub fn write_stub() {
     unsafe extern "C" {
         safe static VCPU_STUB: [u8; 512];
     }
-    // SAFETY: the plan maps the page there, and no Rust object lives in it.
+    // SAFETY: the planner maps the page there, and no Rust object lives in it.
     unsafe { Foreign::new(address::STUB, PAGE) }.write_through(0, &VCPU_STUB);
 }
 
 pub fn device(physical: u64) -> Registers {
-    // SAFETY: the plan maps the page of each device that a setup names.
+    // SAFETY: the planner maps the page of each device that a setup names.
     unsafe { Registers::new(address::physical(physical)) }
 }
 
@@ -131,6 +131,6 @@ pub fn firmware_fact(physical: u64) -> Option<&'static [u8]> {
 }
 
 fn constant(address: u64, size: u64) -> &'static [u8] {
-    // SAFETY: the plan maps these regions read-only, and into no VM.
+    // SAFETY: the planner maps these regions read-only, and into no VM.
     unsafe { memory::constant(address, size.try_into().expect("a 64-bit target")) }
 }

@@ -1,4 +1,4 @@
-//! What the plan tells the programs inside a built-in VM. Each manifest is a JSON file.
+//! What the planner tells the programs inside a built-in VM. Each manifest is a JSON file.
 #![forbid(unsafe_code)]
 
 mod backend;

@@ -163,12 +163,13 @@ fn a_types_own_keys_are_checked_as_its_description_says() {
     let refused = |keys: &str, cause| {
         assert_refused(&format!("memory = '64M'\ndevice = [{{ {keys} }}]"), 6, cause);
     };
-    refused("type = 'vsock', cid = 2", "`cid` must be from 3");
-    refused("type = 'vsock', cid = 'x'", "invalid type");
+    refused("type = 'vsock', cid = 2", "`cid` must be a number from 3");
+    refused("type = 'console', source = 'x'", "a number from 1024 to 65535");
     refused("type = 'vsock', cidd = 3", "did you mean `cid`?");
     refused("type = 'fs', folder = 'f', tag = ''", "`tag` must have 1 to 36 bytes");
     refused("type = 'block', image = 'a', size = '1M', sector_size = 1024", "one of [512, 4096]");
     refused("type = 'scsi', image = 'a.qcow2', size = '1M'", "only raw images");
+    refused("type = 'input', source = 5", "expected a string");
     refused("cid = 3", "needs `type`");
 }
 

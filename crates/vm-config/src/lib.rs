@@ -1,5 +1,5 @@
 //! What a VMM is told about its VM, and the device tree and boot layout that follow from it.
-//! The plan writes these values at build time, so they are trusted.
+//! The planner writes these values at build time, so they are trusted.
 #![no_std]
 #![forbid(unsafe_code)]
 

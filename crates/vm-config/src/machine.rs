@@ -110,7 +110,10 @@ pub enum Line {
 
 impl Line {
     /// The GIC's interrupt ID.
-    #[expect(clippy::cast_possible_truncation, reason = "the plan keeps indexes within the limits")]
+    #[expect(
+        clippy::cast_possible_truncation,
+        reason = "the planner keeps indexes within the limits"
+    )]
     pub const fn number(self) -> u8 {
         match self {
             Self::Timer => 27,

@@ -1,4 +1,4 @@
-//! How the protection domains are wired: what the plan writes and the PD programs rely on.
+//! How the protection domains are wired: what the planner writes and the PD programs rely on.
 
 use alloc::string::String;
 use alloc::vec::Vec;

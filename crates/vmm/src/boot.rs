@@ -18,7 +18,8 @@ pub fn load(
 ) -> Result<BootLayout, BootError> {
     let Images { kernel, initrd } = images;
     let layout = BootLayout::new(vm.ram, kernel, kernel.len() as u64, initrd.len() as u64)?;
-    let tree = device_tree(vm, &layout, seed).expect("the plan has built this tree once already");
+    let tree =
+        device_tree(vm, &layout, seed).expect("the planner has built this tree once already");
     write(layout.device_tree, &tree);
     write(layout.kernel, kernel);
     write(layout.initrd.base, initrd);

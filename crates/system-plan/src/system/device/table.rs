@@ -1,7 +1,7 @@
 //! A device's table in the system file. Its keys depend on its type, so they are read one by one.
 
 use serde::de::DeserializeOwned;
-use toml::Spanned;
+use toml::{Spanned, Value};
 
 use crate::Error;
 use crate::device_type::ValueType;
@@ -66,23 +66,27 @@ impl<'a> Table<'a> {
         let given = match value_type {
             ValueType::Text { .. } => self.value::<String>(key)?,
             ValueType::Flag => self.value::<bool>(key)?.map(|flag| flag.to_string()),
-            _ => self.value::<i64>(key)?.map(|number| number.to_string()),
+            // With or without quotes.
+            _ => self
+                .value::<Value>(key)?
+                .map(|it| it.as_str().map_or(it.to_string(), |text| text.trim().into())),
         };
         let text = given.or(default);
         let text = text.ok_or_else(|| self.error(format!("this device needs `{key}`")))?;
-        let number = text.parse::<i64>().unwrap_or_default();
+        let number = text.parse::<i64>().ok();
         let rule = match value_type {
             _ if text.contains('\0') => "have no NUL".into(),
             ValueType::Text { max_bytes: Some(max) } if !(1..=*max).contains(&text.len()) => {
                 format!("have 1 to {max} bytes")
             }
-            ValueType::Number { min, max } if !(min..=max).contains(&&number) => {
-                format!("be from {min} to {max}")
+            ValueType::Number { min, max } if number.is_none_or(|it| it < *min || it > *max) => {
+                format!("be a number from {min} to {max}")
             }
-            ValueType::OneOf(numbers) if !numbers.contains(&number) => {
+            ValueType::OneOf(numbers) if number.is_none_or(|it| !numbers.contains(&it)) => {
                 format!("be one of {numbers:?}")
             }
-            _ => return Ok(text),
+            ValueType::Text { .. } | ValueType::Flag => return Ok(text),
+            _ => return Ok(number.unwrap_or_default().to_string()),
         };
         let span = self.keys.get(key).map_or(self.type_name.span(), Spanned::span);
         Err(self.source.error(Some(span), format!("`{key}` must {rule}")))
