@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(Core, a_command_fails_when_the_watchdog_ends_its_guest),
         case!(Core, a_kernel_with_the_default_command_line_is_restarted_after_a_panic),
+        case!(Sel4, a_run_that_a_panic_ends_shows_the_whole_report),
         case!(Core, a_guests_last_words_come_before_its_end),
         case!(Kvm, restart_policies_decide_what_follows_an_end),
         case!(Kvm, a_guest_that_loses_its_folder_comes_back),
@@ -39,6 +40,16 @@ fn a_kernel_with_the_default_command_line_is_restarted_after_a_panic(lab: &Lab) 
     let mut machine = lab.boot(&Lab::system("all", OWN_KERNEL))?;
     lab.step_until(&mut machine, "guest: booting", 2)?;
     assert_eq!((lab.count("Kernel panic"), lab.count("guest: crashed")), (1, 1));
+    Ok(())
+}
+
+fn a_run_that_a_panic_ends_shows_the_whole_report(lab: &Lab) -> Result<()> {
+    fs::copy(&lab.builder.linux.image, lab.path("Image"))?;
+    let mut machine =
+        lab.boot(&format!("[vm.guest]\nmemory = '128M'\nshared_memory = 'all'\n{OWN_KERNEL}"))?;
+    assert_eq!(machine.wait_until_up("guest").unwrap_err().to_string(), "guest crashed");
+    machine.shut_down()?;
+    assert_eq!((lab.count("Memory Limit: none"), lab.count("guest: crashed")), (1, 1));
     Ok(())
 }
 

@@ -33,6 +33,8 @@ pub struct Port {
     pub shell: Option<ConsoleShell>,
     /// When its console was last heard, or found silent.
     pub stirred: Instant,
+    /// Its kernel has begun to report a panic, and has yet to reset.
+    pub is_panicking: bool,
     /// Its shell has answered since it last failed. Between commands it counts as starting.
     has_had_shell: bool,
     agent: agent::Reader,
@@ -49,6 +51,7 @@ impl Port {
             counters: None,
             shell: None,
             stirred: Instant::now(),
+            is_panicking: false,
             has_had_shell: false,
             agent: agent::Reader::default(),
             log: event::Reader::default(),
@@ -96,6 +99,7 @@ impl Port {
             }
             self.replies.push_back(reply);
         }
+        self.is_panicking |= heard.has_panicked;
         if heard.has_panicked && self.is_alive() {
             (self.phase, self.failure) = (Phase::Broken("crashed"), Some("crashed"));
         }
@@ -108,6 +112,8 @@ impl Port {
     }
 
     fn follow(&mut self, event: &Event) {
+        self.is_panicking &=
+            !matches!(event, Event::Crashed | Event::Rebooting | Event::PoweredOff);
         match event {
             Event::Booting if self.shell.is_some() => {
                 (self.shell, self.phase) = (Some(ConsoleShell::default()), Phase::Starting);

@@ -12,6 +12,8 @@ use crate::run::console_shell::{self, ConsoleShell};
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(60);
 /// After a time-out a VM may well be stuck.
 const LATE_SHUTDOWN_LIMIT: Duration = Duration::from_secs(15);
+/// A kernel that is told not to reset after a panic never says that its report is over.
+const PANIC_REPORT_LIMIT: Duration = Duration::from_secs(5);
 
 impl Machine {
     /// Powers off the guests and then the service VMs, so that every disk is left clean.
@@ -21,7 +23,8 @@ impl Machine {
         let limit = if is_late { LATE_SHUTDOWN_LIMIT } else { SHUTDOWN_LIMIT };
         self.deadline = Some(Instant::now() + limit);
         self.press_power_buttons(false);
-        let mut outcome = self.power_off_through_shells(limit * 2 / 3);
+        let mut outcome =
+            self.hear_out_panics().and_then(|()| self.power_off_through_shells(limit * 2 / 3));
         for services in [false, true] {
             self.deadline = Some(Instant::now() + limit);
             if is_signal(&outcome) {
@@ -35,6 +38,17 @@ impl Machine {
             return outcome;
         }
         outcome.map_err(|error| anyhow!("the shutdown was not clean: {error}"))
+    }
+
+    /// A command fails at the first words of a panic, but the user needs the rest.
+    fn hear_out_panics(&mut self) -> Result<()> {
+        let begun = Instant::now();
+        while self.ports.iter().any(|port| port.is_panicking)
+            && begun.elapsed() < PANIC_REPORT_LIMIT
+        {
+            self.step_within(console_shell::QUIET)?;
+        }
+        Ok(())
     }
 
     /// This also keeps a restart policy from starting the VMs again.
