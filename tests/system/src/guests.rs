@@ -110,6 +110,10 @@ fn u_boot_loads_debian_from_its_disk(lab: &Lab) -> Result<()> {
     assert_eq!(facts, "systemd\n2\n/dev/vda1\n");
     machine.run("debian", "touch /root/kept /run/lost; reboot")?;
     assert_eq!(machine.run("debian", "ls /root; test ! -e /run/lost")?, "kept\n");
+    assert!(machine.run("debian", "sync; echo c >/proc/sysrq-trigger").is_err());
+    lab.step_until(&mut machine, "debian: booting", 3)?;
+    assert_eq!(machine.run("debian", "ls /root")?, "kept\n");
+    assert_eq!(lab.count("debian: crashed"), 1);
     machine.shut_down()?;
     let console = lab.console();
     assert!(

@@ -1,7 +1,9 @@
+use console_wire::Event;
 use fake_guest::manager::managed;
 use fake_guest::{Guest, KERNEL, LOAD, RAM, STORE, VIRTIO, psci};
 use sel4_virt_sys::module::HYPERCALL_DOORBELL;
 use virtio_mmio_front::register::{INTERRUPT_ACK, QUEUE_NOTIFY, STATUS, USED_BUFFER};
+use vm_config::Range;
 use vm_control::Verb;
 use vmm::{Clock, Exit, SystemRegister};
 
@@ -136,4 +138,16 @@ fn the_bridge_is_told_the_page_size_of_each_kernel_with_every_reset() {
         guest.call(0, [psci::SYSTEM_OFF]);
         guest.wait(10 * guest.vm.kernel.ticks_per_second());
     }
+}
+
+#[test]
+fn a_guest_that_ignores_its_window_is_told_about_shared_memory_once() {
+    let mut config = fake_guest::config(1);
+    config.virtio[0].pool = Some(Range { base: RAM.end(), size: 2 << 20 });
+    let mut guest = Guest::with(config);
+    guest.start_virtio();
+    guest.start_virtio();
+    let told = Event::WindowUnused { device: 0 };
+    assert_eq!(guest.log(), [Event::Booting, told]);
+    assert!(told.to_string().contains("shared_memory"));
 }
