@@ -94,7 +94,7 @@ pub struct Key {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum ValueType {
-    Text { max_bytes: Option<usize> },
+    Text { max_bytes: Option<usize>, starts_with: Option<String> },
     Number { min: i64, max: i64 },
     OneOf(Vec<i64>),
     Flag,

@@ -32,8 +32,8 @@ pub(super) const KEYS: [&str; 11] = [
 ];
 /// The keys that a command gets by naming them.
 const PLACEHOLDER_KEYS: [(&str, ValueType, Option<&str>); 3] = [
-    ("source", ValueType::Text { max_bytes: None }, None),
-    ("tag", ValueType::Text { max_bytes: Some(36) }, Some("{folder_name}")),
+    ("source", ValueType::Text { max_bytes: None, starts_with: None }, None),
+    ("tag", ValueType::Text { max_bytes: Some(36), starts_with: None }, Some("{folder_name}")),
     ("cid", ValueType::Number { min: 3, max: 0xffff_fffe }, Some("{guest_number}")),
 ];
 const DEFAULT_WINDOW: Size = Size(20 << 20);
@@ -115,7 +115,7 @@ fn backend(table: &Table, command: &Spanned<Argv>) -> Result<Backend, Error> {
             config_size: config_size.map_or(0, Spanned::into_inner),
             quirks,
         }),
-        recovery: table.value("recovery")?.unwrap_or(Recovery::None),
+        recovery: read_recovery(table)?,
         hang: HANG,
         arguments_if: BTreeMap::new(),
         polling_arguments: None,
@@ -130,6 +130,12 @@ fn backend(table: &Table, command: &Spanned<Argv>) -> Result<Backend, Error> {
         from_crate: None,
         files: Default::default(),
     })
+}
+
+fn read_recovery(table: &Table) -> Result<Recovery, Error> {
+    let Some(value) = table.get::<toml::Value>("recovery")? else { return Ok(Recovery::None) };
+    let recovery = value.get_ref().clone().try_into();
+    recovery.map_err(|_| table.source.at(&value, r#"`recovery` is "none", "relay" or "resume""#))
 }
 
 /// The contents of `files`, by their paths in the service VM.

@@ -113,6 +113,9 @@ fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
         None => {}
     }
     if description.protocol == Protocol::Net {
+        if let Some(mtu) = table.get::<toml::Value>("mtu")? {
+            return Err(table.source.at(&mtu, "`mtu` goes in the NIC's [network.NAME] table"));
+        }
         keys.extend(nic::KEYS);
     }
     if description.takes_limits {

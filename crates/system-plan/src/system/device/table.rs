@@ -76,7 +76,10 @@ impl<'a> Table<'a> {
         let number = text.parse::<i64>().ok();
         let rule = match value_type {
             _ if text.contains('\0') => "have no NUL".into(),
-            ValueType::Text { max_bytes: Some(max) } if !(1..=*max).contains(&text.len()) => {
+            ValueType::Text { starts_with: Some(start), .. } if !text.starts_with(start) => {
+                format!("start with {start}")
+            }
+            ValueType::Text { max_bytes: Some(max), .. } if !(1..=*max).contains(&text.len()) => {
                 format!("have 1 to {max} bytes")
             }
             ValueType::Number { min, max } if number.is_none_or(|it| it < *min || it > *max) => {
