@@ -3,7 +3,7 @@ use fake_guest::manager::managed;
 use fake_guest::{Guest, KERNEL, LOAD, RAM, STORE, VIRTIO, psci};
 use sel4_virt_sys::module::HYPERCALL_DOORBELL;
 use virtio_mmio_front::register::{INTERRUPT_ACK, QUEUE_NOTIFY, STATUS, USED_BUFFER};
-use vm_config::Range;
+use vm_config::GuestRange;
 use vm_control::Verb;
 use vmm::{Clock, Exit, SystemRegister};
 
@@ -143,7 +143,7 @@ fn the_bridge_is_told_the_page_size_of_each_kernel_with_every_reset() {
 #[test]
 fn a_guest_that_ignores_its_window_is_told_about_shared_memory_once() {
     let mut config = fake_guest::config(1);
-    config.virtio[0].pool = Some(Range { base: RAM.end(), size: 2 << 20 });
+    config.virtio[0].own_window = Some(GuestRange { base: RAM.end(), size: 2 << 20 });
     let mut guest = Guest::with(config);
     guest.start_virtio();
     guest.start_virtio();
