@@ -47,6 +47,11 @@ pub enum Event {
     WindowUnused {
         device: usize,
     },
+    /// This virtio device's backend could not start, or has failed for good. Once in each boot.
+    DeviceFailed {
+        device: usize,
+        cause: Text,
+    },
     Counters([u64; COUNTERS.len()]),
     /// The PD cannot go on. The text says where and why.
     Panicked(Text),
@@ -90,6 +95,7 @@ impl fmt::Display for Event {
                 "virtio device {device}: this guest does not use its window: build its kernel \
                  with CONFIG_DMA_RESTRICTED_POOL, or set shared_memory = \"all\""
             ),
+            Self::DeviceFailed { device, cause } => write!(f, "virtio device {device}: {cause}"),
             Self::Counters(counts) => {
                 f.write_str("counters:")?;
                 COUNTERS

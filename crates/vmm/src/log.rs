@@ -2,7 +2,7 @@
 
 use core::fmt::{self, Write};
 
-use console_wire::{Duplex, Event};
+use console_wire::{Duplex, Event, Text};
 use vm_control::Desk;
 
 use crate::Signals;
@@ -16,15 +16,17 @@ pub struct Log<'a> {
     complaints: u32,
     /// One bit for each device whose unused window has been reported in this boot.
     unused_windows: u32,
+    /// The same for a failed backend.
+    failed_devices: u32,
 }
 
 impl<'a> Log<'a> {
     pub(crate) fn new(rings: &'a Duplex, desk: Option<&'a Desk>) -> Self {
-        Self { rings, desk, complaints: 0, unused_windows: 0 }
+        Self { rings, desk, complaints: 0, unused_windows: 0, failed_devices: 0 }
     }
 
     pub(crate) fn begin_boot(&mut self) {
-        (self.complaints, self.unused_windows) = (0, 0);
+        (self.complaints, self.unused_windows, self.failed_devices) = (0, 0, 0);
     }
 
     pub fn report(&self, event: Event, host: &mut impl Signals) {
@@ -54,6 +56,23 @@ impl<'a> Log<'a> {
         if self.unused_windows >> device & 1 == 0 {
             self.unused_windows |= 1 << device;
             self.report(Event::WindowUnused { device }, host);
+        }
+    }
+
+    /// The tool acts on a device's first failure. A guest can bring on more with resets.
+    #[cold]
+    pub(crate) fn report_failed_device(
+        &mut self,
+        device: usize,
+        cause: impl fmt::Display,
+        host: &mut impl Signals,
+    ) {
+        let event = Event::DeviceFailed { device, cause: Text::of(cause) };
+        if self.failed_devices >> device & 1 == 0 {
+            self.failed_devices |= 1 << device;
+            self.report(event, host);
+        } else {
+            self.complain(event, host);
         }
     }
 

@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::Result;
 use system_plan::Software;
 
+use crate::command_line::{assert_ended, text};
 use crate::{Lab, Test, case};
 
 pub fn tests() -> Vec<Test> {
@@ -15,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         case!(Core, a_guests_last_words_come_before_its_end),
         case!(Kvm, restart_policies_decide_what_follows_an_end),
         case!(Kvm, a_guest_that_loses_its_folder_comes_back),
+        case!(Core, a_run_fails_if_a_backend_cannot_start),
     ]
 }
 
@@ -106,4 +108,14 @@ fn a_guest_that_loses_its_folder_comes_back(lab: &Lab) -> Result<()> {
     lab.step_until(&mut machine, "guest: booting", 2)?;
     assert_eq!(machine.run("guest", "cat /mnt/file")?, "kept\n");
     machine.shut_down()
+}
+
+fn a_run_fails_if_a_backend_cannot_start(lab: &Lab) -> Result<()> {
+    let device = "[[vm.guest.device]]\ntype = 'custom'\nvirtio_id = 4\nqueues = [8]\n\
+                  command = ['false', '{socket}']";
+    fs::write(lab.path("system.toml"), Lab::system("window", device))?;
+    let output = lab.run_qemu(&["guest:echo ran"])?.output()?;
+    assert_ended(&output, 1, "ran\n");
+    assert!(text(&output.stderr).contains("error: the backend of guest.0 has failed"));
+    Ok(())
 }

@@ -105,6 +105,11 @@ impl Arguments {
             false => self.run_commands(&mut machine, layout.name(first)),
         };
 
+        let result = result.and_then(|status| match status {
+            0 => machine.check_devices().map(|()| 0),
+            failure => Ok(failure),
+        });
+
         let shutdown = machine.shut_down();
         let status = result.and_then(|status| shutdown.map(|()| status)).unwrap_or_else(|error| {
             say(format_args!("error: {error:#}"));

@@ -44,7 +44,14 @@ impl Screen {
     }
 
     pub(super) fn report(&mut self, label: &str, event: &Event) {
-        if !matches!(event, Event::Remark(_) | Event::WindowUnused { .. } | Event::LostDevice) {
+        let vm_runs_on = matches!(
+            event,
+            Event::Remark(_)
+                | Event::WindowUnused { .. }
+                | Event::DeviceFailed { .. }
+                | Event::LostDevice
+        );
+        if !vm_runs_on {
             self.finish_console_line(label);
         }
         for line in self.lines(&format!("{label} log"), format!("{event}\n").as_bytes()) {

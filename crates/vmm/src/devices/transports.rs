@@ -166,11 +166,11 @@ impl<'a> Transports<'a> {
         match outcome.fault {
             None => {}
             Some(Fault::WindowUnused) => log.report_unused_window(index, host),
-            Some(fault) => {
-                self.has_lost_device |= transport.front.is_started()
-                    && matches!(fault, Fault::Backend | Fault::Unanswered | Fault::Link(_));
-                log.complain(format_args!("virtio device {index}: {fault}"), host);
+            Some(fault @ (Fault::Backend | Fault::Unanswered | Fault::Link(_))) => {
+                self.has_lost_device |= transport.front.is_started();
+                log.report_failed_device(index, fault, host);
             }
+            Some(fault) => log.complain(format_args!("virtio device {index}: {fault}"), host),
         }
     }
 }

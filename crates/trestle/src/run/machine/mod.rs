@@ -177,6 +177,16 @@ impl Machine {
         }
     }
 
+    /// Fails if a guest runs without a device that the system file gives it.
+    pub fn check_devices(&self) -> Result<()> {
+        for port in &self.ports {
+            if let Some(device) = port.failed_device {
+                bail!("the backend of {}.{device} has failed", port.member.name);
+            }
+        }
+        Ok(())
+    }
+
     /// Waits for one event, and acts on it.
     pub fn step(&mut self) -> Result<()> {
         self.step_within(Duration::MAX)

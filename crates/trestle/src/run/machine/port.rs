@@ -27,6 +27,8 @@ pub struct Port {
     pub phase: Phase,
     /// How it failed while it was up, if it has since the last command began.
     pub failure: Option<&'static str>,
+    /// A device whose backend has failed in this boot of the VM.
+    pub failed_device: Option<usize>,
     pub replies: VecDeque<Reply>,
     pub counters: Option<[u64; event::COUNTERS.len()]>,
     /// Stands in for the agent of a guest that has its own kernel.
@@ -47,6 +49,7 @@ impl Port {
             member,
             phase: Phase::Starting,
             failure: None,
+            failed_device: None,
             replies: VecDeque::new(),
             counters: None,
             shell: None,
@@ -114,6 +117,11 @@ impl Port {
     fn follow(&mut self, event: &Event) {
         self.is_panicking &=
             !matches!(event, Event::Crashed | Event::Rebooting | Event::PoweredOff);
+        self.failed_device = match event {
+            Event::Booting => None,
+            Event::DeviceFailed { device, .. } => Some(*device),
+            _ => self.failed_device,
+        };
         match event {
             Event::Booting if self.shell.is_some() => {
                 (self.shell, self.phase) = (Some(ConsoleShell::default()), Phase::Starting);
@@ -161,6 +169,16 @@ mod tests {
             [event, Event::Booting].iter().for_each(|event| port.follow(event));
             assert_eq!((port.failure, port.phase), (Some(how), Phase::Starting));
         }
+    }
+
+    #[test]
+    fn a_failed_device_counts_until_the_next_boot() {
+        let mut port = at_its_shell();
+        port.follow(&Event::DeviceFailed { device: 2, cause: console_wire::Text::of("") });
+        port.follow(&Event::PoweredOff);
+        assert_eq!(port.failed_device, Some(2));
+        port.follow(&Event::Booting);
+        assert_eq!(port.failed_device, None);
     }
 
     #[test]
