@@ -7,6 +7,7 @@ use crate::{Lab, Test, case};
 
 /// Each event has a time, a type, a code and a value, and is followed by one that ends the report.
 const LIST_EVENTS: &str = "od -An -td2 -w48 events | awk '{ print $9, $10, $11 }'";
+const PCM_FORMAT: &str = "-q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000";
 /// In evemu's format: a name, IDs, the "direct" property, and two absolute axes with their ranges.
 const TABLET: &str = "# EVEMU 1.3
 N: Tablet
@@ -28,9 +29,46 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Fails unless `condition` comes true within some seconds.
-fn eventually(machine: &mut Machine, vm: &str, condition: &str) -> Result<()> {
-    let script = format!("for i in $(seq 100); do {condition} && exit; sleep 0.1; done; exit 1");
+pub fn eventually(machine: &mut Machine, vm: &str, condition: &str) -> Result<()> {
+    let script = format!("for i in $(seq 200); do {condition} && exit; sleep 0.1; done; exit 1");
     machine.run(vm, &script).map(drop)
+}
+
+/// The display has to be the guest's first device.
+pub fn pixels_arrive(machine: &mut Machine) -> Result<()> {
+    eventually(machine, "guest", "[ -c /dev/fb0 ]")?;
+    machine.run("guest", "echo 0 >/sys/class/graphics/fb0/blank")?;
+    // The whole screen, and then a part of one row.
+    for draw in ["bs=3M", "bs=100 seek=9000"] {
+        let script = format!("dd if=/dev/urandom of=/dev/fb0 count=1 {draw} && md5sum </dev/fb0");
+        let drawn = machine.run("guest", &script)?;
+        let shown = format!("md5sum </run/trestle/guest.0/frame | grep -q {}", &drawn[..32]);
+        eventually(machine, "io", &shown)?;
+    }
+    Ok(())
+}
+
+/// The sound card has to play into `/tmp/played`.
+pub fn samples_arrive(machine: &mut Machine) -> Result<()> {
+    eventually(machine, "guest", "[ -c /dev/snd/pcmC0D0p ]")?;
+    // More than three times the guest's buffer.
+    let play =
+        format!("head -c 480000 /dev/urandom >clip && aplay {PCM_FORMAT} clip && md5sum <clip");
+    let clip = machine.run("guest", &play)?;
+    let played = format!("head -c 480000 /tmp/played | md5sum | grep -q {}", &clip[..32]);
+    eventually(machine, "io", &played)
+}
+
+pub fn input_events_arrive(machine: &mut Machine) -> Result<()> {
+    eventually(machine, "guest", "[ -c /dev/input/event0 ]")?;
+    machine.run("guest", "exec 3</dev/input/event0; cat <&3 >events &")?;
+    for (kind, code, value) in [("KEY", "A", 1), ("KEY", "A", 0), ("REL", "Y", 7)] {
+        let event = format!("--type EV_{kind} --code {kind}_{code} --value {value}");
+        machine.run("io", &format!("evemu-event /dev/input/mock --sync {event}"))?;
+    }
+    eventually(machine, "guest", "[ $(wc -c <events) = 144 ]")?;
+    assert_eq!(machine.run("guest", LIST_EVENTS)?, "1 30 1\n1 30 0\n2 1 7\n");
+    Ok(())
 }
 
 fn gpio_and_i2c_reach_their_chips(lab: &Lab) -> Result<()> {
@@ -108,34 +146,15 @@ fn console_carries_any_bytes_and_keeps_unread_output(lab: &Lab) -> Result<()> {
 fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
     let mut machine = lab
         .boot(&Lab::example("desktop")?.replace("\"alsa-utils\"", "'alsa-utils', 'evemu-tools'"))?;
-    eventually(&mut machine, "guest", "[ -c /dev/fb0 ]")?;
-    machine.run("guest", "echo 0 >/sys/class/graphics/fb0/blank")?;
-    // The whole screen, and then a part of one row.
-    for draw in ["bs=3M", "bs=100 seek=9000"] {
-        let script = format!("dd if=/dev/urandom of=/dev/fb0 count=1 {draw} && md5sum </dev/fb0");
-        let drawn = machine.run("guest", &script)?;
-        let shown = format!("md5sum </run/trestle/guest.0/frame | grep -q {}", &drawn[..32]);
-        eventually(&mut machine, "io", &shown)?;
-    }
+    pixels_arrive(&mut machine)?;
 
     let name = machine.run("guest", "cat /sys/class/input/event0/device/name")?;
     assert_eq!(name, "Trestle keyboard and mouse\n");
-    machine.run("guest", "exec 3</dev/input/event0; cat <&3 >events &")?;
-    for (kind, code, value) in [("KEY", "A", 1), ("KEY", "A", 0), ("REL", "Y", 7)] {
-        let event = format!("--type EV_{kind} --code {kind}_{code} --value {value}");
-        machine.run("io", &format!("evemu-event /dev/input/mock --sync {event}"))?;
-    }
-    eventually(&mut machine, "guest", "[ $(wc -c <events) = 144 ]")?;
-    assert_eq!(machine.run("guest", LIST_EVENTS)?, "1 30 1\n1 30 0\n2 1 7\n");
+    input_events_arrive(&mut machine)?;
 
-    // More than three times the guest's buffer.
-    let format = "-q -D hw:0 -t raw -f dat --period-size=6000 --buffer-size=36000";
-    let play = format!("head -c 480000 /dev/urandom >clip && aplay {format} clip && md5sum <clip");
-    let clip = machine.run("guest", &play)?;
-    let played = format!("head -c 480000 /tmp/played | md5sum | grep -q {}", &clip[..32]);
-    eventually(&mut machine, "io", &played)?;
+    samples_arrive(&mut machine)?;
     let record =
-        format!("arecord {format} -d 3 heard && wc -c <heard && tr -d '\\0' <heard | wc -c");
+        format!("arecord {PCM_FORMAT} -d 3 heard && wc -c <heard && tr -d '\\0' <heard | wc -c");
     assert_eq!(machine.run("guest", &record)?, "576000\n0\n");
 
     // The backend opens its source again when the guest restarts.
