@@ -33,6 +33,7 @@ pub struct Alsa {
 
 impl Alsa {
     pub fn new(direction: Direction, pcm: &str) -> Self {
+        let pcm = if direction == Direction::Capture { without_file(pcm) } else { pcm };
         let (pcm, waiting) = (pcm.into(), VecDeque::new());
         Self { direction, pcm, pipe: None, waiting, running: None, exit_deadline: None }
     }
@@ -113,4 +114,25 @@ impl Alsa {
     fn is_superseded(&self) -> bool {
         self.pipe.is_none() || !self.waiting.is_empty()
     }
+}
+
+/// The PCM to capture from. ALSA's `file` and `tee` would write what is captured over what was
+/// played, so this is the PCM behind them, which for `file` is `null`.
+fn without_file(pcm: &str) -> &str {
+    let has_file = |pcm: &str| pcm.contains("file:") || pcm.contains("tee:");
+    if !has_file(pcm) {
+        return pcm;
+    }
+    slave_of_tee(pcm).filter(|slave| !has_file(slave)).unwrap_or("null")
+}
+
+/// The first argument of `tee:SLAVE,FILE,FORMAT`, which is in quotes if it has a comma.
+fn slave_of_tee(pcm: &str) -> Option<&str> {
+    let arguments = pcm.strip_prefix("tee:")?;
+    let arguments = arguments.strip_prefix("SLAVE=").unwrap_or(arguments);
+    let (slave, _) = match arguments.strip_prefix('\'') {
+        Some(quoted) => quoted.split_once('\'')?,
+        None => arguments.split_once(',').filter(|(first, _)| !first.contains('='))?,
+    };
+    Some(slave)
 }

@@ -7,6 +7,8 @@ use fake_driver::rigs::{pattern, wait_until};
 
 use crate::guest::{Guest, backend, words};
 
+const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/alsa-utils:/usr/bin:/bin");
+
 const CONTROL: usize = 0;
 const PLAYBACK: u32 = 0;
 const CAPTURE: u32 = 1;
@@ -30,11 +32,11 @@ struct Card(Guest<4>);
 
 impl Card {
     fn new() -> Self {
-        Self::with_path(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/alsa-utils:/usr/bin:/bin"))
+        Self::start("hw:1,0", PATH)
     }
 
-    fn with_path(path: &str) -> Self {
-        Self(Guest::start(backend("sound").args(["--pcm", "hw:1,0"]).env("PATH", path)))
+    fn start(pcm: &str, path: &str) -> Self {
+        Self(Guest::start(backend("sound").args(["--pcm", pcm]).env("PATH", path)))
     }
 
     fn control(&mut self, request: &[u32]) -> u32 {
@@ -112,7 +114,7 @@ fn release_returns_pending_buffers_before_its_answer() {
 
 #[test]
 fn a_missing_player_is_an_io_error() {
-    let mut card = Card::with_path("/nonexistent");
+    let mut card = Card::start("hw:1,0", "/nonexistent");
     card.prepare(PLAYBACK);
     assert_eq!(card.control(&[START, PLAYBACK]), OK);
     card.play(&[1; 400]);
@@ -129,4 +131,27 @@ fn capture_gives_silence_and_then_what_is_recorded() {
         |samples: &[u8]| [samples.repeat(PERIOD_LEN as usize / 4), words(&[OK, 0])].concat();
     wait_until(|| record() != period(&[0; 4]));
     assert!(record() == period(b"abc\n"));
+}
+
+#[test]
+fn only_playback_opens_a_pcm_that_writes_a_file() {
+    let cases = [
+        ("hw:1,0", "hw:1,0"),
+        ("file:played,raw", "null"),
+        ("plug:'file:FILE=played'", "null"),
+        ("tee:hw:1,played,raw", "hw:1"),
+        ("tee:SLAVE='hw:1,0',FILE=played", "hw:1,0"),
+        ("tee:FILE=played,SLAVE=hw:1", "null"),
+        ("tee:'file:played,raw',copy", "null"),
+    ];
+    for (pcm, captured) in cases {
+        let mut card = Card::start(pcm, PATH);
+        [PLAYBACK, CAPTURE].into_iter().for_each(|stream| card.prepare(stream));
+        assert_eq!([card.control(&[START, CAPTURE]), card.control(&[RELEASE, PLAYBACK])], [OK; 2]);
+        for (file, expected) in [("arguments", pcm), ("capture-arguments", captured)] {
+            wait_until(|| card.file(file).ends_with(b"\n"));
+            let arguments = String::from_utf8(card.file(file)).unwrap();
+            assert!(arguments.contains(&format!("--device=plug:\"{expected}\" ")), "{arguments}");
+        }
+    }
 }
