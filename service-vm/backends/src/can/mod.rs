@@ -1,9 +1,9 @@
 //! A CAN controller (virtio 1.4, device 36) on a SocketCAN interface.
 
+mod backlog;
 mod bus;
 mod frame;
 
-use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 use vmm_sys_util::epoll::EventSet;
 use zerocopy::little_endian::U16;
 
+use self::backlog::Backlog;
 use self::bus::Bus;
 use self::frame::{FEATURE_CLASSIC, FEATURE_FD, FEATURE_REMOTE, Frame, MAX_VIRTIO_LEN};
 use crate::events::{ANONYMOUS, Events, would_block};
 use crate::message::{BATCH, MessageQueue, publish};
-use crate::{Confinement, DeviceModel, Progress, Ring};
+use crate::{Confinement, DeviceModel, Progress, Ring, log};
 
 const TRANSMIT: usize = 0;
 const RECEIVE: usize = 1;
@@ -27,8 +28,6 @@ const STOP: u16 = 0x0202;
 const OK: u8 = 0;
 const NOT_OK: u8 = 1;
 
-/// Frames that wait for the guest's buffers. Later ones are dropped, as by a real controller.
-const MAX_BACKLOG: usize = 16384;
 /// No event says when an interface's full queue has room again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -38,7 +37,7 @@ pub struct Can {
     bus: Bus,
     accepted_features: u64,
     is_running: bool,
-    backlog: VecDeque<Frame>,
+    backlog: Backlog,
 }
 
 impl Can {
@@ -51,7 +50,7 @@ impl Can {
             bus,
             accepted_features: 0,
             is_running: false,
-            backlog: VecDeque::new(),
+            backlog: Backlog::default(),
         })
     }
 
@@ -96,12 +95,14 @@ impl Can {
         let mut bytes = [0; libc::CANFD_MTU];
         for _ in 0..BATCH {
             match self.bus.socket.read(&mut bytes) {
-                Ok(len) if self.is_running && self.backlog.len() < MAX_BACKLOG => {
-                    let frame = Frame::from_socket(&bytes[..len]);
-                    self.backlog
-                        .extend(frame.filter(|it| it.is_allowed_by(self.accepted_features)));
+                Ok(len) => {
+                    if let Some(frame) = Frame::from_socket(&bytes[..len])
+                        && self.is_running
+                        && frame.is_allowed_by(self.accepted_features)
+                    {
+                        self.backlog.push(frame);
+                    }
                 }
-                Ok(_) => {}
                 Err(error) if would_block(&error) => return Ok(Progress::Idle),
                 // It is reported once, and the socket works again when the interface is up.
                 Err(error) if error.kind() == io::ErrorKind::NetworkDown => {}
@@ -113,12 +114,12 @@ impl Can {
 
     fn deliver(&mut self) {
         let queue = &mut self.queues[RECEIVE];
-        while let Some(frame) = self.backlog.front().map(Frame::to_virtio)
+        while let Some(frame) = self.backlog.oldest().map(Frame::to_virtio)
             && let Some(message) = queue.pop()
         {
             let fits = frame.len() <= message.reply_room;
             queue.answer(message, if fits { &frame } else { &[] });
-            self.backlog.pop_front();
+            self.backlog.pop();
         }
     }
 }
@@ -160,6 +161,9 @@ impl DeviceModel for Can {
         self.control();
         self.transmit()?;
         self.deliver();
+        if let Some(news) = self.backlog.take_news() {
+            log(format_args!("{news}"));
+        }
         Ok(progress.or(publish(&mut self.queues)))
     }
 }
