@@ -20,6 +20,7 @@ const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 const CONFIG_LEN: usize = 12;
 const CHUNK_LEN: usize = 32 << 10;
+/// With this many, new clients wait in the listener's queue until the guest has taken some input.
 const MAX_FORMER_CLIENTS: usize = 8;
 const CLIENT_TOKEN: u64 = 0;
 
@@ -54,8 +55,13 @@ impl Console {
         })
     }
 
+    fn has_room(&self) -> bool {
+        self.former_clients.len() < MAX_FORMER_CLIENTS
+    }
+
     fn accept(&mut self) -> io::Result<()> {
         if (self.client.is_none() || self.is_client_done)
+            && self.has_room()
             && let Ok(client) = accept_with(&self.listener, SocketFlags::NONBLOCK)
         {
             self.dismiss_client()?;
@@ -68,7 +74,8 @@ impl Console {
 
     fn dismiss_client(&mut self) -> io::Result<()> {
         let Some(client) = self.client.take() else { return Ok(()) };
-        if self.former_clients.len() < MAX_FORMER_CLIENTS {
+        // One that left no input must not take up room, as the guest may never read.
+        if matches!(client.peek(&mut [0]), Ok(1..)) {
             // This fails if the client has reset the connection already.
             let _ = client.shutdown(Shutdown::Write);
             self.events.watch(&client, EventSet::IN, ANONYMOUS)?;
@@ -152,6 +159,7 @@ impl DeviceModel for Console {
         Confinement::CommonCallsAnd(&[
             libc::SYS_accept4,
             libc::SYS_sendto,
+            libc::SYS_recvfrom,
             libc::SYS_getsockopt,
             libc::SYS_shutdown,
             libc::SYS_pread64,
@@ -177,13 +185,17 @@ impl DeviceModel for Console {
             event.data() == CLIENT_TOKEN && event.event_set().contains(EventSet::READ_HANG_UP)
         });
         self.accept()?;
+        let was_full = !self.has_room();
         self.pass_input();
+        // No event announces a client that is waiting already.
+        let has_made_room = was_full && self.has_room();
         let is_guest_waiting = self.spool_output()?;
         // Linux spins until its output is taken, so it is told before the client is.
         let progress = publish(&mut self.queues);
         let had_client = self.client.is_some();
         let has_sent = self.send_output()?;
         let has_lost_client = had_client && self.client.is_none();
-        Ok(progress.or(Progress::more_if(has_lost_client || is_guest_waiting && has_sent)))
+        let can_go_on = has_made_room || has_lost_client || is_guest_waiting && has_sent;
+        Ok(progress.or(Progress::more_if(can_go_on)))
     }
 }

@@ -102,6 +102,28 @@ fn a_client_that_has_left_takes_no_output_and_its_input_arrives() {
 }
 
 #[test]
+fn the_input_of_many_clients_that_have_left_arrives_in_order() {
+    let (mut console, bytes) = (Console::new(), pattern(300));
+    bytes.chunks(10).for_each(|part| console.connect().write_all(part).unwrap());
+    console.connect().write_all(b"end").unwrap();
+    (0..31).for_each(|_| console.guest.queues[RECEIVE].offer(&[], 4096));
+    let mut keys = Vec::new();
+    while !keys.ends_with(b"end") {
+        keys.extend(console.guest.queues[RECEIVE].reply());
+    }
+    assert_eq!(keys, [&bytes[..], b"end"].concat());
+}
+
+#[test]
+fn clients_that_left_no_input_do_not_keep_the_next_waiting() {
+    let mut console = Console::new();
+    (0..30).for_each(|_| drop(console.connect()));
+    let mut client = console.connect();
+    console.print(b"hello");
+    assert!(shows(&mut client, b"hello"));
+}
+
+#[test]
 fn a_client_gives_way_only_once_it_has_sent_eof() {
     let mut console = Console::new();
     let (mut first, mut second) = (console.connect(), console.connect());
