@@ -28,6 +28,20 @@ pub(crate) struct Chain {
     pub lengths: Option<Lengths>,
     /// The chain's last byte, if the device may write it. Not checked against the window.
     pub last_byte: Option<GuestAddress>,
+    /// The first buffer that the device may write. Not checked against the window.
+    first_writable: Option<(GuestAddress, usize)>,
+}
+
+impl Chain {
+    /// The chain's lengths. A malformed chain is first cut down to its first writable buffer, or
+    /// to nothing, so that a device whose reply starts with its status can report the failure.
+    pub fn salvage(&self, buffers: &mut Buffers) -> Lengths {
+        self.lengths.unwrap_or_else(|| {
+            buffers.clear();
+            self.first_writable.and_then(|(address, len)| buffers.push(address, len));
+            Lengths { readable: 0, writable: buffers.len() }
+        })
+    }
 }
 
 /// The readable bytes come first. The sum fits in 32 bits.
@@ -110,6 +124,12 @@ impl Ring {
         if !std::mem::replace(&mut self.broken, true) {
             log(format_args!("ignoring a queue until the guest resets it: {reason}"));
         }
+    }
+
+    /// For a request that cannot be told of its failure. If it were completed, the driver would
+    /// read whatever its status held before, and zero means success.
+    pub(crate) fn abandon_unanswerable(&mut self) {
+        self.abandon("a request has no place for its status");
     }
 
     /// Takes the next chain and appends its bytes to `buffers`.
@@ -214,7 +234,7 @@ fn walk(descriptors: DescriptorChain<&Contiguous>, buffers: &mut Buffers) -> Cha
     let head = descriptors.head_index();
     let segment_limit = buffers.segment_count() + MAX_SEGMENTS;
     let mut lengths = Lengths::default();
-    let mut last_byte = None;
+    let (mut first_writable, mut last_byte) = (None, None);
     let (mut sound, mut ended) = (true, false);
     for descriptor in descriptors.take(MAX_SEGMENTS) {
         let len = descriptor.len() as usize;
@@ -225,6 +245,7 @@ fn walk(descriptors: DescriptorChain<&Contiguous>, buffers: &mut Buffers) -> Cha
         sound = sound && buffers.push(descriptor.addr(), len).is_some();
         if descriptor.is_write_only() {
             lengths.writable += len;
+            first_writable.get_or_insert((descriptor.addr(), len));
             last_byte = descriptor.addr().checked_add(u64::from(descriptor.len()) - 1);
         } else {
             lengths.readable += len;
@@ -234,5 +255,10 @@ fn walk(descriptors: DescriptorChain<&Contiguous>, buffers: &mut Buffers) -> Cha
     }
     // The iterator hides loops and bad links by ending early.
     sound &= ended && buffers.segment_count() <= segment_limit;
-    Chain { head, lengths: sound.then_some(lengths), last_byte: last_byte.filter(|_| ended) }
+    Chain {
+        head,
+        lengths: sound.then_some(lengths),
+        last_byte: last_byte.filter(|_| ended),
+        first_writable,
+    }
 }

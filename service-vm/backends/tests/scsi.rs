@@ -5,7 +5,7 @@ use std::process::Command;
 
 use backends::{DeviceModel, Image, Scsi, SectorSize};
 use fake_driver::rigs::{IMAGE_LEN, image_of, pattern, ring, wait_until};
-use fake_driver::{Buffer, Driver, Window};
+use fake_driver::{Buffer, Driver, WRITE, Window};
 use tempfile::NamedTempFile;
 use vhost::VhostBackend;
 use vhost::vhost_user::message::VhostUserConfigFlags;
@@ -357,28 +357,67 @@ fn descriptor_boundaries_mean_nothing() {
 }
 
 #[test]
-fn a_malformed_chain_writes_nothing_to_the_disk_and_does_not_hold_up_the_next() {
+fn a_malformed_chain_fails_and_writes_nothing_to_the_disk_and_does_not_hold_up_the_next() {
     let mut rig = Rig::new();
     let (header, data) = (rig.header(DISK, &WRITE_8_SECTORS), rig.window.readable(&[7; 4096]));
     let response = rig.marked(108);
-    let looping = rig.window.table(&[header, data]);
-    rig.window.describe(looping.address, 1, data, Some(1));
+    let looping = rig.window.table(&[header, data, response]);
+    rig.window.describe(looping.address, 2, response, Some(2));
+    let outside = Buffer { address: Window::END - 1, ..data };
     let cases: [(&[Buffer], u32); 7] = [
-        (&[header, data], 0),
-        (&[looping], 0),
-        (&[header, response, data], 0),
-        (&[header, Buffer { address: Window::END - 1, ..data }, response], 0),
+        (&[looping], 108),
+        (&[header, response, data], 108),
+        (&[header, outside, response], 108),
+        (&[header, response, Buffer { flags: WRITE, ..outside }], 108),
         (&[header, data, response.split_at(12)[0]], 12),
         (&[header.split_at(50)[0], response], 108),
         (&[response], 108),
     ];
     for (chain, len) in cases {
-        rig.window.write(response.address, &[0xff; 108]);
+        // Linux clears the response, which then reads as success.
+        rig.window.write(response.address, &[0; 108]);
         rig.requests.add(chain);
         assert_eq!(rig.finish(), len, "{chain:?}");
-        assert_eq!(rig.answer(response), Answer::Transport(if len > 0 { FAILURE } else { 0xff }));
+        assert_eq!(rig.answer(response), Answer::Transport(FAILURE));
     }
     assert_eq!(rig.ask(&READ_8_SECTORS), pattern(4096));
+}
+
+#[test]
+fn a_command_with_no_place_for_its_failure_is_never_completed() {
+    let mut rig = Rig::new();
+    let (header, data) = (rig.header(DISK, &WRITE_8_SECTORS), rig.window.readable(&[7; 4096]));
+    let response = rig.marked(108);
+    let looping = rig.window.table(&[header, data, response]);
+    rig.window.describe(looping.address, 1, data, Some(1));
+    let chains: [&[Buffer]; 4] = [
+        &[looping],
+        &[header, data],
+        &[header, data, response.split_at(11)[0]],
+        &[header, data, Buffer { address: Window::END - 1, ..response }],
+    ];
+    for chain in chains {
+        let earlier = rig.add(DISK, &SYNCHRONIZE, &[]);
+        rig.requests.add(chain);
+        rig.add(DISK, &[0], &[]);
+        assert_eq!((rig.finish(), rig.answer(earlier)), (108, GOOD));
+        let stopped = rig.scsi.stop(2).unwrap().unwrap();
+        assert_eq!((stopped.next_avail(), rig.requests.used_index()), (1, 1), "{chain:?}");
+        rig.requests = Driver::new(&rig.window, 8);
+        rig.scsi.start(2, ring(&rig.requests), 0).unwrap();
+    }
+    assert_eq!(rig.ask(&READ_8_SECTORS), pattern(4096));
+}
+
+#[test]
+fn a_control_request_in_a_malformed_chain_fails_or_is_never_completed() {
+    let mut rig = Rig::new();
+    let outside = Buffer { address: Window::END, len: 24, flags: 0 };
+    let response = rig.window.writable(1);
+    rig.control.add(&[outside, response]);
+    rig.control.add(&[outside]);
+    (0..3).for_each(|_| _ = rig.scsi.work().unwrap());
+    assert_eq!((rig.control.used_index(), rig.window.read(response)), (1, vec![FAILURE]));
 }
 
 #[test]
@@ -428,7 +467,7 @@ fn each_control_request_gets_the_response_of_its_kind() {
     let query = [&[1, 0, 0, 0][..], &DISK, &[0xff; 4]].concat();
     assert_eq!(rig.manage(&query, 5), [0; 5]);
     for (malformed, room) in [(&query[..], 4), (&task(0, DISK)[..23], 1), (&[9; 24], 1)] {
-        assert_eq!(rig.manage(malformed, room), []);
+        assert_eq!(rig.manage(malformed, room), vec![FAILURE; room as usize]);
     }
 }
 

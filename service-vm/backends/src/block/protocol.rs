@@ -9,7 +9,12 @@ use crate::ring::Chain;
 /// The format of a device type's requests. A value is what one request needs for its answer.
 pub trait Protocol: Sized {
     /// Checks a chain from the guest. A request that is refused or needs no I/O has no operation.
-    fn parse(chain: &Chain, buffers: &Buffers, image: &Image) -> (Self, Option<Operation>);
+    /// `None` means that the chain has no place for an answer, and must not be completed.
+    fn parse(
+        chain: &Chain,
+        buffers: &mut Buffers,
+        image: &Image,
+    ) -> Option<(Self, Option<Operation>)>;
 
     /// Writes the answer, and returns how many bytes the guest got in all.
     fn report(self, buffers: &Buffers, outcome: Result<(), Failure>) -> usize;

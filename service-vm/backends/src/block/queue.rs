@@ -82,8 +82,12 @@ impl<P: Protocol> RequestQueue<P> {
             let request = &mut self.requests[usize::from(index)];
             request.buffers.clear();
             let Some(chain) = self.ring.pop_or_ask_for_kick(&mut request.buffers) else { break };
+            let Some((protocol, operation)) = P::parse(&chain, &mut request.buffers, &disk.image)
+            else {
+                self.ring.abandon_unanswerable();
+                break;
+            };
             self.running += 1;
-            let (protocol, operation) = P::parse(&chain, &request.buffers, &disk.image);
             request.head = chain.head;
             request.protocol = Some(protocol);
             self.requests[usize::from(index)].stage = match operation {

@@ -178,7 +178,7 @@ impl Relay {
                     bytes += len;
                 }
             }
-            None => _ = mark_failed(&chain, &self.buffers, self.traffic),
+            None => _ = mark_failed(&mut self.guest, &chain, &mut self.buffers, self.traffic)?,
         }
         if !self.traffic.is_received() {
             self.meter.charge(u32::saturating_sub(bytes, self.traffic.overhead()), now);
@@ -234,18 +234,29 @@ impl Relay {
     }
 }
 
-/// Tells the driver of the failure, if this traffic has a way to. Returns how much it wrote.
-fn mark_failed(request: &Chain, buffers: &Buffers, traffic: Traffic) -> usize {
-    match (traffic, request.last_byte, request.lengths) {
-        (Traffic::DiskRequests, Some(status), _) => {
+/// Tells the driver of the failure, if this traffic has a way to. Returns how much it wrote, or
+/// `None` if the request must not be completed.
+fn mark_failed(
+    guest: &mut Ring,
+    request: &Chain,
+    buffers: &mut Buffers,
+    traffic: Traffic,
+) -> Option<usize> {
+    match (traffic, request.last_byte) {
+        (Traffic::DiskRequests, Some(status)) => {
             _ = buffers.memory().write_obj(VIRTIO_BLK_S_IOERR.to_le_bytes()[0], status);
-            1
+            Some(1)
         }
-        (Traffic::ScsiCommands, _, Some(lengths)) => {
+        (Traffic::ScsiCommands, _) => {
+            let lengths = request.salvage(buffers);
+            if lengths.writable < SCSI_FAILURE.len() {
+                guest.abandon_unanswerable();
+                return None;
+            }
             buffers.write(lengths.readable, &SCSI_FAILURE);
-            SCSI_FAILURE.len().min(lengths.writable)
+            Some(SCSI_FAILURE.len())
         }
-        _ => 0,
+        _ => Some(0),
     }
 }
 
@@ -256,7 +267,8 @@ pub fn refuse(guest: &mut Ring, traffic: Traffic) -> bool {
     let fail_next = || {
         buffers.clear();
         let request = guest.pop_or_ask_for_kick(&mut buffers)?;
-        guest.complete(request.head, mark_failed(&request, &buffers, traffic));
+        let written = mark_failed(guest, &request, &mut buffers, traffic)?;
+        guest.complete(request.head, written);
         Some(())
     };
     let count = std::iter::from_fn(fail_next).take(size).count();

@@ -128,3 +128,22 @@ fn a_disk_without_a_backend_fails_each_request() {
         (vec![Used { head, len: 1 }], vec![IO_ERROR])
     );
 }
+
+#[test]
+fn a_malformed_scsi_command_fails_or_is_never_completed() {
+    const TARGET_FAILURE: u8 = 7;
+    for has_backend in [true, false] {
+        let (mut rig, window) = rig(8, Traffic::ScsiCommands, 0, true);
+        let outside = Buffer { address: Window::END, len: 51, flags: 0 };
+        let response = window.writable(108);
+        let head = rig.driver.add(&[outside, response]);
+        rig.driver.add(&[outside]);
+        if has_backend {
+            rig.wait(MILLISECOND);
+        } else {
+            refuse(&mut ring(&rig.driver), Traffic::ScsiCommands);
+        }
+        let heads: Vec<_> = rig.driver.take_all().iter().map(|used| used.head).collect();
+        assert_eq!((heads, window.read(response)[11]), (vec![head], TARGET_FAILURE));
+    }
+}

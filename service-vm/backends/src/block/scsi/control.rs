@@ -1,8 +1,8 @@
 //! Answers the guest's task management requests, by letting earlier commands finish.
 
 use virtio_bindings::virtio_scsi::{
-    VIRTIO_SCSI_S_BAD_TARGET, VIRTIO_SCSI_S_FUNCTION_REJECTED, VIRTIO_SCSI_S_OK,
-    VIRTIO_SCSI_T_AN_QUERY, VIRTIO_SCSI_T_AN_SUBSCRIBE, VIRTIO_SCSI_T_TMF,
+    VIRTIO_SCSI_S_BAD_TARGET, VIRTIO_SCSI_S_FAILURE, VIRTIO_SCSI_S_FUNCTION_REJECTED,
+    VIRTIO_SCSI_S_OK, VIRTIO_SCSI_T_AN_QUERY, VIRTIO_SCSI_T_AN_SUBSCRIBE, VIRTIO_SCSI_T_TMF,
     VIRTIO_SCSI_T_TMF_QUERY_TASK_SET,
 };
 
@@ -18,6 +18,8 @@ const TASK_FUNCTION_OFFSET: usize = 4;
 const TASK_LUN_OFFSET: usize = 8;
 const NOTIFICATION_LEN: usize = 16;
 const NOTIFICATION_LUN_OFFSET: usize = 4;
+/// A task's response code is the first byte and a notification's the fifth, so this fails either.
+const FAILURE: [u8; 5] = [VIRTIO_SCSI_S_FAILURE.to_le_bytes()[0]; 5];
 
 struct Waiting {
     chain: Chain,
@@ -53,8 +55,16 @@ impl ControlQueue {
             engine.is_drained() || engine.counters().completed_requests >= waiting.due_at_completion
         };
         let Some(Waiting { chain, .. }) = self.waiting.take_if(is_due) else { return false };
-        let written = chain.lengths.and_then(|lengths| respond(&self.buffers, lengths));
-        self.ring.complete(chain.head, written.unwrap_or(0));
+        let lengths = chain.salvage(&mut self.buffers);
+        if lengths.writable == 0 {
+            self.ring.abandon_unanswerable();
+            return false;
+        }
+        let written = respond(&self.buffers, lengths).unwrap_or_else(|| {
+            self.buffers.write(lengths.readable, &FAILURE);
+            FAILURE.len().min(lengths.writable)
+        });
+        self.ring.complete(chain.head, written);
         self.ring.publish();
         true
     }

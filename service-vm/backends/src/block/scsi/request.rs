@@ -32,7 +32,7 @@ enum Refusal {
 }
 
 pub struct ScsiRequest {
-    /// Where the response goes in the chain. It is short or empty if the chain is malformed.
+    /// Where the response goes in the chain. It may lack room for sense data.
     response: Range<usize>,
     /// The room for data in both directions.
     data_len: usize,
@@ -42,8 +42,15 @@ pub struct ScsiRequest {
 }
 
 impl Protocol for ScsiRequest {
-    fn parse(chain: &Chain, buffers: &Buffers, image: &Image) -> (Self, Option<Operation>) {
-        let lengths @ Lengths { readable, writable } = chain.lengths.unwrap_or_default();
+    fn parse(
+        chain: &Chain,
+        buffers: &mut Buffers,
+        image: &Image,
+    ) -> Option<(Self, Option<Operation>)> {
+        let lengths @ Lengths { readable, writable } = chain.salvage(buffers);
+        if writable < SENSE_OFFSET {
+            return None;
+        }
         let decoded = decode(buffers, lengths, image);
         let request = Self {
             response: readable..readable + writable.min(RESPONSE_LEN),
@@ -51,7 +58,7 @@ impl Protocol for ScsiRequest {
             direction: if writable > RESPONSE_LEN { Direction::Read } else { Direction::Write },
             verdict: decoded.as_ref().map(|&(len, _)| len).map_err(|&refusal| refusal),
         };
-        (request, decoded.ok().and_then(|(_, operation)| operation))
+        Some((request, decoded.ok().and_then(|(_, operation)| operation)))
     }
 
     fn report(self, buffers: &Buffers, outcome: Result<(), Failure>) -> usize {

@@ -32,12 +32,16 @@ pub struct BlockRequest {
 }
 
 impl Protocol for BlockRequest {
-    fn parse(chain: &Chain, buffers: &Buffers, image: &Image) -> (Self, Option<Operation>) {
+    fn parse(
+        chain: &Chain,
+        buffers: &mut Buffers,
+        image: &Image,
+    ) -> Option<(Self, Option<Operation>)> {
         let mut request = Self { status: chain.last_byte, reply_len: 0, refusal: None };
         let lengths = chain.lengths.ok_or(Failure::Io);
         let operation = lengths.and_then(|lengths| request.decode(buffers, lengths, image));
         request.refusal = operation.as_ref().err().copied();
-        (request, operation.ok().flatten())
+        Some((request, operation.ok().flatten()))
     }
 
     fn report(self, buffers: &Buffers, outcome: Result<(), Failure>) -> usize {
