@@ -2,12 +2,12 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, RawFd};
 
 use zerocopy::FromBytes;
 
 use crate::buffers::Buffers;
-use crate::{Progress, Ring};
+use crate::{Confinement, DeviceModel, Progress, Ring};
 
 /// How many messages a queue gives out between two calls of [`publish`].
 pub const BATCH: usize = 256;
@@ -60,12 +60,12 @@ pub struct MessageQueue {
 }
 
 impl MessageQueue {
-    pub fn start(&mut self, ring: Ring) {
+    fn start(&mut self, ring: Ring) {
         *self = Self { ring: Some(ring), ..Self::default() };
     }
 
     /// A message that is held stays in the ring, for whoever resumes it.
-    pub fn stop(&mut self) -> Option<Ring> {
+    fn stop(&mut self) -> Option<Ring> {
         let mut ring = std::mem::take(self).ring?;
         ring.publish();
         Some(ring)
@@ -138,4 +138,77 @@ impl MessageQueue {
 /// Ends the batch on each queue, in order.
 pub fn publish<'a>(queues: impl IntoIterator<Item = &'a mut MessageQueue>) -> Progress {
     queues.into_iter().fold(Progress::Idle, |progress, queue| progress.or(queue.publish()))
+}
+
+/// A device whose queues are all [`MessageQueue`]s, which are started and stopped for it.
+///
+/// A method without a comment is that of [`DeviceModel`].
+pub trait MessageDevice: Send + 'static {
+    const QUEUE_COUNT: usize;
+
+    /// The queue with an index below [`Self::QUEUE_COUNT`].
+    fn queue(&mut self, index: usize) -> &mut MessageQueue;
+
+    /// Takes the features that the driver accepted, before a queue starts.
+    fn accept_features(&mut self, _features: u64) {}
+
+    /// The last chance to finish messages of a queue that is about to stop.
+    fn before_stop(&mut self, _queue: usize) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn features(&self) -> u64 {
+        0
+    }
+
+    fn config(&self) -> Vec<u8>;
+
+    fn write_config(&mut self, _offset: usize, _bytes: &[u8]) {}
+
+    fn confinement(&self) -> Confinement;
+
+    fn event_source(&self) -> RawFd;
+
+    fn work(&mut self) -> io::Result<Progress>;
+}
+
+impl<D: MessageDevice> DeviceModel for D {
+    fn queue_count(&self) -> usize {
+        D::QUEUE_COUNT
+    }
+
+    fn features(&self) -> u64 {
+        MessageDevice::features(self)
+    }
+
+    fn config(&self) -> Vec<u8> {
+        MessageDevice::config(self)
+    }
+
+    fn write_config(&mut self, offset: usize, bytes: &[u8]) {
+        MessageDevice::write_config(self, offset, bytes);
+    }
+
+    fn confinement(&self) -> Confinement {
+        MessageDevice::confinement(self)
+    }
+
+    fn event_source(&self) -> RawFd {
+        MessageDevice::event_source(self)
+    }
+
+    fn start(&mut self, queue: usize, ring: Ring, features: u64) -> io::Result<()> {
+        self.accept_features(features);
+        self.queue(queue).start(ring);
+        Ok(())
+    }
+
+    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
+        self.before_stop(queue)?;
+        Ok(self.queue(queue).stop())
+    }
+
+    fn work(&mut self) -> io::Result<Progress> {
+        MessageDevice::work(self)
+    }
 }

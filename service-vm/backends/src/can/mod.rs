@@ -15,12 +15,13 @@ use self::backlog::Backlog;
 use self::bus::Bus;
 use self::frame::{FEATURE_CLASSIC, FEATURE_FD, FEATURE_REMOTE, Frame, MAX_VIRTIO_LEN};
 use crate::events::{ANONYMOUS, Events, would_block};
-use crate::message::{BATCH, MessageQueue, publish};
-use crate::{Confinement, DeviceModel, Progress, Ring, log};
+use crate::message::{BATCH, MessageDevice, MessageQueue, publish};
+use crate::{Confinement, Progress, log};
 
 const TRANSMIT: usize = 0;
 const RECEIVE: usize = 1;
 const CONTROL: usize = 2;
+const QUEUE_COUNT: usize = 3;
 const CONFIG_LEN: usize = 2;
 
 const START: u16 = 0x0201;
@@ -32,7 +33,7 @@ const NOT_OK: u8 = 1;
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Can {
-    queues: [MessageQueue; 3],
+    queues: [MessageQueue; QUEUE_COUNT],
     events: Events,
     bus: Bus,
     accepted_features: u64,
@@ -124,9 +125,11 @@ impl Can {
     }
 }
 
-impl DeviceModel for Can {
-    fn queue_count(&self) -> usize {
-        self.queues.len()
+impl MessageDevice for Can {
+    const QUEUE_COUNT: usize = QUEUE_COUNT;
+
+    fn queue(&mut self, index: usize) -> &mut MessageQueue {
+        &mut self.queues[index]
     }
 
     fn features(&self) -> u64 {
@@ -145,14 +148,8 @@ impl DeviceModel for Can {
         self.events.as_raw_fd()
     }
 
-    fn start(&mut self, queue: usize, ring: Ring, features: u64) -> io::Result<()> {
+    fn accept_features(&mut self, features: u64) {
         self.accepted_features = features;
-        self.queues[queue].start(ring);
-        Ok(())
-    }
-
-    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
-        Ok(self.queues[queue].stop())
     }
 
     fn work(&mut self) -> io::Result<Progress> {

@@ -13,11 +13,12 @@ use vmm_sys_util::epoll::EventSet;
 
 use self::spool::Spool;
 use crate::events::{ANONYMOUS, Events, would_block};
-use crate::message::{MessageQueue, publish};
-use crate::{Confinement, DeviceModel, Progress, Ring};
+use crate::message::{MessageDevice, MessageQueue, publish};
+use crate::{Confinement, Progress};
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
+const QUEUE_COUNT: usize = 2;
 const CONFIG_LEN: usize = 12;
 const CHUNK_LEN: usize = 32 << 10;
 /// With this many, new clients wait in the listener's queue until the guest has taken some input.
@@ -25,7 +26,7 @@ const MAX_FORMER_CLIENTS: usize = 8;
 const CLIENT_TOKEN: u64 = 0;
 
 pub struct Console {
-    queues: [MessageQueue; 2],
+    queues: [MessageQueue; QUEUE_COUNT],
     events: Events,
     listener: TcpListener,
     spool: Spool,
@@ -142,13 +143,11 @@ impl Console {
     }
 }
 
-impl DeviceModel for Console {
-    fn queue_count(&self) -> usize {
-        self.queues.len()
-    }
+impl MessageDevice for Console {
+    const QUEUE_COUNT: usize = QUEUE_COUNT;
 
-    fn features(&self) -> u64 {
-        0
+    fn queue(&mut self, index: usize) -> &mut MessageQueue {
+        &mut self.queues[index]
     }
 
     fn config(&self) -> Vec<u8> {
@@ -169,15 +168,6 @@ impl DeviceModel for Console {
 
     fn event_source(&self) -> RawFd {
         self.events.as_raw_fd()
-    }
-
-    fn start(&mut self, queue: usize, ring: Ring, _features: u64) -> io::Result<()> {
-        self.queues[queue].start(ring);
-        Ok(())
-    }
-
-    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
-        Ok(self.queues[queue].stop())
     }
 
     fn work(&mut self) -> io::Result<Progress> {

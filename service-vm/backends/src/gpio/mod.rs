@@ -14,11 +14,12 @@ use zerocopy::little_endian::{U16, U32};
 
 use self::line::{Line, Trigger};
 use crate::events::Events;
-use crate::message::{Message, MessageQueue, publish};
-use crate::{Confinement, DeviceModel, Progress, Ring};
+use crate::message::{Message, MessageDevice, MessageQueue, publish};
+use crate::{Confinement, Progress};
 
 const REQUESTS: usize = 0;
 const INTERRUPTS: usize = 1;
+const QUEUE_COUNT: usize = 2;
 const FEATURE_INTERRUPTS: u64 = 1 << 0;
 
 const GET_NAMES: u16 = 1;
@@ -54,7 +55,7 @@ struct Request {
 }
 
 pub struct Gpio {
-    queues: [MessageQueue; 2],
+    queues: [MessageQueue; QUEUE_COUNT],
     events: Events,
     lines: Vec<Line>,
     names: Vec<u8>,
@@ -147,9 +148,11 @@ fn pack_names(names: &[String]) -> Vec<u8> {
     if packed.len() == names.len() { Vec::new() } else { packed }
 }
 
-impl DeviceModel for Gpio {
-    fn queue_count(&self) -> usize {
-        self.queues.len()
+impl MessageDevice for Gpio {
+    const QUEUE_COUNT: usize = QUEUE_COUNT;
+
+    fn queue(&mut self, index: usize) -> &mut MessageQueue {
+        &mut self.queues[index]
     }
 
     fn features(&self) -> u64 {
@@ -168,19 +171,14 @@ impl DeviceModel for Gpio {
         self.events.as_raw_fd()
     }
 
-    fn start(&mut self, queue: usize, ring: Ring, _features: u64) -> io::Result<()> {
-        self.queues[queue].start(ring);
-        Ok(())
-    }
-
-    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
+    fn before_stop(&mut self, queue: usize) -> io::Result<()> {
         if queue == INTERRUPTS {
             // They finish out of order, so the ring cannot keep them. The driver sends them again.
             for message in std::mem::take(&mut self.unmasked).into_values() {
                 self.queues[INTERRUPTS].answer(message, &[NO_INTERRUPT]);
             }
         }
-        Ok(self.queues[queue].stop())
+        Ok(())
     }
 
     fn work(&mut self) -> io::Result<Progress> {

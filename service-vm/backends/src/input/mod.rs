@@ -11,11 +11,12 @@ use std::path::Path;
 
 use self::description::{Description, EVENT_TYPES, MAX_ANSWER_LEN, describe};
 use crate::events::would_block;
-use crate::message::{BATCH, MessageQueue, publish};
-use crate::{DeviceModel, Progress, Ring};
+use crate::message::{BATCH, MessageDevice, MessageQueue, publish};
+use crate::{Confinement, Progress};
 
 const EVENTS: usize = 0;
 const STATUS: usize = 1;
+const QUEUE_COUNT: usize = 2;
 const ANSWER_OFFSET: usize = 8;
 const EV_SYN: u8 = 0;
 /// Events that wait for the guest's buffers. Later ones stay with the kernel, until it drops them.
@@ -26,7 +27,7 @@ type Event = [u8; 8];
 const KERNEL_EVENT_LEN: usize = size_of::<libc::input_event>();
 
 pub struct Input {
-    queues: [MessageQueue; 2],
+    queues: [MessageQueue; QUEUE_COUNT],
     source: File,
     description: Description,
     /// `select` and `subsel`, as the driver last wrote them.
@@ -66,13 +67,11 @@ impl Input {
     }
 }
 
-impl DeviceModel for Input {
-    fn queue_count(&self) -> usize {
-        self.queues.len()
-    }
+impl MessageDevice for Input {
+    const QUEUE_COUNT: usize = QUEUE_COUNT;
 
-    fn features(&self) -> u64 {
-        0
+    fn queue(&mut self, index: usize) -> &mut MessageQueue {
+        &mut self.queues[index]
     }
 
     fn config(&self) -> Vec<u8> {
@@ -91,17 +90,12 @@ impl DeviceModel for Input {
         }
     }
 
+    fn confinement(&self) -> Confinement {
+        Confinement::CommonCallsAnd(&[])
+    }
+
     fn event_source(&self) -> RawFd {
         self.source.as_raw_fd()
-    }
-
-    fn start(&mut self, queue: usize, ring: Ring, _features: u64) -> io::Result<()> {
-        self.queues[queue].start(ring);
-        Ok(())
-    }
-
-    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
-        Ok(self.queues[queue].stop())
     }
 
     fn work(&mut self) -> io::Result<Progress> {

@@ -13,8 +13,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use self::format::{Format, MAX_CHANNELS};
 use self::stream::Stream;
 use crate::events::Events;
-use crate::message::{Message, MessageQueue, publish};
-use crate::{Confinement, DeviceModel, Progress, Ring};
+use crate::message::{Message, MessageDevice, MessageQueue, publish};
+use crate::{Confinement, Progress};
 
 const CONTROL: usize = 0;
 const NOTIFICATIONS: usize = 1;
@@ -88,14 +88,6 @@ impl Sound {
         })
     }
 
-    fn queue(&mut self, index: usize) -> &mut MessageQueue {
-        match index {
-            CONTROL => &mut self.control,
-            NOTIFICATIONS => &mut self.notifications,
-            _ => &mut self.streams[index - FIRST_STREAM_QUEUE].queue,
-        }
-    }
-
     /// Returns what follows the status in the reply.
     fn perform(&mut self, request: &Message) -> Result<Vec<u8>, Status> {
         let [code, stream] = request.header::<[U32; 2]>().ok_or(Status::BadMessage)?.map(U32::get);
@@ -135,13 +127,15 @@ fn requested_format(request: &Message) -> Result<Format, Status> {
     format.filter(|_| features == 0).ok_or(Status::NotSupported)
 }
 
-impl DeviceModel for Sound {
-    fn queue_count(&self) -> usize {
-        FIRST_STREAM_QUEUE + self.streams.len()
-    }
+impl MessageDevice for Sound {
+    const QUEUE_COUNT: usize = FIRST_STREAM_QUEUE + DIRECTIONS.len();
 
-    fn features(&self) -> u64 {
-        0
+    fn queue(&mut self, index: usize) -> &mut MessageQueue {
+        match index {
+            CONTROL => &mut self.control,
+            NOTIFICATIONS => &mut self.notifications,
+            _ => &mut self.streams[index - FIRST_STREAM_QUEUE].queue,
+        }
     }
 
     fn config(&self) -> Vec<u8> {
@@ -155,15 +149,6 @@ impl DeviceModel for Sound {
 
     fn event_source(&self) -> RawFd {
         self.events.as_raw_fd()
-    }
-
-    fn start(&mut self, queue: usize, ring: Ring, _features: u64) -> io::Result<()> {
-        self.queue(queue).start(ring);
-        Ok(())
-    }
-
-    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
-        Ok(self.queue(queue).stop())
     }
 
     fn work(&mut self) -> io::Result<Progress> {

@@ -20,11 +20,13 @@ use self::endpoint::Endpoint;
 use self::outflow::Outflow;
 use self::packet::{HEADER_LEN, HOST_CID, Header, Ports, REQUEST, RESET, STREAM};
 use crate::events::{ANONYMOUS, Events};
-use crate::message::{Message, MessageQueue, publish};
-use crate::{Confinement, DeviceModel, Progress, Ring};
+use crate::message::{Message, MessageDevice, MessageQueue, publish};
+use crate::{Confinement, Progress};
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
+/// The third is for events, of which there are none without migration.
+const QUEUE_COUNT: usize = 3;
 
 const MAX_SOCKETS: usize = 256;
 /// With this many owed, the guest's packets wait until it gives buffers for the answers.
@@ -33,8 +35,7 @@ const MAX_RESETS: usize = 256;
 const EPHEMERAL_PORTS: u32 = 1 << 30;
 
 pub struct Vsock {
-    /// The third is for events, of which there are none without migration.
-    queues: [MessageQueue; 3],
+    queues: [MessageQueue; QUEUE_COUNT],
     events: Events,
     guest_cid: u64,
     endpoint: Endpoint,
@@ -170,13 +171,11 @@ impl Vsock {
     }
 }
 
-impl DeviceModel for Vsock {
-    fn queue_count(&self) -> usize {
-        self.queues.len()
-    }
+impl MessageDevice for Vsock {
+    const QUEUE_COUNT: usize = QUEUE_COUNT;
 
-    fn features(&self) -> u64 {
-        0
+    fn queue(&mut self, index: usize) -> &mut MessageQueue {
+        &mut self.queues[index]
     }
 
     fn config(&self) -> Vec<u8> {
@@ -199,18 +198,13 @@ impl DeviceModel for Vsock {
         self.events.as_raw_fd()
     }
 
-    fn start(&mut self, queue: usize, ring: Ring, _features: u64) -> io::Result<()> {
-        self.queues[queue].start(ring);
-        Ok(())
-    }
-
-    fn stop(&mut self, queue: usize) -> io::Result<Option<Ring>> {
+    fn before_stop(&mut self, queue: usize) -> io::Result<()> {
         if queue == TRANSMIT {
             // The guest may have powered off straight after its last write.
             self.transmit()?;
             self.connections.values_mut().for_each(|connection| connection.outflow.hand_over());
         }
-        Ok(self.queues[queue].stop())
+        Ok(())
     }
 
     fn work(&mut self) -> io::Result<Progress> {
