@@ -114,18 +114,22 @@ impl Buffers {
         })
     }
 
+    fn copy_to(&self, offset: usize, bytes: &mut [u8]) {
+        let slices = self.slices(offset, bytes.len());
+        slices.fold(0, |done, slice| done + slice.copy_to(&mut bytes[done..]));
+    }
+
     /// Copies out the bytes at `offset`. Any beyond the end read as zero.
     pub fn read<const N: usize>(&self, offset: usize) -> [u8; N] {
         let mut bytes = [0; N];
-        self.slices(offset, N).fold(0, |done, slice| done + slice.copy_to(&mut bytes[done..]));
+        self.copy_to(offset, &mut bytes);
         bytes
     }
 
     /// Copies out a range. Any bytes beyond the end read as zero.
     pub fn to_vec(&self, range: Range<usize>) -> Vec<u8> {
         let mut bytes = vec![0; range.len()];
-        let slices = self.slices(range.start, range.len());
-        slices.fold(0, |done, slice| done + slice.copy_to(&mut bytes[done..]));
+        self.copy_to(range.start, &mut bytes);
         bytes
     }
 
@@ -154,17 +158,12 @@ impl Buffers {
 
     /// Writes all the bytes as one packet.
     pub fn send(&self, fd: BorrowedFd) -> io::Result<usize> {
-        let count = c_int::try_from(self.segments.len()).map_err(io::Error::other)?;
-        // SAFETY: there are `count` segments, all inside `memory`.
-        byte_count(unsafe { libc::writev(fd.as_raw_fd(), self.segments.as_ptr(), count) })
+        write_segments(fd, &self.segments)
     }
 
     /// Writes as much of `range` as a stream takes.
     pub fn write_to(&self, fd: BorrowedFd, range: Range<usize>) -> io::Result<usize> {
-        let segments: Vec<_> = self.segments(range).collect();
-        let count = c_int::try_from(segments.len()).map_err(io::Error::other)?;
-        // SAFETY: there are `count` segments, all inside `memory`.
-        byte_count(unsafe { libc::writev(fd.as_raw_fd(), segments.as_ptr(), count) })
+        write_segments(fd, &self.segments(range).collect::<Vec<_>>())
     }
 
     /// Fills as much of `range` as a stream has bytes for.
@@ -199,6 +198,12 @@ pub struct Received {
 
 fn segment(slice: &VolatileSlice) -> iovec {
     iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() }
+}
+
+fn write_segments(fd: BorrowedFd, segments: &[iovec]) -> io::Result<usize> {
+    let count = c_int::try_from(segments.len()).map_err(io::Error::other)?;
+    // SAFETY: there are `count` segments. The kernel checks their addresses, and only reads them.
+    byte_count(unsafe { libc::writev(fd.as_raw_fd(), segments.as_ptr(), count) })
 }
 
 fn byte_count(result: isize) -> io::Result<usize> {
