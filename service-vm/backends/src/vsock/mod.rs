@@ -34,6 +34,12 @@ const MAX_RESETS: usize = 256;
 /// Connections to the guest come from ports that have this bit.
 const EPHEMERAL_PORTS: u32 = 1 << 30;
 
+/// Where the next packet for the guest comes from.
+enum Sender {
+    Resets,
+    Connection(Ports),
+}
+
 pub struct Vsock {
     queues: [MessageQueue; QUEUE_COUNT],
     events: Events,
@@ -141,25 +147,33 @@ impl Vsock {
         Ok(())
     }
 
-    /// Connections take turns, so that a busy one cannot starve the others.
-    fn next_sender(&self) -> Option<Ports> {
+    /// Resets go first. Connections take turns, so that a busy one cannot starve the others.
+    fn next_sender(&self) -> Option<Sender> {
+        if !self.resets.is_empty() {
+            return Some(Sender::Resets);
+        }
         let later = self.connections.range((Excluded(self.last_served), Unbounded));
         let mut in_turn = later.chain(self.connections.range(..=self.last_served));
-        in_turn.find_map(|(&ports, connection)| connection.next_operation().map(|_| ports))
-    }
-
-    fn next_packet(&mut self, buffer: &Message) -> Option<Header> {
-        self.resets.pop_front().or_else(|| {
-            self.last_served = self.next_sender()?;
-            self.connections.get_mut(&self.last_served)?.next_packet(buffer)
+        in_turn.find_map(|(&ports, connection)| {
+            connection.next_operation().map(|_| Sender::Connection(ports))
         })
     }
 
+    fn next_packet(&mut self, sender: Sender, buffer: &Message) -> Option<Header> {
+        match sender {
+            Sender::Resets => self.resets.pop_front(),
+            Sender::Connection(ports) => {
+                self.last_served = ports;
+                self.connections.get_mut(&ports)?.next_packet(buffer)
+            }
+        }
+    }
+
     fn receive(&mut self) {
-        while (!self.resets.is_empty() || self.next_sender().is_some())
+        while let Some(sender) = self.next_sender()
             && let Some(buffer) = self.queues[RECEIVE].pop_with_room(HEADER_LEN + 1)
         {
-            match self.next_packet(&buffer) {
+            match self.next_packet(sender, &buffer) {
                 Some(mut header) => {
                     header.destination_cid = self.guest_cid.into();
                     buffer.reply_at(0, header.as_bytes());
