@@ -1,11 +1,11 @@
 //! The block backend, with a hostile driver.
 
 use backends::DeviceModel;
-use fake_driver::rigs::{BlockRig, FLUSH, OK, image_of, pattern, ring};
+use fake_driver::rigs::{BlockRig, FLUSH, OK, image_of, pattern};
 use fake_driver::{Buffer, Driver, WRITE, block_header};
 
 use crate::input::Input;
-use crate::ring::{SIZE, add_chain, damage, new_driver, page, work_until_idle};
+use crate::ring::{SIZE, add_chain, damage, new_driver, page, resume, work_until_idle};
 
 const IMAGE_LEN: u32 = 16 << 10;
 const READ: u32 = 0;
@@ -21,13 +21,13 @@ pub fn run(bytes: &[u8]) {
         match input.below::<u8>(16) {
             0..8 => add_request(input, &mut rig.driver),
             8..11 => damage(input, &mut rig.driver),
-            11 => resume(&mut rig, input.one_in(2)),
+            11 => resume(&mut rig.block, 0, &rig.driver, FLUSH, input.one_in(2)),
             _ => work_until_idle(&mut rig.block),
         }
     }
     rig.block.stop(0).unwrap();
     rig.driver = new_driver(&rig.window);
-    resume(&mut rig, false);
+    resume(&mut rig.block, 0, &rig.driver, FLUSH, false);
 
     let (contents, data) = (rig.contents(), rig.window.writable(IMAGE_LEN));
     assert_eq!(contents.len(), original.len());
@@ -45,10 +45,4 @@ fn add_request(input: &mut Input, driver: &mut Driver) {
     let status = Buffer { address: page(input) + 4000, len: 1, flags: WRITE };
     let flags = input.pick(&[0, WRITE]);
     add_chain(input, driver, &[header], flags, &[status]);
-}
-
-/// What a successor does after a crash.
-fn resume(rig: &mut BlockRig, is_polled: bool) {
-    rig.block.stop(0).unwrap();
-    rig.block.start(0, ring(&rig.driver).polled(is_polled), FLUSH).unwrap();
 }

@@ -6,6 +6,8 @@ mod input;
 pub mod net;
 pub mod relay;
 mod ring;
+pub mod scsi;
 pub mod system_file;
 pub mod transport;
 pub mod vm;
+pub mod vsock;

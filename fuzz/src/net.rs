@@ -1,8 +1,7 @@
 //! The net backend, between a hostile driver and any packets.
 
-use backends::DeviceModel;
 use fake_driver::WRITE;
-use fake_driver::rigs::{MERGED, NetRig, pattern, queued, ring};
+use fake_driver::rigs::{MERGED, NetRig, pattern, queued};
 
 use crate::input::Input;
 use crate::ring::{SIZE, add_chain, damage, new_driver, work_until_idle};
@@ -35,10 +34,8 @@ fn packet_len(input: &mut Input) -> usize {
     input.mostly(&[1u16, 12, 72, 1526, 9000]) as usize * input.pick(&[1, 1, 1, 2])
 }
 
-/// What a successor does after a crash.
 fn resume(rig: &mut NetRig, queue: usize, features: u64, is_polled: bool) {
-    rig.net.stop(queue).unwrap();
-    rig.net.start(queue, ring([&rig.rx, &rig.tx][queue]).polled(is_polled), features).unwrap();
+    crate::ring::resume(&mut rig.net, queue, [&rig.rx, &rig.tx][queue], features, is_polled);
 }
 
 fn check_works_after_reset(mut rig: NetRig, features: u64) {

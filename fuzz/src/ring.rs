@@ -1,6 +1,7 @@
 //! A driver that puts anything in its ring.
 
 use backends::{DeviceModel, Progress};
+use fake_driver::rigs::ring;
 use fake_driver::{Buffer, Driver, INDIRECT, WRITE, Window};
 
 use crate::input::Input;
@@ -11,6 +12,11 @@ const PAGE: u64 = 4096;
 /// The first pages hold the rings, which the device is thus also made to overwrite.
 pub fn page(input: &mut Input) -> u64 {
     Window::BASE + PAGE * input.below::<u64>(12)
+}
+
+/// For a header that should leave the rings whole. Three queues have nine of the pages.
+pub fn past_the_rings(input: &mut Input) -> u64 {
+    page(input) + PAGE / 2
 }
 
 fn buffer(input: &mut Input, flags: u16) -> Buffer {
@@ -59,6 +65,32 @@ pub fn new_driver(window: &Window) -> Driver {
     let driver = Driver::new(window, SIZE);
     [driver.available, driver.used].iter().for_each(|&part| window.write(part, &[0; 128]));
     driver
+}
+
+/// What a successor does after a crash.
+pub fn resume(
+    device: &mut impl DeviceModel,
+    queue: usize,
+    driver: &Driver,
+    features: u64,
+    is_polled: bool,
+) {
+    device.stop(queue).unwrap();
+    device.start(queue, ring(driver).polled(is_polled), features).unwrap();
+}
+
+/// Gives each queue a new driver, which accepts no features.
+pub fn reset<const QUEUES: usize>(
+    device: &mut impl DeviceModel,
+    window: &Window,
+) -> [Driver; QUEUES] {
+    // All stop first, as what is in flight may still write where the new rings will be.
+    (0..QUEUES).for_each(|queue| _ = device.stop(queue).unwrap());
+    std::array::from_fn(|queue| {
+        let driver = new_driver(window);
+        device.start(queue, ring(&driver), 0).unwrap();
+        driver
+    })
 }
 
 /// No guest can make a device fail, or keep it busy for ever.

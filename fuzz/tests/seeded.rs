@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use harnesses::{block, net, relay, system_file, transport, vm};
+use harnesses::{block, net, relay, scsi, system_file, transport, vm, vsock};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -65,6 +65,16 @@ proptest! {
     #[test]
     fn the_net_backend_withstands_its_driver(bytes in bytes(500)) {
         net::run(&bytes);
+    }
+
+    #[test]
+    fn the_scsi_backend_withstands_its_driver(bytes in bytes(1000)) {
+        scsi::run(&bytes);
+    }
+
+    #[test]
+    fn the_vsock_backend_withstands_its_driver_and_its_sockets(bytes in bytes(2000)) {
+        vsock::run(&bytes);
     }
 
     #[test]
