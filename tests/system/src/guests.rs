@@ -12,7 +12,7 @@ use trestle::host::process::{Background, CommandOutcome, command};
 use trestle::host::tools;
 
 use crate::command_line::{assert_ended, text};
-use crate::{Lab, Test, case};
+use crate::{Lab, Test, case, script};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -84,12 +84,7 @@ fn debian_boots_to_a_login_and_takes_ssh(lab: &Lab) -> Result<()> {
     use_example(lab, "debian")?;
     lab.tool("debian-guest")?.read()?;
     assert!(!lab.tool("debian-guest")?.output()?.status.success(), "it overwrote the disk");
-    let script = format!(
-        "debian:set -e; systemctl is-system-running --wait; dpkg --audit >/tmp/audit
-         mkdir -p .ssh; echo '{}' >.ssh/authorized_keys
-         until ip -4 address | grep -q 10.0.2; do sleep 1; done; {AWAIT_CLIENT}",
-        make_ssh_key(lab)?
-    );
+    let script = format!("debian:{}{AWAIT_CLIENT}", script!("admit-ssh-key", make_ssh_key(lab)?));
     let mut tool = run_qemu(lab, &[&script])?;
     let mut run = start_until(lab, tool.args(["--forward", "debian:22"]), "debian| listening")?;
     let facts = "cat /tmp/audit /proc/1/comm; findmnt -no SOURCE /; uname -r; touch /tmp/done";
@@ -174,11 +169,8 @@ fn a_separately_built_kernel_does_io_through_its_window(lab: &Lab) -> Result<()>
     fs::copy(BootFiles::get(&lab.builder.cache)?.initrd(), lab.path("initrd.img"))?;
     let start = &format!("quiet rdinit=/bin/sh -- -c \\\"{BARE_SHELL}\\\"");
     fs::write(lab.path("system.toml"), Lab::example("own-kernel")?.replace("quiet", start))?;
-    let script =
-        "guest:set -e; head -c 8388608 /dev/urandom >data; dd if=data of=/dev/vda bs=1M oflag=direct
-                  dd if=/dev/vda bs=1M count=8 iflag=direct | cmp - data
-                  dmesg | grep -o 'assigned reserved memory node own-window'; test ! -e /proc/net/tcp";
-    let output = run_qemu(lab, &[script])?.output()?;
+    let script = format!("guest:{}", script!("use-own-window"));
+    let output = run_qemu(lab, &[&script])?.output()?;
     assert_ended(&output, 0, "assigned reserved memory node own-window\n");
     assert!(text(&output.stderr).contains("guest: powered off"));
     Ok(())

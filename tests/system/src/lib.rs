@@ -85,6 +85,22 @@ macro_rules! case {
 }
 use case;
 
+/// The text of `scripts/NAME.sh` as a command for a VM, with the arguments that follow.
+macro_rules! script {
+    ($name:literal $(, $argument:expr)*) => {
+        $crate::with_arguments(
+            include_str!(concat!("../scripts/", $name, ".sh")),
+            &[$($argument.to_string()),*],
+        )
+    };
+}
+use script;
+
+fn with_arguments(script: &str, arguments: &[String]) -> String {
+    let quoted = arguments.iter().map(|word| format!(" '{}'", word.replace('\'', r"'\''")));
+    format!("set --{}\n{script}", quoted.collect::<String>())
+}
+
 fn workspace() -> &'static std::path::Path {
     let package = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
     package.ancestors().nth(2).expect("it is in the workspace")

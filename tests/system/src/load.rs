@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use trestle::run::Machine;
 
-use crate::Lab;
 use crate::lab::PATIENCE;
 use crate::network::LOOPBACK;
+use crate::{Lab, script};
 
 const VM: &str = "guest";
 
@@ -31,17 +31,13 @@ impl DiskLoad {
 
     /// Returns once more reads have been verified than were in flight.
     pub fn await_progress(&self, machine: &mut Machine) -> Result<()> {
-        let script = "read before rest </sys/block/vda/stat
-             until read now rest </sys/block/vda/stat; [ $now -gt $((before + 32)) ]; do
-                 ! grep . fio.log || exit; sleep 0.05
-             done; ! grep . fio.log";
-        machine.run(VM, script).map(drop)
+        machine.run(VM, &script!("await-verified-reads")).map(drop)
     }
 
     /// Returns the longest that a request took.
     pub fn finish(self, machine: &mut Machine) -> Result<Duration> {
         self.await_progress(machine)?;
-        let report = machine.run(VM, "kill $(pidof fio); while pidof fio >/dev/null; do sleep 0.1; done; sed -n '/^{/,$p' fio.json | tr -d ' \\n'")?;
+        let report = machine.run(VM, &script!("stop-fio"))?;
         let job = serde_json::from_str::<serde_json::Value>(&report)?["jobs"][0].take();
         ensure!(job["error"] == 0 && job["read"]["total_ios"].as_u64() > Some(0), "{job}");
         let longest = ["read", "write"].map(|kind| job[kind]["lat_ns"]["max"].as_u64());

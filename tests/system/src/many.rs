@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::isolation::KILLED_BY_SIGBUS;
 use crate::network::echo_through_this_machine;
-use crate::{Lab, Test, case};
+use crate::{Lab, Test, case, script};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -18,12 +18,7 @@ fn four_guests_with_eight_devices_talk_to_one_another(lab: &Lab) -> Result<()> {
     const GUESTS: [&str; 4] = ["a", "b", "c", "d"];
     let mut machine = lab.boot(Lab::example("four-guests")?)?;
     for guest in GUESTS {
-        let script = "set -e; ls -d /sys/bus/virtio/devices/*/driver | wc -l
-             hostname >/home/name; httpd -h /home
-             for disk in vda vdb; do hostname | dd of=/dev/$disk conv=sync oflag=direct; done
-             head -c 1 /dev/hwrng >/dev/null
-             until [ -e /run/lease-eth0 ]; do sleep 0.1; done; cp /run/lease-eth0 /common/$(hostname)";
-        assert_eq!(machine.run(guest, script)?, "8\n");
+        assert_eq!(machine.run(guest, &script!("use-eight-devices"))?, "8\n");
     }
     for guest in GUESTS {
         let names = "for name in a b c d; do wget -qO- $(cat /common/$name)/name; done";

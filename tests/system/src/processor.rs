@@ -4,13 +4,9 @@ use anyhow::Result;
 use system_plan::DEFAULT_SYSTEM;
 use trestle::run::Machine;
 
-use crate::{Lab, SHARING, Test, case};
+use crate::{Lab, SHARING, Test, case, script};
 
 const DEVICES_WORK: &str = "echo data | dd of=/dev/vda conv=fsync && ping -c 1 10.0.2.2";
-/// Uses the part of the disk that `$0` numbers.
-const DISK_KEEPS_DATA: &str = "head -c 256k /dev/urandom >data$0
-    dd if=data$0 of=/dev/vda bs=256k seek=$0 oflag=direct
-    dd if=/dev/vda bs=256k skip=$0 count=1 iflag=direct | cmp - data$0";
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
@@ -33,13 +29,7 @@ pub fn tests() -> Vec<Test> {
 fn four_vcpus_go_offline_and_online(lab: &Lab) -> Result<()> {
     let mut machine =
         lab.boot(&DEFAULT_SYSTEM.replace("[vm.guest]", "[vm.guest]\ncores = [0, 0, 0, 0]"))?;
-    let set = |state| {
-        format!(
-            "for cpu in 1 2 3; do echo {state} >/sys/devices/system/cpu/cpu$cpu/online; done; nproc"
-        )
-    };
-    let counts = machine
-        .run("guest", &format!("nproc; for i in $(seq 20); do {}; {}; done", set(0), set(1)))?;
+    let counts = machine.run("guest", &script!("cycle-cpus", 20))?;
     assert_eq!(counts, format!("4\n{}", "1\n4\n".repeat(20)));
     machine.run("guest", &format!("taskset 8 sh -c '{DEVICES_WORK}'"))?;
     machine.shut_down()
@@ -102,10 +92,8 @@ fn devices_work_after_the_service_vm_reboots(lab: &Lab) -> Result<()> {
 fn a_guest_and_its_service_vm_have_four_vcpus_each(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(Lab::example("four-vcpus")?)?;
     assert_eq!(machine.run("io", "nproc")? + &machine.run("guest", "nproc")?, "4\n4\n");
-    let on_each = format!(
-        "for cpu in 0 1 2 3; do taskset $((1 << cpu)) sh -ec '{DISK_KEEPS_DATA}
-         ping -c 1 10.0.2.2 >/dev/null; echo $0' $cpu & done | sort"
-    );
+    let work = [include_str!("../scripts/disk-keeps-data.sh"), "ping -c 1 10.0.2.2 >/dev/null"];
+    let on_each = script!("on-each-cpu", work.concat());
     assert_eq!(machine.run("guest", &on_each)?, "0\n1\n2\n3\n");
     machine.shut_down()
 }
@@ -115,7 +103,8 @@ fn vms_on_separate_cores_do_io(lab: &Lab) -> Result<()> {
     let layout = lab.layout(Lab::example("separate-cores")?)?;
     assert!(layout.is_smp());
     let mut machine = lab.boot_on(&lab.platform, &layout)?;
-    machine.run("guest", &format!("sh -ec '{DISK_KEEPS_DATA}' 0 && ping -c 3 10.0.2.2"))?;
+    machine.run("guest", &script!("disk-keeps-data", 0))?;
+    machine.run("guest", "ping -c 3 10.0.2.2")?;
     machine.shut_down()
 }
 
@@ -138,12 +127,8 @@ fn a_panic_is_reported_and_the_guest_comes_back(lab: &Lab) -> Result<()> {
 fn a_reboot_from_inside_an_interrupt_handler_leaves_nothing_active(lab: &Lab) -> Result<()> {
     let mut machine =
         lab.boot(&DEFAULT_SYSTEM.replace("[vm.guest]", "[vm.guest]\ncores = [0, 0]"))?;
-    // Setting the second CPU's interrupt mask hides it from RCU, which the first then finds stalled.
-    let stall = "echo 1 >/proc/sys/kernel/panic_on_rcu_stall
-                 echo 3 >/sys/module/rcupdate/parameters/rcu_cpu_stall_timeout
-                 taskset 2 sh -c 'devmem 0x8010004 32 0; while :; do :; done' &
-                 taskset -p 1 $$; sleep 1; while :; do ls /proc/*/fd >/dev/null; done";
-    assert_eq!(machine.capture("guest", stall).unwrap_err().to_string(), "guest crashed");
+    let stall = script!("stall-rcu");
+    assert_eq!(machine.capture("guest", &stall).unwrap_err().to_string(), "guest crashed");
     assert!(lab.console().contains("RCU Stall"));
     wait_until_back(&mut machine)?;
     machine.run("guest", "taskset 1 sleep 0.1 && taskset 2 sleep 0.1")?;

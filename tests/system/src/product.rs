@@ -16,7 +16,7 @@ use trestle::run::state::State;
 
 use crate::command_line::text;
 use crate::network::LOOPBACK;
-use crate::{Lab, Test, case};
+use crate::{Lab, Test, case, script};
 
 const SEED: [u8; 32] = *b"only the signer has these bytes.";
 
@@ -84,11 +84,12 @@ fn components_in_rust_and_c_answer_a_guest(lab: &Lab) -> Result<()> {
     )?;
     // The signer runs only once the client sleeps, so that has to be woken.
     assert_signs(&mut machine, "guest", "sign /dev/uio0")?;
-    let script = "cd /sys/class/uio/uio1; memory=$(cat maps/map0/addr); devmem $memory 32 0x100
-         devmem $(cat maps/map1/addr) 32 1; cat name event; devmem $((memory + 4))";
-    assert_eq!(machine.run("guest", script)?, "wire\n1\n0x00000161\n");
+    assert_eq!(
+        machine.run("guest", &script!("ask-echo-component", "0x100"))?,
+        "wire\n1\n0x00000161\n"
+    );
 
-    machine.run("guest", &script.replace("0x100", "0xdead"))?;
+    machine.run("guest", &script!("ask-echo-component", "0xdead"))?;
     lab.step_until(&mut machine, "trestle: echo: faulted, and stays stopped: Memory", 1)?;
     assert_eq!([lab.count("echo| ready"), lab.count("echo| told to fault")], [1, 1]);
     assert_signs(&mut machine, "guest", "sign /dev/uio0")?;

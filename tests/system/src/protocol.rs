@@ -7,7 +7,7 @@ use anyhow::Result;
 use trestle::host::process::CommandOutcome;
 
 use crate::network::echo_through_this_machine;
-use crate::{Lab, Test, case};
+use crate::{Lab, Test, case, script};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -33,12 +33,7 @@ fn guests_share_a_seeded_folder(lab: &Lab) -> Result<()> {
     );
     assert_ne!(machine.capture("reader", "mount -o remount,rw /mnt; touch /mnt/new")?.status, 0);
     // Far more at once than the window holds.
-    let written = machine.run(
-        "writer",
-        "head -c 8m /dev/urandom >one && for i in 1 2 3 4 5 6; do
-             dd if=one of=/mnt/$i bs=8M oflag=direct conv=fsync & done; wait
-         rm /mnt/link; cat one one one one one one | md5sum",
-    )?;
+    let written = machine.run("writer", &script!("write-shared-folder"))?;
     assert_eq!(machine.run("reader", "cat /mnt/[1-6] | md5sum")?, written);
     machine.run("writer", "reboot")?;
     machine.run("writer", "echo again >/mnt/again")?;
@@ -61,12 +56,7 @@ fn vsock_and_rng_move_data(lab: &Lab) -> Result<()> {
     let (name, packed) = random.trim().split_once('\n').unwrap();
     assert!(name.starts_with("virtio_rng") && packed.parse::<u32>()? > 16 << 10, "{random}");
 
-    let socket = "UNIX-LISTEN:/run/trestle/guest.0/vsock_";
-    let servers = format!(
-        "socat -u {socket}1,mode=666,fork OPEN:data,creat,trunc & socat -U {socket}2,mode=666,fork OPEN:data &
-         until [ -S /run/trestle/guest.0/vsock_1 -a -S /run/trestle/guest.0/vsock_2 ]; do sleep 0.1; done"
-    );
-    machine.run("io", &servers)?;
+    machine.run("io", &script!("serve-file-over-vsock"))?;
     for mebibytes in [4, 1] {
         machine.run(
             "guest",
@@ -78,11 +68,7 @@ fn vsock_and_rng_move_data(lab: &Lab) -> Result<()> {
         )?;
         machine.run("guest", "socat -u VSOCK-CONNECT:2:2 - | cmp - sent")?;
         // The guest answers only once the caller has closed its own direction.
-        machine.run(
-            "guest",
-            "socat -d -d -t 600 VSOCK-LISTEN:3 EXEC:md5sum 2>log &
-            until grep -qs listening log; do sleep 0.1; done; rm log",
-        )?;
+        machine.run("guest", &script!("serve-hash-over-vsock"))?;
         let call = "echo CONNECT 3 | cat - data | socat -t 600 - UNIX:/run/trestle/guest.0/vsock";
         let hash = machine.run("guest", "md5sum <sent")?;
         assert_eq!(machine.run("io", call)?, format!("OK 3\n{hash}"));
@@ -97,9 +83,7 @@ fn the_kernels_vsock_backend_moves_data(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(&system)?;
     machine.run("io", "socat -b 65536 -t 600 VSOCK-LISTEN:1,fork EXEC:cat &")?;
     for _ in 0..2 {
-        let echo = "head -c 4m /dev/urandom >sent
-            socat -b 65536 -t 600 - VSOCK-CONNECT:2:1,retry=100,interval=0.1 <sent | md5sum; md5sum <sent";
-        let hashes = machine.run("guest", echo)?;
+        let hashes = machine.run("guest", &script!("echo-over-vsock"))?;
         let (echoed, sent) = hashes.split_at(hashes.len() / 2);
         assert_eq!(echoed, sent);
         machine.run("guest", "reboot")?;

@@ -10,7 +10,7 @@ use trestle::run::{Machine, gdb};
 
 use crate::load::{DiskLoad, TcpLoad};
 use crate::network::{LOOPBACK, echo_through_this_machine};
-use crate::{Lab, Test, case};
+use crate::{Lab, Test, case, script};
 
 const OURS: &str = "trestle-block";
 const STOCK: &str = "qemu-storage-daemon";
@@ -81,10 +81,7 @@ fn under_load(
 /// Signals every program whose name starts so, and returns once all have gone.
 fn signal(machine: &mut Machine, signal: &str, victim: &str) -> Result<()> {
     let names = if victim == "trestle-" { "trestle-block trestle-net" } else { victim };
-    let script = format!(
-        "set -e; pids=$(pidof {names}); kill -{signal} $pids; for pid in $pids; do while [ -e /proc/$pid ]; do sleep 0.05; done; done"
-    );
-    machine.run("io", &script).map(drop)
+    machine.run("io", &script!("signal-and-await-end", signal, names)).map(drop)
 }
 
 /// vhost-net is a thread of the bridge, and so dies with it.
