@@ -19,6 +19,7 @@ const RESPONSE_LEN: u32 = 108;
 /// The command's status, and virtio's response code. Both are zero for success.
 const OUTCOME: std::ops::Range<usize> = 10..12;
 const READ_10: u8 = 0x28;
+const WRITE_10: u8 = 0x2a;
 /// All that the disk knows.
 const OPCODES: [u8; 19] = [
     0x00, 0x03, 0x08, 0x0a, 0x12, 0x1a, 0x1b, 0x25, 0x28, 0x2a, 0x35, 0x5a, 0x88, 0x8a, 0x91, 0x9e,
@@ -35,12 +36,15 @@ pub fn run(bytes: &[u8]) {
     let mut drivers = reset::<3>(&mut scsi, &window);
     while !input.is_empty() {
         let queue = input.pick(&[CONTROL, REQUESTS, REQUESTS]);
-        match input.below::<u8>(16) {
+        match input.below::<u8>(12) {
             0..7 => add_command(input, &mut drivers[REQUESTS]),
             7 | 8 => add_control_request(input, &mut drivers[CONTROL]),
             9 | 10 => damage(input, &mut drivers[queue]),
-            11 => resume(&mut scsi, queue, &drivers[queue], 0, input.one_in(2)),
-            _ => work_until_idle(&mut scsi),
+            _ => resume(&mut scsi, queue, &drivers[queue], 0, input.one_in(2)),
+        }
+        // A ring is so small that later chains would overwrite most of those that wait.
+        if !input.one_in(4) {
+            work_until_idle(&mut scsi);
         }
     }
     let [_, _, mut requests] = reset(&mut scsi, &window);
@@ -70,8 +74,12 @@ fn header(lun: [u8; 8], cdb: &[u8]) -> Vec<u8> {
 fn add_command(input: &mut Input, driver: &mut Driver) {
     let mut cdb = [0; 16];
     cdb[0] = input.mostly(&OPCODES);
+    if input.one_in(2) {
+        (cdb[0], cdb[5], cdb[8]) =
+            (input.pick(&[READ_10, WRITE_10]), input.below(34), input.below(9));
+    }
     // Mostly zeroes, or hardly any sector would lie on the disk.
-    for _ in 0..input.below::<u8>(4) {
+    for _ in 0..input.pick(&[0, 0, 1, 2, 3]) {
         cdb[1 + input.below::<usize>(13)] = input.mostly(&FIELDS);
     }
     let address = past_the_rings(input);
@@ -79,10 +87,12 @@ fn add_command(input: &mut Input, driver: &mut Driver) {
     let header = Buffer { address, len: HEADER_LEN - u32::from(input.one_in(16)), flags: 0 };
     let len = if input.one_in(16) { input.below(128) } else { RESPONSE_LEN };
     let response = Buffer { address: page(input) + 3000, len, flags: WRITE };
-    if input.one_in(2) {
-        add_chain(input, driver, &[header, response], WRITE, &[]);
-    } else {
-        add_chain(input, driver, &[header], 0, &[response]);
+    let data = Buffer { address: Window::END - 8192 + input.pick(&[0, 0, 1]), len: 4096, flags: 0 };
+    match input.below::<u8>(8) {
+        0..3 => _ = driver.add(&[header, response, Buffer { flags: WRITE, ..data }]),
+        3..6 => _ = driver.add(&[header, data, response]),
+        6 => add_chain(input, driver, &[header, response], WRITE, &[]),
+        _ => add_chain(input, driver, &[header], 0, &[response]),
     }
 }
 

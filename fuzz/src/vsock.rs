@@ -40,6 +40,19 @@ struct Packet {
 }
 
 impl Packet {
+    fn request(host_port: u32) -> Self {
+        Self {
+            guest_port: 1,
+            host_port,
+            len: 0,
+            socket_type: STREAM,
+            operation: REQUEST,
+            flags: 0,
+            buffer_len: 4096,
+            forwarded: 0,
+        }
+    }
+
     fn header(self) -> Vec<u8> {
         let kind = u32::from(self.operation) << 16 | u32::from(self.socket_type);
         let addresses = [CID, 0, 2, 0, self.guest_port, self.host_port];
@@ -59,21 +72,33 @@ pub fn run(bytes: &[u8]) {
     let (mut sockets, mut connections) = (Vec::new(), 0);
     while !input.is_empty() {
         let queue = input.pick(&[RECEIVE, TRANSMIT]);
-        match input.below::<u8>(32) {
+        match input.below::<u8>(22) {
             0..10 => add_packet(input, &mut drivers[TRANSMIT]),
             10..13 => {
                 _ = drivers[RECEIVE]
                     .add(&[Buffer { len: input.pick(&[44, 45, 4096, room.len]), ..room }])
             }
-            13 => add_chain(input, &mut drivers[RECEIVE], &[], WRITE, &[]),
-            14 => damage(input, &mut drivers[queue]),
+            13 if input.one_in(4) => add_chain(input, &mut drivers[RECEIVE], &[], WRITE, &[]),
+            14 if input.one_in(4) => damage(input, &mut drivers[queue]),
+            // A whole handshake, which single packets seldom get through.
+            13 | 14 => {
+                let address = past_the_rings(input);
+                window.write(address, &Packet::request(PORT).header());
+                drivers[TRANSMIT].add(&[Buffer { address, len: HEADER_LEN, flags: 0 }]);
+                (0..2).for_each(|_| _ = drivers[RECEIVE].add(&[room]));
+                work_until_idle(&mut vsock);
+            }
             15 => resume(&mut vsock, queue, &drivers[queue], 0, input.one_in(2)),
             16 if connections < MAX_CONNECTIONS => {
                 sockets.push(call(input, &path));
                 connections += 1;
             }
             17..22 if !sockets.is_empty() => use_socket(input, &mut sockets),
-            _ => work_until_idle(&mut vsock),
+            _ => {}
+        }
+        // A ring is so small that later chains would overwrite most of those that wait.
+        if !input.one_in(4) {
+            work_until_idle(&mut vsock);
         }
         while let Some((socket, _)) = listener.as_ref().and_then(|it| it.accept().ok()) {
             socket.set_nonblocking(true).unwrap();
@@ -94,10 +119,10 @@ fn listen(folder: &Path, port: u32) -> UnixListener {
 
 fn add_packet(input: &mut Input, driver: &mut Driver) {
     let packet = Packet {
-        guest_port: input.mostly(&[1, 1, 1, u32::MAX]),
+        guest_port: if input.one_in(16) { input.mostly(&[2, u32::MAX]) } else { 1 },
         host_port: input.mostly(&[PORT, PORT, PORT, EPHEMERAL_PORT, u32::MAX]),
         len: input.mostly(&[0, 1, 512, 4096, 60_000]),
-        socket_type: input.mostly(&[STREAM]),
+        socket_type: if input.one_in(32) { input.any() } else { STREAM },
         operation: input.mostly(&[REQUEST, REQUEST, RESPONSE, RESET, 4, DATA, DATA, DATA, 6, 7]),
         flags: input.below(5),
         buffer_len: input.mostly(&[0, 1, 4096, u32::MAX]),
@@ -105,8 +130,12 @@ fn add_packet(input: &mut Input, driver: &mut Driver) {
     };
     let address = past_the_rings(input);
     driver.window.write(address, &packet.header());
-    let len = HEADER_LEN + input.pick(&[0, 60_000, 60_000]);
-    add_chain(input, driver, &[Buffer { address, len, flags: 0 }], 0, &[]);
+    let header = Buffer { address, len: HEADER_LEN, flags: 0 };
+    if input.one_in(8) {
+        add_chain(input, driver, &[header], 0, &[]);
+    } else {
+        driver.add(&[Buffer { len: HEADER_LEN + 60_000, ..header }]);
+    }
 }
 
 fn call(input: &mut Input, path: &Path) -> UnixStream {
@@ -118,7 +147,8 @@ fn call(input: &mut Input, path: &Path) -> UnixStream {
 
 /// Any of these may fail, as the backend may have closed its end.
 fn use_socket(input: &mut Input, sockets: &mut Vec<UnixStream>) {
-    let index = input.below::<usize>(u8::MAX) % sockets.len();
+    // The newest are the likeliest to be still connected.
+    let index = (sockets.len() - 1).saturating_sub(input.mostly(&[0u8, 0, 1]).into());
     match input.below::<u8>(8) {
         0..4 => _ = sockets[index].write(&vec![input.any(); input.pick(&[1, 5000, 70_000])]),
         4 | 5 => _ = sockets[index].read(&mut vec![0; input.pick(&[1, 70_000])]),
@@ -129,16 +159,7 @@ fn use_socket(input: &mut Input, sockets: &mut Vec<UnixStream>) {
 
 fn check_carries_a_stream(mut vsock: Vsock, [mut rx, mut tx, _]: [Driver; 3], folder: &Path) {
     let (window, listener) = (rx.window.clone(), listen(folder, PORT + 1));
-    let request = Packet {
-        guest_port: 1,
-        host_port: PORT + 1,
-        len: 0,
-        socket_type: STREAM,
-        operation: REQUEST,
-        flags: 0,
-        buffer_len: 4096,
-        forwarded: 0,
-    };
+    let request = Packet::request(PORT + 1);
     let room = window.writable(1 << 17);
     // Earlier connections may still have packets for the guest.
     let mut receive = |vsock: &mut Vsock, expected: Packet| {
