@@ -155,7 +155,9 @@ fn gpu_input_and_sound_carry_a_frame_keys_and_samples(lab: &Lab) -> Result<()> {
     samples_arrive(&mut machine)?;
     let record =
         format!("arecord {PCM_FORMAT} -d 3 heard && wc -c <heard && tr -d '\\0' <heard | wc -c");
+    let played = machine.run("io", "md5sum </tmp/played")?;
     assert_eq!(machine.run("guest", &record)?, "576000\n0\n");
+    assert_eq!(machine.run("io", "md5sum </tmp/played")?, played);
 
     // The backend opens its source again when the guest restarts.
     machine.run("io", &format!("printf '{TABLET}' >tablet; evemu-device tablet >node &"))?;
