@@ -100,6 +100,8 @@ pub struct Image {
     pub format: ImageFormat,
     /// A missing image is created at this size, and a smaller one grown to it.
     pub size: Option<u64>,
+    /// What the guest sees, in bytes.
+    pub sector_size: u32,
     pub read_only: bool,
     /// A manager may replace or grow it while the guest runs.
     pub is_attachable: bool,

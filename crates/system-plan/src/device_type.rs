@@ -28,6 +28,9 @@ pub struct DeviceType {
     /// The device takes `bytes_per_second` and `requests_per_second`.
     #[serde(default)]
     pub takes_limits: bool,
+    /// Its image takes `sector_size`, and `{sector_size}` has a value.
+    #[serde(default)]
+    pub takes_sector_size: bool,
     #[serde(default)]
     pub keys: BTreeMap<String, Key>,
     /// For the built-in VMs at both ends.

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use service_manifest::Recovery;
+use service_manifest::{Recovery, Storage};
 use system_plan::emit::bridge;
 use system_plan::emit::report::Report;
 use system_plan::{Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
@@ -24,6 +24,17 @@ fn assert_refused(lines: &str, line: usize, cause: &str) {
     fs::write(folder.path().join("backed.qcow2"), [&b"QFI\xfb"[..], &[1; 28]].concat()).unwrap();
     let error = layout_in(folder.path(), &format!("{SERVICE}[vm.g]\n{lines}")).unwrap_err();
     assert!(error.starts_with(&format!("s.toml:{line}: ")) && error.contains(cause), "{error}");
+}
+
+fn with_device(keys: &str) -> Result<Layout, String> {
+    layout_in(Path::new(""), &format!("{SERVICE}[vm.g]\nmemory = '64M'\ndevice = [{{ {keys} }}]"))
+}
+
+/// Without the place and the quoted line.
+#[track_caller]
+fn complaint(result: Result<Layout, String>) -> String {
+    let error = result.map(drop).unwrap_err();
+    error.lines().next().unwrap().split_once(": ").unwrap().1.into()
 }
 
 #[test]
@@ -199,4 +210,21 @@ fn kvm_refuses_a_watchdog_for_the_service_vm_by_name() {
     let system = System::parse("s.toml", &format!("{SERVICE}watchdog = '5s'"), None).unwrap();
     let layout = Layout::new(system, Board::real("qemu-virt", None).unwrap(), Hypervisor::Kvm);
     assert!(layout.unwrap_err().to_string().contains("a service VM's `watchdog` needs seL4"));
+}
+
+#[test]
+fn a_disk_is_a_whole_number_of_its_sectors() {
+    let disk = |keys| with_device(&format!("type = 'block', image = 'a', {keys}"));
+    assert_eq!(
+        complaint(disk("size = '1025K', sector_size = 4096")),
+        "`size` must be a multiple of `sector_size`, 4096; the next is \"1028 KiB\""
+    );
+    for (keys, size, sector_size) in
+        [("size = '1028 KiB', sector_size = 4096", 1028 << 10, 4096), ("size = '1000B'", 1024, 512)]
+    {
+        let device = bridge::manifest(&disk(keys).unwrap(), 0).remove(0);
+        let Some(Storage::Image(image)) = device.storage else { panic!("{keys}") };
+        assert_eq!((image.size, image.sector_size), (Some(size), sector_size));
+        assert_eq!(device.values["sector_size"], sector_size.to_string());
+    }
 }

@@ -58,10 +58,12 @@ fn queue(described: &device_type::Queue, has_own_window: bool) -> Queue {
 
 fn storage(device: &Device, disk: &Disk) -> Storage {
     let path = Path::new(DATA).join(Disk::FOLDER).join(disk.name.get_ref());
-    let (size, read_only) = (disk.size, disk.read_only);
+    let Disk { size, sector_size, read_only, .. } = *disk;
     let is_attachable = device.description.storage == Some(device_type::Storage::AttachableImage);
     match disk.format {
-        Some(format) => Storage::Image(Image { path, format, size, read_only, is_attachable }),
+        Some(format) => {
+            Storage::Image(Image { path, format, size, sector_size, read_only, is_attachable })
+        }
         None => Storage::Folder(Folder { path, read_only }),
     }
 }

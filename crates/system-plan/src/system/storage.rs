@@ -7,10 +7,12 @@ use service_manifest::{ImageFormat, qcow2};
 use toml::Spanned;
 
 use super::device::Table;
+use crate::device_type::ValueType;
 use crate::error::Source;
 use crate::{Error, Size};
 
-const SECTOR: u64 = 512;
+const SECTOR: u32 = 512;
+const LARGE_SECTOR: u32 = 4096;
 const DEFAULT_FOLDER_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug)]
@@ -20,6 +22,8 @@ pub struct Disk {
     /// None for a folder.
     pub format: Option<ImageFormat>,
     pub size: Option<u64>,
+    /// What the guest sees of an image.
+    pub sector_size: u32,
     /// The file to import, if there is one.
     pub source: Option<PathBuf>,
     /// The larger of `size` and what the import holds.
@@ -60,6 +64,7 @@ pub(super) fn read_share(table: &Table, folder: Option<&Path>) -> Result<Disk, E
         name,
         format: None,
         size: None,
+        sector_size: SECTOR,
         source: import,
         capacity: table.value("size")?.map_or(DEFAULT_FOLDER_BYTES, |Size(bytes)| bytes),
         read_only: table.value("read_only")?.unwrap_or(false),
@@ -73,7 +78,8 @@ pub(super) fn read_disk(table: &Table, folder: Option<&Path>) -> Result<Disk, Er
     };
     let (name, import) = locate(source, image, folder)?;
     let is_qcow2 = name.get_ref().to_lowercase().ends_with(".qcow2");
-    let size = table.value("size")?.map(|Size(bytes)| bytes.next_multiple_of(SECTOR));
+    let sector_size = read_sector_size(table)?;
+    let size = read_size(table, sector_size)?;
     let imported_size = match &import {
         Some(path) => inspect_image(path, is_qcow2)
             .map_err(|problem| source.at(image, format!("{}: {problem}", path.display())))?,
@@ -86,10 +92,30 @@ pub(super) fn read_disk(table: &Table, folder: Option<&Path>) -> Result<Disk, Er
         name,
         format: Some(if is_qcow2 { ImageFormat::Qcow2 } else { ImageFormat::Raw }),
         size,
+        sector_size,
         source: import,
         capacity: imported_size.max(size.unwrap_or(0)),
         read_only: table.value("read_only")?.unwrap_or(false),
     })
+}
+
+fn read_sector_size(table: &Table) -> Result<u32, Error> {
+    let sizes = ValueType::OneOf(vec![SECTOR.into(), LARGE_SECTOR.into()]);
+    let size = table.own_key("sector_size", &sizes, Some(SECTOR.to_string()))?;
+    Ok(size.parse().expect("it is one of those"))
+}
+
+fn read_size(table: &Table, sector_size: u32) -> Result<Option<u64>, Error> {
+    let Some(size) = table.get::<Size>("size")? else { return Ok(None) };
+    let whole = Size(size.get_ref().0.next_multiple_of(sector_size.into()));
+    // With the usual sectors it is rounded up, so that a size such as "0.1G" works.
+    if whole != *size.get_ref() && sector_size != SECTOR {
+        let message = format!(
+            "`size` must be a multiple of `sector_size`, {sector_size}; the next is \"{whole}\""
+        );
+        return Err(table.source.at(&size, message));
+    }
+    Ok(Some(whole.0))
 }
 
 /// Returns the size of the disk that the image holds, if it is what its name says.
@@ -105,7 +131,7 @@ fn inspect_image(path: &Path, is_qcow2: bool) -> Result<u64, String> {
             Ok(size.max(metadata.len()))
         }
         (false, true) => Err("it is a qcow2 image, so its name must end in .qcow2".into()),
-        (false, false) if metadata.len() == 0 || !metadata.len().is_multiple_of(SECTOR) => {
+        (false, false) if metadata.len() == 0 || !metadata.len().is_multiple_of(SECTOR.into()) => {
             Err(format!("its size, {}, is not a whole number of sectors", Size(metadata.len())))
         }
         (false, false) => Ok(metadata.len()),

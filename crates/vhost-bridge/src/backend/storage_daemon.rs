@@ -41,8 +41,6 @@ pub fn command(declared: &Image, image: &Path, site: Site) -> Result<Command> {
     }
     // A write that allocates also changes metadata, which would otherwise wait in memory.
     let overwrites = declared.format == ImageFormat::Raw && image::is_fully_allocated(image)?;
-    let sector_size: u32 =
-        site.device.values.get("sector_size").map_or(Ok(512), |size| size.parse())?;
     let export = json!({
         "type": "vhost-user-blk",
         "id": "export",
@@ -50,7 +48,7 @@ pub fn command(declared: &Image, image: &Path, site: Site) -> Result<Command> {
         "addr": { "type": "unix", "path": socket.to_str().context("the socket's path is not UTF-8")? },
         "writable": !declared.read_only,
         "writethrough": !overwrites,
-        "logical-block-size": sector_size,
+        "logical-block-size": declared.sector_size,
         "num-queues": site.device.queues.len(),
     });
     let mut command = Command::new("qemu-storage-daemon");

@@ -67,6 +67,17 @@ fn flush_is_offered_without_a_cache_switch_and_completes() {
 }
 
 #[test]
+fn the_daemon_is_told_the_images_sector_size() {
+    let directory = scratch();
+    let mut block = disk(&directory.path().join("disk"), Raw, MIB);
+    let Some(Storage::Image(image)) = &mut block.storage else { unreachable!() };
+    image.sector_size = 4096;
+    let mut rig = Rig::serving(block);
+    rig.reset();
+    assert!(rig.backend().1.contains(r#""logical-block-size":4096"#));
+}
+
+#[test]
 fn only_a_fully_written_raw_image_is_served_without_writethrough() {
     let directory = scratch();
     fs::write(directory.path().join("written"), [1; 1 << 20]).unwrap();

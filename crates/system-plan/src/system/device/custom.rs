@@ -76,6 +76,7 @@ pub(super) fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceTyp
         storage,
         mount: (storage == Some(Storage::Folder)).then_some(mount),
         takes_limits: false,
+        takes_sector_size: false,
         keys: keys.collect(),
         kernel: stock.as_ref().map_or(Kernel::Devices, |stock| stock.kernel),
         kernel_config: contents::kernel_options(

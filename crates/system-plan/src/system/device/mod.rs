@@ -121,6 +121,7 @@ fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
     if description.takes_limits {
         keys.extend(["bytes_per_second", "requests_per_second"]);
     }
+    keys.extend(description.takes_sector_size.then_some("sector_size"));
     keys.extend(description.mount.as_ref().map(|_| "mount"));
     keys.extend(description.keys.keys().map(String::as_str));
     table.allow_only(&keys)?;
@@ -160,6 +161,9 @@ fn read_values(
         ("read_only".into(), storage.is_some_and(|disk| disk.read_only).to_string()),
     ]);
     let mut values = given.clone();
+    if let Some(disk) = storage.filter(|_| description.takes_sector_size) {
+        values.insert("sector_size".into(), disk.sector_size.to_string());
+    }
     for (name, key) in &description.keys {
         let default = key.default.as_ref().map(|template| expand(template, &given));
         values.insert(name.clone(), table.own_key(name, &key.value, default)?);

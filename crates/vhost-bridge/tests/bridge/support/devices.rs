@@ -46,6 +46,7 @@ pub fn disk(path: &Path, format: ImageFormat, size: u64) -> ServedDevice {
         path: path.into(),
         format,
         size: Some(size),
+        sector_size: 512,
         read_only: false,
         is_attachable: true,
     };
