@@ -97,10 +97,17 @@ pub struct Key {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum ValueType {
-    Text { max_bytes: Option<usize>, starts_with: Option<String> },
-    Number { min: i64, max: i64 },
+    Text {
+        max_bytes: Option<usize>,
+        starts_with: Option<String>,
+    },
+    Number {
+        min: i64,
+        max: i64,
+    },
     OneOf(Vec<i64>),
-    Flag,
+    /// `ADAPTER:ADDRESS:ADDRESS`, with commas between several adapters.
+    I2cClients,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -223,6 +230,16 @@ mod tests {
             let mocks = described.mock.iter().map(|mock| &mock.files);
             let files = described.backends.iter().map(|backend| &backend.files).chain(mocks);
             assert!(files.flat_map(Files::contents).all(|(_, text)| !text.is_empty()), "{name}");
+        }
+    }
+
+    #[test]
+    fn late_calls_are_for_a_queue_that_the_type_has() {
+        for (name, described) in all() {
+            for backend in &described.backends {
+                let Launch::Daemon(daemon) = &backend.launch else { continue };
+                assert!(daemon.quirks.late_calls < Some(described.queues.len()), "{name}");
+            }
         }
     }
 

@@ -228,3 +228,63 @@ fn a_disk_is_a_whole_number_of_its_sectors() {
         assert_eq!(device.values["sector_size"], sector_size.to_string());
     }
 }
+
+#[test]
+fn an_i2c_source_is_adapters_and_their_addresses() {
+    let i2c = |source| with_device(&format!("type = 'i2c', source = '{source}'"));
+    for source in ["bcm2835 (i2c@7e804000):32:80", "a:0, b:127"] {
+        assert_eq!(bridge::manifest(&i2c(source).unwrap(), 0)[0].values["source"], source);
+    }
+    let form = "be an adapter's name and then addresses, such as \"my adapter:32:80\"";
+    for (source, rule) in [
+        ("/dev/i2c-1", form),
+        (":80", form),
+        ("a:80,", form),
+        ("a:0x50", "have decimal addresses from 0 to 127, not `0x50`"),
+        ("a:128", "have decimal addresses from 0 to 127, not `128`"),
+        ("a:80,b:80", "have the address 80 only once"),
+        ("a:80, a:81", "name the adapter `a` only once"),
+    ] {
+        assert_eq!(complaint(i2c(source)), format!("`source` must {rule}"));
+    }
+}
+
+#[test]
+fn late_calls_are_for_a_queue_that_the_device_has() {
+    let late = |queue| {
+        let command = format!("['--late-calls={queue}', 'd', '{{socket}}']");
+        with_device(&format!(
+            "type = 'custom', virtio_id = 3, queues = [8, 8], command = {command}"
+        ))
+    };
+    late(1).unwrap();
+    assert_eq!(
+        complaint(late(2)),
+        "--late-calls names queue 2, but the last of `queues` is queue 1"
+    );
+}
+
+#[test]
+fn qemus_own_addresses_are_refused_only_on_its_network() {
+    let on = |board, address, network: Option<&str>| {
+        let key = network.map_or("", |_| ", network = 'n'");
+        let table = network.map(|keys| format!("[network.n]\n{keys}")).unwrap_or_default();
+        let nic = format!("type = 'net', address = '{address}/24'{key}");
+        let text = format!("{SERVICE}[vm.g]\nmemory = '64M'\ndevice = [{{ {nic} }}]\n{table}");
+        let system = System::parse("s.toml", &text, None).unwrap();
+        Layout::new(system, Board::real(board, None).unwrap(), Hypervisor::Sel4)
+            .map_err(|error| error.to_string())
+    };
+    assert_eq!(
+        complaint(on("qemu-virt", "10.0.2.2", None)),
+        "QEMU's gateway has the address 10.0.2.2; give this NIC another"
+    );
+    assert_eq!(
+        complaint(on("qemu-virt", "10.0.2.3", Some("port = 'net'"))),
+        "QEMU's DNS server has the address 10.0.2.3; give this NIC another"
+    );
+    on("qemu-virt", "10.0.2.4", None).unwrap();
+    on("qemu-virt", "10.0.2.2", Some("")).unwrap();
+    on("qemu-virt", "10.0.2.2", Some("port = 'net'\nvlan = 5")).unwrap();
+    on("rpi4", "10.0.2.2", None).unwrap();
+}

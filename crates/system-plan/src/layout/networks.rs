@@ -8,6 +8,10 @@ use crate::Error;
 use crate::board::Hardware;
 use crate::system::{Address, DEFAULT_MTU, Nic, Profile};
 
+/// The hosts that QEMU's user-mode network has of its own.
+const QEMU_HOSTS: [(Ipv4Addr, &str); 2] =
+    [(Ipv4Addr::new(10, 0, 2, 2), "gateway"), (Ipv4Addr::new(10, 0, 2, 3), "DNS server")];
+
 /// With no `network`, the one that a service VM has by default.
 pub(crate) fn bridge_name(network: Option<usize>) -> String {
     format!("br{}", network.map_or(0, |index| index + 1))
@@ -49,6 +53,11 @@ impl Layout {
                 let is_held_to_it = !nic.allows_any_ip && nic.is_on_network;
                 let Some(address) = nic.address.fixed().filter(|_| is_held_to_it) else { continue };
                 let (service, network) = (device.service, nic.network);
+                if let Some(host) = self.qemu_host_at(address, service, network) {
+                    let message =
+                        format!("QEMU's {host} has the address {address}; give this NIC another");
+                    return Err(self.system.source.at(&device.type_name, message));
+                }
                 let nics = self.nics_on(service, network).map(|(vm, nic)| (vm, nic.address));
                 let mut holders = nics.chain([(service, self.service_address(service, network))]);
                 if let Some((other, _)) =
@@ -64,6 +73,19 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    fn qemu_host_at(
+        &self,
+        address: Ipv4Addr,
+        service: usize,
+        network: Option<usize>,
+    ) -> Option<&str> {
+        let is_uplink = network.map_or(self.uplink(service).is_some(), |index| {
+            self.system.networks[index].is_untagged_uplink()
+        });
+        let (_, host) = QEMU_HOSTS.into_iter().find(|&(taken, _)| taken == address)?;
+        (is_uplink && self.board.name == "qemu-virt").then_some(host)
     }
 
     /// A service VM's own address on one of its networks.

@@ -85,7 +85,7 @@ pub(super) fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceTyp
             folder,
         )?,
         mock: None,
-        backends: vec![backend(table, &command)?],
+        backends: vec![backend(table, &command, sizes.get_ref().len())?],
     })
 }
 
@@ -99,7 +99,7 @@ fn queues(table: &Table, sizes: &Spanned<Vec<u16>>, carries: Carries) -> Result<
     Ok(list.iter().map(queue).collect())
 }
 
-fn backend(table: &Table, command: &Spanned<Argv>) -> Result<Backend, Error> {
+fn backend(table: &Table, command: &Spanned<Argv>, queue_count: usize) -> Result<Backend, Error> {
     let config_size = table.get::<u32>("config_size")?;
     if let Some(size) = config_size.as_ref().filter(|it| *it.get_ref() as usize > CONFIG_BYTES) {
         return Err(table.source.at(size, format!("config space is at most {CONFIG_BYTES} bytes")));
@@ -108,6 +108,12 @@ fn backend(table: &Table, command: &Spanned<Argv>) -> Result<Backend, Error> {
     check_packages(table.source, &packages)?;
     let (quirks, words) =
         split_quirks(command.get_ref()).map_err(|message| table.source.at(command, message))?;
+    if let Some(queue) = quirks.late_calls.filter(|&queue| queue >= queue_count) {
+        let last = queue_count - 1;
+        let message =
+            format!("--late-calls names queue {queue}, but the last of `queues` is queue {last}");
+        return Err(table.source.at(command, message));
+    }
     Ok(Backend {
         name: NAME.into(),
         launch: Launch::Daemon(Daemon {

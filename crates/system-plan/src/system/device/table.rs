@@ -1,5 +1,7 @@
 //! A device's table in the system file. Its keys depend on its type, so they are read one by one.
 
+use std::collections::BTreeSet;
+
 use serde::de::DeserializeOwned;
 use toml::{Spanned, Value};
 
@@ -64,8 +66,7 @@ impl<'a> Table<'a> {
         default: Option<String>,
     ) -> Result<String, Error> {
         let given = match value_type {
-            ValueType::Text { .. } => self.value::<String>(key)?,
-            ValueType::Flag => self.value::<bool>(key)?.map(|flag| flag.to_string()),
+            ValueType::Text { .. } | ValueType::I2cClients => self.value::<String>(key)?,
             // With or without quotes.
             _ => self
                 .value::<Value>(key)?
@@ -88,10 +89,37 @@ impl<'a> Table<'a> {
             ValueType::OneOf(numbers) if number.is_none_or(|it| !numbers.contains(&it)) => {
                 format!("be one of {numbers:?}")
             }
-            ValueType::Text { .. } | ValueType::Flag => return Ok(text),
+            ValueType::I2cClients => match check_i2c_clients(&text) {
+                Ok(()) => return Ok(text),
+                Err(rule) => rule,
+            },
+            ValueType::Text { .. } => return Ok(text),
             _ => return Ok(number.unwrap_or_default().to_string()),
         };
         let span = self.keys.get(key).map_or(self.type_name.span(), Spanned::span);
         Err(self.source.error(Some(span), format!("`{key}` must {rule}")))
     }
+}
+
+/// Returns the rule that `text` breaks.
+fn check_i2c_clients(text: &str) -> Result<(), String> {
+    const FORM: &str = "be an adapter's name and then addresses, such as \"my adapter:32:80\"";
+    let (mut names, mut addresses) = (BTreeSet::new(), BTreeSet::new());
+    for adapter in text.trim().split(',') {
+        let parts = adapter.split_once(':').filter(|(name, _)| !name.trim().is_empty());
+        let (name, clients) = parts.ok_or(FORM)?;
+        if !names.insert(name.trim()) {
+            return Err(format!("name the adapter `{}` only once", name.trim()));
+        }
+        for client in clients.split(':') {
+            let Ok(address @ 0..=127) = client.parse::<u8>() else {
+                return Err(format!("have decimal addresses from 0 to 127, not `{client}`"));
+            };
+            // The guest sees one bus, however many adapters there are.
+            if !addresses.insert(address) {
+                return Err(format!("have the address {address} only once"));
+            }
+        }
+    }
+    Ok(())
 }
