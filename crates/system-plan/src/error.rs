@@ -48,3 +48,33 @@ pub(crate) fn choices<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>)
         None => "there are none".into(),
     }
 }
+
+/// Rewords what serde says of a value of the wrong type, as it uses Rust's names for types.
+pub(crate) fn in_plain_words(message: &str) -> String {
+    let parts = |prefix| message.strip_prefix(prefix)?.rsplit_once(", expected ");
+    let Some((found, wanted)) = parts("invalid type: ").or_else(|| parts("invalid value: ")) else {
+        return message.into();
+    };
+    let (kind, value) = found.split_once(['`', '"']).unwrap_or((found, ""));
+    let value = value.strip_suffix(['`', '"']).unwrap_or(value);
+    let wanted = match (wanted.trim_start_matches("a nonzero "), kind) {
+        ("u8" | "u16" | "u32" | "u64", "integer ") => {
+            let is_small = value == "0" || value.starts_with('-');
+            return format!("{value} is too {}", if is_small { "small" } else { "large" });
+        }
+        ("u8" | "u16" | "u32" | "u64", _) => "a whole number",
+        ("a sequence", _) => "a list in square brackets",
+        ("a map", _) => "a table",
+        ("a boolean", _) => "true or false",
+        ("a string" | "string only", _) => "a string in quotes",
+        _ => wanted,
+    };
+    let found = match kind {
+        "sequence" => "a list".into(),
+        "map" => "a table".into(),
+        "string " => format!("the string \"{value}\""),
+        "integer " | "floating point " | "boolean " => value.into(),
+        _ => found.into(),
+    };
+    format!("expected {wanted}, not {found}")
+}

@@ -288,3 +288,35 @@ fn qemus_own_addresses_are_refused_only_on_its_network() {
     on("qemu-virt", "10.0.2.2", Some("port = 'net'\nvlan = 5")).unwrap();
     on("rpi4", "10.0.2.2", None).unwrap();
 }
+
+#[test]
+fn a_value_of_the_wrong_type_is_refused_in_plain_words() {
+    for (lines, message) in [
+        ("[network.n]\nmtu = '1500'", "expected a whole number, not the string \"1500\""),
+        ("[network.n]\nmtu = 70000", "70000 is too large"),
+        ("priority = -1", "-1 is too small"),
+        ("priority = 1.5", "expected a whole number, not 1.5"),
+        ("cores = 2", "expected a list in square brackets, not 2"),
+        ("files = ['a']", "expected a table, not a list"),
+        ("shell = 'yes'", "expected true or false, not the string \"yes\""),
+        ("[vm.g.device]\ntype = 'net'", "expected a list in square brackets, not a table"),
+        ("device = [{ type = 'net', mac = true }]", "`mac`: expected a string in quotes, not true"),
+        (
+            "device = [{ type = 'net', requests_per_second = 0 }]",
+            "`requests_per_second`: 0 is too small",
+        ),
+    ] {
+        let text = format!("{SERVICE}[vm.g]\nmemory = '64M'\n{lines}");
+        assert_eq!(complaint(layout_in(Path::new(""), &text)), message);
+    }
+}
+
+#[test]
+fn polling_is_suggested_only_where_it_can_work() {
+    assert_eq!(
+        complaint(with_device("type = 'rng', poling = true")),
+        "a rng device has no `poling`; the choices are `type`, `service`, `backend`, `source`"
+    );
+    assert!(complaint(with_device("type = 'net', poling = true")).ends_with("mean `polling`?"));
+    with_device("type = 'rng', polling = false").unwrap();
+}

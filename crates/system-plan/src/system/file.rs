@@ -27,7 +27,7 @@ pub struct System {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "the table [boot]")]
 pub struct Boot {
     pub prompt: bool,
 }

@@ -27,7 +27,7 @@ pub use time::Schedule;
 use toml::Spanned;
 use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
 
-use crate::error::Source;
+use crate::error::{Source, in_plain_words};
 use crate::layout::placement::LARGE_PAGE;
 use crate::{Error, Size};
 
@@ -98,8 +98,8 @@ impl System {
     /// Paths in `text` are relative to `folder`. Without one, no disk is imported.
     pub fn parse(name: &str, text: &str, folder: Option<&Path>) -> Result<Self, Error> {
         let source = Source { name: name.into(), text: text.into() };
-        let file: file::System =
-            toml::from_str(text).map_err(|error| source.error(error.span(), error.message()))?;
+        let file: file::System = toml::from_str(text)
+            .map_err(|error| source.error(error.span(), in_plain_words(error.message())))?;
         let (services, guests) = (file::in_order(file.service), file::in_order(file.vm));
         if let Some((name, _)) = services.iter().chain(&guests).nth(MAX_PEERS) {
             return Err(source.at(name, format!("a system has at most {MAX_PEERS} VMs")));

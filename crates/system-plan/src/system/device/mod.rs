@@ -95,7 +95,7 @@ impl Device {
 /// Also refuses any key that a device of this type does not take.
 fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
     let name = table.type_name.get_ref();
-    let mut keys = vec!["type", "service", "polling", "backend"];
+    let mut keys = vec!["type", "service", "backend"];
     let description = if name == custom::NAME {
         keys.extend(custom::KEYS);
         custom::describe(table, folder)?
@@ -124,7 +124,10 @@ fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
     keys.extend(description.takes_sector_size.then_some("sector_size"));
     keys.extend(description.mount.as_ref().map(|_| "mount"));
     keys.extend(description.keys.keys().map(String::as_str));
-    table.allow_only(&keys)?;
+    let can_poll = description.backends.iter().any(|it| it.polling_arguments.is_some());
+    keys.extend(can_poll.then_some("polling"));
+    // Any device may say `polling = false`.
+    table.allow_only(&keys, &["polling"])?;
     Ok(description)
 }
 

@@ -7,7 +7,7 @@ use toml::{Spanned, Value};
 
 use crate::Error;
 use crate::device_type::ValueType;
-use crate::error::{Source, choices};
+use crate::error::{Source, choices, in_plain_words};
 use crate::system::file::DeviceKeys;
 
 pub struct Table<'a> {
@@ -37,7 +37,9 @@ impl<'a> Table<'a> {
         let Some(value) = self.keys.get(key) else { return Ok(None) };
         match T::deserialize(value.get_ref().clone()) {
             Ok(typed) => Ok(Some(Spanned::new(value.span(), typed))),
-            Err(error) => Err(self.source.at(value, error.message())),
+            Err(error) => {
+                Err(self.source.at(value, format!("`{key}`: {}", in_plain_words(error.message()))))
+            }
         }
     }
 
@@ -51,8 +53,10 @@ impl<'a> Table<'a> {
         Ok(list.get_ref().iter().map(|text| Spanned::new(list.span(), text.clone())).collect())
     }
 
-    pub fn allow_only(&self, known: &[&str]) -> Result<(), Error> {
-        let unknown = self.keys.keys().filter(|key| !known.contains(&key.get_ref().as_str()));
+    /// The keys in `tolerated` are allowed too, but never suggested.
+    pub fn allow_only(&self, known: &[&str], tolerated: &[&str]) -> Result<(), Error> {
+        let is_allowed = |key: &str| known.contains(&key) || tolerated.contains(&key);
+        let unknown = self.keys.keys().filter(|key| !is_allowed(key.get_ref()));
         let Some(key) = unknown.min_by_key(|key| key.span().start) else { return Ok(()) };
         let hint = choices(key.get_ref(), known.iter().copied());
         Err(self.source.at(key, format!("a {} device has no `{key}`; {hint}", self.type_name)))
