@@ -14,13 +14,10 @@ fn main() -> std::process::ExitCode {
     trestle::cli::exit_with(match Arguments::parse() {
         Arguments::Common(command) => command.run(),
         Arguments::Completions { shell } => {
-            clap_complete::generate(
-                shell,
-                &mut Arguments::command(),
-                "trestle",
-                &mut std::io::stdout(),
-            );
-            Ok(0)
+            // It panics if a write fails.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "trestle", &mut script);
+            trestle::cli::print(std::io::stdout(), String::from_utf8_lossy(&script)).map(|()| 0)
         }
     })
 }

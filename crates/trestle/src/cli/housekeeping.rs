@@ -46,7 +46,7 @@ pub fn doctor() -> Result<bool> {
         )),
     };
     let findings = [("System packages", packages), ("Rust", rust), ("Microkit SDK", sdk)];
-    let mut out = std::io::stdout();
+    let mut out = Vec::new();
     for (what, finding) in &findings {
         match finding {
             Ok(detail) => writeln!(out, "ok       {what}: {detail}")?,
@@ -56,6 +56,7 @@ pub fn doctor() -> Result<bool> {
         }
     }
     writeln!(out, "The cache is {}.", cache.root().display())?;
+    super::print(std::io::stdout(), String::from_utf8(out)?)?;
     Ok(findings.iter().all(|(_, finding)| finding.is_ok()))
 }
 

@@ -7,12 +7,14 @@ mod run_qemu;
 mod self_test;
 mod signing;
 
-use std::io::Write;
+use std::fmt::Display;
+use std::io::{ErrorKind, Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Error, Result};
 use clap::builder::PossibleValuesParser;
+use system_plan::emit::report::Report;
 use system_plan::{Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
 use crate::build::lock::Lock;
@@ -161,11 +163,7 @@ impl Command {
             Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
             Self::Check { system, board, model } => {
                 let layout = system.layout(model.board(&board.board)?)?;
-                write!(
-                    std::io::stdout(),
-                    "{}",
-                    system_plan::emit::report::Report { layout: &layout }
-                )?
+                print(stdout(), Report { layout: &layout })?
             }
             Self::Export { image, output, system, board, state } => {
                 let state = state.lock(&system)?;
@@ -181,9 +179,32 @@ impl Command {
     }
 }
 
+/// A reader that has seen enough, as `head` does, is no error.
+pub fn print(mut output: impl Write, text: impl Display) -> Result<()> {
+    match write!(output, "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => Ok(result?),
+    }
+}
+
 pub fn exit_with(result: Result<u8>) -> ExitCode {
     result.map(ExitCode::from).unwrap_or_else(|error| {
         say(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        print(writer, "text").unwrap();
+        let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+        let error = print(full, "text").unwrap_err().downcast::<std::io::Error>().unwrap();
+        assert_eq!(error.kind(), ErrorKind::StorageFull);
+    }
 }
