@@ -133,11 +133,15 @@ impl SystemArgument {
     }
 
     fn layout(&self, board: Board) -> Result<Layout> {
+        self.layout_on(board, Hypervisor::Sel4)
+    }
+
+    fn layout_on(&self, board: Board, hypervisor: Hypervisor) -> Result<Layout> {
         let system = match self.file() {
             Some(file) => System::load(file)?,
             None => System::parse("the built-in system", DEFAULT_SYSTEM, None)?,
         };
-        Ok(Layout::new(system, board, Hypervisor::Sel4)?)
+        Ok(Layout::new(system, board, hypervisor)?)
     }
 }
 

@@ -2,7 +2,7 @@ use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use system_plan::Layout;
+use system_plan::{Hypervisor, Layout};
 
 use super::{BoardArgument, StateArgument, SystemArgument};
 use crate::build::Builder;
@@ -60,20 +60,25 @@ fn split_exec(text: &str) -> Result<(String, String), &'static str> {
 
 impl Arguments {
     pub fn run(self) -> Result<u8> {
-        let layout = self.system.layout(self.board.emulated()?)?;
+        let wanted = match self.hypervisor {
+            Choice::Sel4 => Hypervisor::Sel4,
+            Choice::Kvm => Hypervisor::Kvm,
+        };
+        let mut layout = self.system.layout_on(self.board.emulated()?, wanted)?;
         self.check_commands(&layout)?;
         let state = self.state.lock(&self.system)?;
         let forwarder = Forwarder::new(&self.forward, &layout, &state.board_mac()?)?;
-        let is_on_sel4 = matches!(self.hypervisor, Choice::Sel4);
         ensure!(
-            self.gdb.is_none() || is_on_sel4,
+            self.gdb.is_none() || wanted == Hypervisor::Sel4,
             "--gdb needs seL4: KVM has no protection domains"
         );
         let gdb_port = self.gdb.map(gdb::check_port).transpose()?;
         let cache = self.system.pinned_cache()?;
         let platform = self.platform(&layout, &cache)?;
         let hypervisor = platform.hypervisor();
-        let layout = Layout::new(layout.system, layout.board, hypervisor)?;
+        if hypervisor != wanted {
+            layout = Layout::new(layout.system, layout.board, hypervisor)?;
+        }
 
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS])?;
         let builder = Builder::new(cache)?;
