@@ -58,12 +58,10 @@ impl Programs {
             return Ok(programs);
         }
         let entry = cache.entry(&Self::entry_name(), |entry| {
-            let (workshop, _lock) = cache.workshop("cargo-build")?;
-            // A file that another version had could still be compiled, so each list has a folder.
-            let folder = workshop.join(key("sources", sources::under("").map(|(path, _)| path)));
-            // The folders share one target, where cargo would take another's newer output for ours.
-            crate::host::cache::remove_folder(&folder)?;
-            sources::write(sources::under(""), &folder)?;
+            let (workshop, _lock) = cache.workshop("board-build")?;
+            // Cargo goes by the files' times, so no other sources may be built into this target.
+            let folder = workshop.join("sources");
+            sources::mirror(sources::under(""), &folder)?;
             tools::install_rust_targets(&workshop, &tools::BOARD_TARGETS)?;
             let mut step = Step::begin("building Trestle's programs for the board");
             let builds: [(_, &[_], &[_]); 2] = [
