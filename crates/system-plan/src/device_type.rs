@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 
+use include_dir::{Dir, include_dir};
 use serde::Deserialize;
 use service_manifest::{Argv, Carries, Hang, ImageFormat, Launch, Recovery};
 
 use crate::Size;
 
-/// By their paths under `images/devices`.
-const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/devices.rs"));
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../images/devices");
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -185,12 +185,12 @@ pub struct Crate {
 }
 
 fn file(path: &str) -> Option<&'static str> {
-    FILES.iter().find(|(known, _)| *known == path).map(|(_, text)| *text)
+    FILES.get_file(path)?.contents_utf8()
 }
 
 impl DeviceType {
     pub fn names() -> impl Iterator<Item = &'static str> {
-        FILES.iter().filter_map(|(path, _)| path.strip_suffix(".toml"))
+        FILES.files().filter_map(|file| file.path().to_str()?.strip_suffix(".toml"))
     }
 
     pub fn named(name: &str) -> Option<Self> {
