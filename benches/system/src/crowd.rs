@@ -6,13 +6,13 @@ use anyhow::{Context, Error, Result, ensure};
 use service_manifest::{self as manifest, Step, Storage, expand};
 use system_plan::emit;
 use system_plan::emit::kvm;
-use system_plan::{Access, BUILT_IN_CMDLINE, Board, Hypervisor, Layout, System};
+use system_plan::{Access, Board, Hypervisor, Layout, System};
 use trestle::build::Builder;
 use trestle::run::Launch;
 use trestle::run::qemu::Peripherals;
 
 use crate::rig::Rig;
-use crate::subject::{Subject, VM, member};
+use crate::subject::{Subject, VM, direct_cmdline, member};
 
 pub const GUESTS: [&str; 4] = [VM, "second", "third", "fourth"];
 const HOST: &str = "io";
@@ -73,8 +73,7 @@ pub fn kvm_with_qemu(
             [0, 1].map(|stream| kvm::serial_port(kvm::port_number(index, stream)));
         host.write("/guests/kernel", kernel);
         host.write(&format!("/guests/{guest}.initrd"), initrd);
-        let mut command =
-            vec![SCRIPT.into(), guest.into(), BUILT_IN_CMDLINE.into(), console, agent];
+        let mut command = vec![SCRIPT.into(), guest.into(), direct_cmdline(), console, agent];
         command.extend(has_kernel_vsock(layout).then(|| (2 + index).to_string()));
         host.init.daemons.push(command);
     }
@@ -82,7 +81,7 @@ pub fn kvm_with_qemu(
     Launch::linux(
         builder,
         output,
-        (&host, &format!("{BUILT_IN_CMDLINE} hugepages=320")),
+        (&host, &format!("{} hugepages=320", direct_cmdline())),
         members,
         peripherals,
     )

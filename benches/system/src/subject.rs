@@ -119,12 +119,17 @@ pub fn member(name: &str) -> Member {
     Member { name: name.into(), is_vm: true, is_service: false, has_agent: true }
 }
 
+/// For a Linux that QEMU boots, so that it has the line that one of Trestle's VMMs would give it.
+pub fn direct_cmdline() -> String {
+    vm_config::with_panic_words(BUILT_IN_CMDLINE)
+}
+
 pub fn native(builder: &Builder, packages: &[&str], peripherals: &Peripherals) -> Result<Launch> {
     let mut software = software(packages);
     software
         .write(&format!("/usr/bin/{PROBE}"), std::fs::read(builder.programs.folder().join(PROBE))?);
     software.use_virtio_serial(kvm::port_number(1, 0));
-    let cmdline = format!("{BUILT_IN_CMDLINE} mem=512M");
+    let cmdline = format!("{} mem=512M", direct_cmdline());
     Launch::linux(builder, builder.output()?, (&software, &cmdline), vec![member(VM)], peripherals)
 }
 
@@ -144,7 +149,7 @@ pub fn kvm_with_qemu(
     host.write("/guest/kernel", std::fs::read(&builder.linux.image)?);
     host.write("/guest/initrd", builder.initramfs(&guest, &mut output)?);
     host.write("/guest/run", include_str!("../scripts/kvm-guest.sh"));
-    host.init.daemons.push(vec!["/guest/run".into(), BUILT_IN_CMDLINE.into(), console, agent]);
-    let cmdline = format!("{BUILT_IN_CMDLINE} hugepages=256");
+    host.init.daemons.push(vec!["/guest/run".into(), direct_cmdline(), console, agent]);
+    let cmdline = format!("{} hugepages=256", direct_cmdline());
     Launch::linux(builder, output, (&host, &cmdline), vec![member("host"), member(VM)], peripherals)
 }

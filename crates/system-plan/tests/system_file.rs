@@ -2,9 +2,9 @@ use std::fs;
 use std::path::Path;
 
 use service_manifest::{Recovery, Storage};
-use system_plan::emit::bridge;
 use system_plan::emit::report::Report;
-use system_plan::{Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
+use system_plan::emit::{bridge, vmm};
+use system_plan::{Access, Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
 const SERVICE: &str = "[service.io]\nmemory = '128M'\npassthrough = ['net', 'storage']\n";
 
@@ -319,4 +319,18 @@ fn polling_is_suggested_only_where_it_can_work() {
     );
     assert!(complaint(with_device("type = 'net', poling = true")).ends_with("mean `polling`?"));
     with_device("type = 'rng', polling = false").unwrap();
+}
+
+#[test]
+fn only_the_kvm_host_is_given_the_words_that_a_vmm_would_add() {
+    let cmdlines = |hypervisor| {
+        let system = System::parse("s.toml", DEFAULT_SYSTEM, None).unwrap();
+        let layout =
+            Layout::new(system, Board::real("qemu-virt", None).unwrap(), hypervisor).unwrap();
+        [0, 1].map(|vm| vmm::config(&layout, vm, Access::Open).cmdline)
+    };
+    let [service, guest] = cmdlines(Hypervisor::Sel4);
+    assert_eq!(guest, "console=ttyAMA0 quiet");
+    assert!(!service.contains("panic"), "{service}");
+    assert_eq!(cmdlines(Hypervisor::Kvm), [format!("panic=-1 reboot=panic_warm {service}"), guest]);
 }

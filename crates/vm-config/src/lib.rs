@@ -17,7 +17,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 pub use address::*;
-pub use cmdline::{PANIC_WORDS, with_panic_words};
+pub use cmdline::with_panic_words;
 pub use device_tree::device_tree;
 pub use layout::{BootError, BootLayout};
 pub use machine::*;

@@ -1,13 +1,12 @@
 //! All that a VM's VMM is told about it.
 
-use vm_config::VmConfig;
+use vm_config::{VmConfig, with_panic_words};
 
-use crate::Layout;
 use crate::system::Vm;
+use crate::{Hypervisor, Layout};
 
 const UIO_CMDLINE: &str = "uio_pdrv_genirq.of_id=generic-uio";
-/// A panic ends in a warm reset, which tells it from a reboot.
-pub const BUILT_IN_CMDLINE: &str = "console=ttyAMA0 quiet panic=-1 reboot=panic_warm";
+pub const BUILT_IN_CMDLINE: &str = "console=ttyAMA0 quiet";
 
 /// Who may use the serial line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +35,10 @@ pub fn config(layout: &Layout, index: usize, access: Access) -> VmConfig {
             added.flatten().fold(BUILT_IN_CMDLINE.into(), |line, more| format!("{line} {more}"))
         }
     };
+    // A VMM adds these words itself, but the KVM host has no VMM.
+    let is_host = layout.hypervisor == Hypervisor::Kvm && vm.is_service;
     VmConfig {
-        cmdline,
+        cmdline: if is_host { with_panic_words(&cmdline) } else { cmdline },
         has_agent: access.opens(vm),
         obeys_host: access == Access::Open,
         ..layout.vms[index].config.clone()
