@@ -51,6 +51,10 @@ pub(crate) fn choices<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>)
 
 /// Rewords what serde says of a value of the wrong type, as it uses Rust's names for types.
 pub(crate) fn in_plain_words(message: &str) -> String {
+    // What toml says where it looked for one of several words.
+    if message == "wanted string or table" {
+        return "expected a word in quotes".into();
+    }
     let parts = |prefix| message.strip_prefix(prefix)?.rsplit_once(", expected ");
     let Some((found, wanted)) = parts("invalid type: ").or_else(|| parts("invalid value: ")) else {
         return message.into();
@@ -66,7 +70,7 @@ pub(crate) fn in_plain_words(message: &str) -> String {
         ("a sequence", _) => "a list in square brackets",
         ("a map", _) => "a table",
         ("a boolean", _) => "true or false",
-        ("a string" | "string only", _) => "a string in quotes",
+        ("a string", _) => "a string in quotes",
         _ => wanted,
     };
     let found = match kind {

@@ -296,6 +296,7 @@ fn a_value_of_the_wrong_type_is_refused_in_plain_words() {
         ("[network.n]\nmtu = 70000", "70000 is too large"),
         ("priority = -1", "-1 is too small"),
         ("priority = 1.5", "expected a whole number, not 1.5"),
+        ("restart = true", "expected a word in quotes"),
         ("cores = 2", "expected a list in square brackets, not 2"),
         ("files = ['a']", "expected a table, not a list"),
         ("shell = 'yes'", "expected true or false, not the string \"yes\""),
