@@ -155,14 +155,19 @@ fn a_new_bridge_does_not_guess_at_a_backends_state() {
 
 #[test]
 fn a_reset_waits_for_the_children_of_a_backend_too() {
+    let child_is_wanted = tempfile::NamedTempFile::new().unwrap();
+    let wanted = child_is_wanted.path().display();
     let script = format!(
-        "(trap '' TERM; exec sleep 600) & echo $! >>{{run}}/children; exec {PROGRAMS}/stand-in --socket {{socket}}"
+        "if [ -e {wanted} ]; then (trap '' TERM; exec sleep 600) & echo $! >>{{run}}/children; fi
+         exec {PROGRAMS}/stand-in --socket {{socket}}"
     );
     let (mut rig, _fake) = fake::device_with(custom(&["sh", "-c", &script], 8), |_| {});
     rig.start();
     let children = std::fs::read_to_string(rig.directory.path().join("run/guest.0/children"));
     let child = Pid::from_raw(children.unwrap().lines().last().unwrap().parse().unwrap());
     assert!(kill(child, None).is_ok());
+    // A child of the next backend would outlive the test, and hold its output open.
+    drop(child_is_wanted);
     rig.reset();
     assert!(kill(child, None).is_err());
 }
