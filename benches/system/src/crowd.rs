@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
-use service_manifest::{self as manifest, Step, Storage, expand};
+use service_manifest::{self as manifest, Step, expand};
 use system_plan::emit;
 use system_plan::emit::kvm;
 use system_plan::{Access, Board, Hypervisor, Layout, System};
@@ -57,8 +57,8 @@ pub fn kvm_with_qemu(
         let mut values = device.values;
         let run = values["run"].clone();
         let folder = match device.storage {
-            Some(Storage::Folder(folder)) => folder.path.display().to_string(),
-            _ => run.clone(),
+            Some(storage) => format!("/data/{}", storage.volume.link),
+            None => run.clone(),
         };
         values.insert("socket".into(), format!("{run}/vhost-user"));
         values.insert("folder".into(), folder.clone());

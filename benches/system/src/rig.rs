@@ -130,7 +130,7 @@ impl Bench {
         };
         let state = State::lock(folder.path())?;
         let mut peripherals = match &layout {
-            Some(layout) => state.peripherals(layout, false)?,
+            Some(layout) => state.peripherals(layout, &trestle::storage::Reimport::Nothing)?,
             None => Peripherals::new(&raw, state.board_mac()?),
         };
         peripherals.network = namespace::NETDEV.into();

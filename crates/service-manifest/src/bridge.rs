@@ -5,10 +5,15 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use sha2::{Digest, Sha256};
+use volumes::Declared;
 
 use crate::{Carries, Hang, Launch, Recovery, Values};
 
 pub const BRIDGE_MANIFEST: &str = "/etc/trestle/bridge.json";
+/// A list of the system file's [`Declared`] volumes, in the VM that has the data disk.
+pub const VOLUME_MANIFEST: &str = "/etc/trestle/volumes.json";
+/// Where that VM mounts the disk.
+pub const DATA_DIRECTORY: &str = "/data";
 
 /// One virtio device that a service VM serves. The bridge's manifest is a list of these.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -69,21 +74,13 @@ pub enum Protocol {
 
 /// What the device keeps on the service VM's disk.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Storage {
-    Image(Image),
-    Folder(Folder),
-}
-
-/// Made if missing, and replaced by its [`seed_of`] if there is one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Folder {
-    pub path: PathBuf,
+pub struct Storage {
+    pub volume: Declared,
     pub read_only: bool,
-}
-
-/// The name of the tar archive, beside a shared folder, that is waiting to become that folder.
-pub fn seed_of(folder: &str) -> String {
-    format!(".{folder}.seed")
+    /// What the guest sees of a disk.
+    pub sector_size: u64,
+    /// A manager may replace or grow the disk.
+    pub is_attachable: bool,
 }
 
 /// For each queue.
@@ -91,27 +88,6 @@ pub fn seed_of(folder: &str) -> String {
 pub struct Limits {
     pub bytes_per_second: Option<NonZeroU64>,
     pub requests_per_second: Option<NonZeroU64>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Image {
-    pub path: PathBuf,
-    /// Never guessed from the contents, which the guest controls.
-    pub format: ImageFormat,
-    /// A missing image is created at this size, and a smaller one grown to it.
-    pub size: Option<u64>,
-    /// What the guest sees, in bytes.
-    pub sector_size: u32,
-    pub read_only: bool,
-    /// A manager may replace or grow it while the guest runs.
-    pub is_attachable: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ImageFormat {
-    Raw,
-    Qcow2,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -15,8 +15,8 @@ pub enum DeviceRequest {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum DiskChange {
-    /// Serves this file from now on, and after a reboot. The path is canonical.
-    Attach(PathBuf),
+    /// Serves this file from now on, or with None the disk's own. The path is canonical.
+    Attach(Option<PathBuf>),
     Grow(u64),
 }
 

@@ -6,8 +6,8 @@ mod bridge;
 mod control;
 mod init;
 mod kvm;
+mod listing;
 mod placeholder;
-pub mod qcow2;
 mod size;
 
 pub use backend::*;
@@ -15,6 +15,7 @@ pub use bridge::*;
 pub use control::*;
 pub use init::*;
 pub use kvm::*;
+pub use listing::{Listed, Listing};
 pub use placeholder::{Values, expand};
 pub use size::Size;
 

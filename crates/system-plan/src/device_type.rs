@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use include_dir::{Dir, include_dir};
 use serde::Deserialize;
-use service_manifest::{Argv, Carries, Hang, ImageFormat, Launch, Recovery};
+use service_manifest::{Argv, Carries, Hang, Launch, Recovery};
 
 use crate::Size;
 
@@ -67,14 +67,24 @@ pub struct Queue {
 }
 
 /// What the device keeps on its service VM's disk. It takes `size` and `read_only`, and the key
-/// `image` or `folder`, whose placeholder is the path for the backend.
+/// `image` or `folder`, whose placeholder is the path for the backend. An image is always raw, and
+/// `{serial}` is its serial number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Storage {
     Image,
-    /// A manager may replace or grow it while the guest runs.
+    /// A manager may replace or grow it.
     AttachableImage,
     Folder,
+}
+
+impl Storage {
+    pub fn kind(self) -> volumes::Kind {
+        match self {
+            Self::Image | Self::AttachableImage => volumes::Kind::Disk,
+            Self::Folder => volumes::Kind::Folder,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -146,9 +156,6 @@ pub struct Backend {
     pub arguments_if: BTreeMap<String, Argv>,
     /// Set if it can do without kicks, and added to the command to make it.
     pub polling_arguments: Option<Argv>,
-    /// The images that it serves.
-    #[serde(default)]
-    pub formats: Vec<ImageFormat>,
     /// It turns a NIC's packets into the service VM's own sockets, and so has no tap.
     #[serde(default)]
     pub uses_own_sockets: bool,

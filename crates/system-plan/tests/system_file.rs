@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use service_manifest::{Recovery, Storage};
+use service_manifest::Recovery;
 use system_plan::emit::report::Report;
 use system_plan::emit::{bridge, vmm};
 use system_plan::{Access, Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
@@ -75,15 +75,10 @@ fn a_bad_device_is_refused_at_its_line() {
     refused("type = 'block'\nimage = 'absent'", 8, "no `size`");
     refused("type = 'block'\nimage = 'text'", 8, "whole number of sectors");
     refused("type = 'block'\nimage = 'raw.qcow2'", 8, "not a qcow2 image");
-    refused("type = 'block'\nimage = 'qcow2.img'", 8, "must end in .qcow2");
+    refused("type = 'block'\nimage = 'qcow2.img'", 8, "cut short");
     refused("type = 'block'\nimage = 'backed.qcow2'", 8, "backing file");
-    refused(
-        "type = 'block'\nimage = 'a.qcow2'\nsize = '1G'\nbackend = 'trestle-block'",
-        10,
-        "cannot serve",
-    );
     let disk = "type = 'block'\nimage = 'a'\nsize = '1G'";
-    refused(&format!("{disk}\n[[vm.g.device]]\n{disk}"), 12, "another disk is named a");
+    refused(&format!("{disk}\n[[vm.g.device]]\n{disk}"), 12, "g.0 has a disk named a too");
 }
 
 #[test]
@@ -223,8 +218,8 @@ fn a_disk_is_a_whole_number_of_its_sectors() {
         [("size = '1028 KiB', sector_size = 4096", 1028 << 10, 4096), ("size = '1000B'", 1024, 512)]
     {
         let device = bridge::manifest(&disk(keys).unwrap(), 0).remove(0);
-        let Some(Storage::Image(image)) = device.storage else { panic!("{keys}") };
-        assert_eq!((image.size, image.sector_size), (Some(size), sector_size));
+        let image = device.storage.unwrap();
+        assert_eq!((image.volume.size, image.sector_size), (Some(size), sector_size));
         assert_eq!(device.values["sector_size"], sector_size.to_string());
     }
 }

@@ -6,3 +6,4 @@ pub mod debian_guest;
 pub mod host;
 pub mod run;
 pub mod status;
+pub mod storage;

@@ -46,6 +46,11 @@ impl Step {
         Self { title: title.to_string(), spinner, reported: Instant::now() }
     }
 
+    /// Hides the spinner, which would draw over a question.
+    pub fn suspend<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.spinner.suspend(work)
+    }
+
     pub fn show(&mut self, line: &str) {
         self.spinner.set_message(line.trim().to_owned());
         if self.spinner.is_hidden() && self.reported.elapsed() >= Self::REPORT_EVERY {

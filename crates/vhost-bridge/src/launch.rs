@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use service_manifest::{self as manifest, Launch, Storage, Values, expand};
+use service_manifest::{self as manifest, Launch, Values, expand};
 
 use crate::backend::{Backend, Daemon, Site, VhostNet, VhostVsock, storage_daemon};
 use crate::storage;
@@ -17,11 +17,11 @@ pub fn launch(tap: Option<File>, site: Site) -> Result<Box<dyn Backend>> {
         Launch::VhostNet => VhostNet::open(tap.context("vhost-net needs a tap")?, site.memory),
         Launch::VhostVsock { cid } => VhostVsock::open(expand(cid, &values).parse()?, site.memory),
         Launch::QemuStorageDaemon => {
-            let image = storage::declared_image(site).zip(stored);
-            let (declared, path) = image.context("qemu-storage-daemon needs an image")?;
+            let image = storage::disk(site).zip(stored);
+            let (disk, path) = image.context("qemu-storage-daemon needs an image")?;
             let daemon =
                 manifest::Daemon { config_size: storage_daemon::CONFIG_SIZE, ..Default::default() };
-            let command = storage_daemon::command(declared, &path, site)?;
+            let command = storage_daemon::command(disk, &path, site)?;
             Daemon::launch(command, input(tap, site)?, daemon, site)
         }
         Launch::Daemon(daemon) => {
@@ -35,18 +35,8 @@ pub fn launch(tap: Option<File>, site: Site) -> Result<Box<dyn Backend>> {
     }
 }
 
-/// The feature bits of the backend's that no driver is offered.
-pub fn hidden_features(site: Site) -> u64 {
-    match (&site.device.launch, storage::declared_image(site)) {
-        (Launch::QemuStorageDaemon, Some(image)) => {
-            site.device.hidden_features | storage_daemon::hidden_features(image)
-        }
-        _ => site.device.hidden_features,
-    }
-}
-
 fn values(stored: Option<PathBuf>, site: Site) -> Values {
-    let is_folder = matches!(site.device.storage, Some(Storage::Folder(_)));
+    let is_folder = storage::disk(site).is_none();
     let stored = stored.map(|path| (if is_folder { "folder" } else { "image" }, path));
     let paths = [("socket", site.socket()), ("run", site.folder())].into_iter().chain(stored);
     let mut values = site.device.values.clone();
@@ -55,6 +45,6 @@ fn values(stored: Option<PathBuf>, site: Site) -> Values {
 }
 
 fn input(tap: Option<File>, site: Site) -> Result<Stdio> {
-    let lease = storage::declared_image(site).map(|_| storage::lease(site)).transpose()?;
+    let lease = storage::disk(site).map(|_| storage::lease(site)).transpose()?;
     Ok(tap.or(lease).map_or(Stdio::null(), Stdio::from))
 }

@@ -39,15 +39,6 @@ impl Process {
         Ok(Self { name, child, pid, exited, exit_deadline: settings.exit_deadline })
     }
 
-    /// Runs a tool to its end.
-    pub fn run(command: Command, settings: &Settings) -> Result<()> {
-        let process = Self::spawn(command, Stdio::null(), settings)?;
-        match process.wait(settings.reply_deadline)? {
-            WaitStatus::Exited(_, 0) => Ok(()),
-            status => process.judge(status).and_then(|()| bail!("{} hangs", process.name)),
-        }
-    }
-
     /// Fails if the process has exited, or does so within `time`.
     pub fn expect_alive(&self, time: Duration) -> Result<()> {
         self.judge(self.wait(time)?)

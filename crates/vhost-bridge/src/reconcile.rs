@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sel4_virt_sys::{Health, MAX_QUEUES, Offer, Session, Window, feature, status};
-use service_manifest::{DeviceRequest, DeviceStatus, Recovery, ServedDevice};
+use service_manifest::{DeviceRequest, DeviceStatus, DiskChange, Recovery, ServedDevice};
 use zerocopy::FromZeros;
 
 use crate::attached::Attached;
 use crate::backend::Site;
 use crate::control::Control;
-use crate::launch::{hidden_features, launch};
+use crate::launch::launch;
 use crate::memory::Memory;
 use crate::peer::Peer;
 use crate::protocol::{self, Geometry, Protocol};
@@ -243,11 +243,15 @@ impl<'a> Bridge<'a> {
     fn obey(&mut self, request: DeviceRequest) -> Result<DeviceStatus> {
         self.note_progress();
         if let DeviceRequest::Change(change) = request {
-            storage::check_change(&change, self.site)?;
+            let is_in_use = self.front.session.is_some_and(|it| it.status & status::DRIVER_OK != 0);
+            ensure!(
+                !is_in_use || matches!(change, DiskChange::Grow(_)),
+                "its guest is using it, and would mix the two images; stop the guest first"
+            );
+            storage::change(&change, self.site)?;
             if self.detach() {
                 self.inherit();
             }
-            storage::apply_change(&change, self.site)?;
         }
         let image = storage::current_image(self.site);
         Ok(DeviceStatus { requests: self.completed, is_failed: self.failed, image })
@@ -291,7 +295,7 @@ impl<'a> Bridge<'a> {
             Some(attached) => attached,
             empty => {
                 let backend = launch(self.protocol.prepare()?, self.site)?;
-                let shown = backend.features() & !hidden_features(self.site);
+                let shown = backend.features() & !self.site.device.hidden_features;
                 self.front.offer.features = self.protocol.features(shown) & feature::CARRIED;
                 empty.insert(Attached::new(backend))
             }

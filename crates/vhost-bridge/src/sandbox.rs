@@ -49,11 +49,8 @@ impl Sandbox {
     }
 
     /// Returns the path at which the backend finds a file or folder that no other backend can reach.
-    pub fn expose(&self, path: &Path, read_only: bool) -> Result<PathBuf> {
-        let (Some(user), Some(parent), Some(name)) = (self.user, path.parent(), path.file_name())
-        else {
-            return Ok(path.into());
-        };
+    pub fn expose(&self, path: &Path, name: &str, read_only: bool) -> Result<PathBuf> {
+        let (Some(user), Some(parent)) = (self.user, path.parent()) else { return Ok(path.into()) };
         make_private(parent)?;
         // Beside the backend's folder and not in it, where it could leave a link for us to follow.
         let mounts = self.folder.with_added_extension("files");

@@ -142,6 +142,11 @@ impl<'a> Front<'a> {
         self.is_lent
     }
 
+    /// True if the bridge has answered the latest session, and has a backend.
+    pub fn is_served(&self) -> bool {
+        self.offer.applied == self.session.generation && self.offer.health == Health::SERVING
+    }
+
     pub fn is_started(&self) -> bool {
         self.session.status & status::DRIVER_OK != 0
     }

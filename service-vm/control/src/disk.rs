@@ -1,28 +1,37 @@
-//! Images on the service VM's disk, and the block devices that serve them.
+//! What is on the service VM's disk, and the block devices that serve it.
 
-use std::fs::{self, File};
-use std::io::{self, Write, stdout};
+use std::fs;
+use std::io::{Write, stdout};
 use std::net::Shutdown;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result};
 use service_manifest::{
-    BRIDGE_MANIFEST, DeviceRequest, DeviceStatus, DiskChange, IMAGE_DIRECTORY, RUN_DIRECTORY,
-    ServedDevice, Size, Storage,
+    DeviceRequest, DeviceStatus, DiskChange, IMAGE_DIRECTORY, Listed, Listing, RUN_DIRECTORY, Size,
+    VOLUME_MANIFEST,
 };
+use store::Store;
+use volumes::{Declared, Id};
 
 use crate::guest::Guest;
+use crate::put;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Give a disk another image, from now on
+    /// Show the disks, folders and files that the board keeps
+    Disks,
+    /// Give a stopped guest's disk another image, from now on
     Attach {
         /// GUEST.NUMBER
         disk: String,
         /// A relative path is in /data/images
         image: PathBuf,
+    },
+    /// Give a stopped guest's disk its own image again
+    Detach {
+        /// GUEST.NUMBER
+        disk: String,
     },
     /// Make a disk larger
     Resize {
@@ -31,9 +40,14 @@ pub enum Command {
         size: Size,
     },
     /// Save standard input as a new file in /data/images
-    Put { name: String },
+    Put(put::Arguments),
     /// Delete a file in /data/images that no disk is using
-    Remove { name: String },
+    Remove {
+        name: String,
+        /// Delete a disk or folder that the system file no longer names, and not a file
+        #[arg(long)]
+        unused: bool,
+    },
 }
 
 pub fn ask(label: &str, request: &DeviceRequest) -> Result<DeviceStatus> {
@@ -57,61 +71,52 @@ fn change(label: &str, change: DiskChange, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-/// Fails if any disk but `except` has this file, or would get it back from the system file.
-fn check_unused(file: &Path, except: &str) -> Result<()> {
-    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
-    let devices: Vec<ServedDevice> =
-        fs::read(BRIDGE_MANIFEST).map_or(Ok(Vec::new()), |json| serde_json::from_slice(&json))?;
-    for device in devices.iter().filter(|device| device.label != except) {
-        let Some(Storage::Image(declared)) = &device.storage else { continue };
-        let images =
-            [Some(declared.path.clone()), ask(&device.label, &DeviceRequest::Status)?.image];
-        if images.iter().flatten().any(|image| identity(image) == identity(file)) {
-            bail!("{} belongs to {}", file.display(), device.label);
-        }
+fn system() -> Result<Vec<Declared>> {
+    Ok(serde_json::from_slice(&fs::read(VOLUME_MANIFEST).context("this service VM has no disk")?)?)
+}
+
+fn list(store: &Store, as_json: bool) -> Result<()> {
+    let (system, catalog) = (system()?, store.catalog()?);
+    let len = |file: &Path| anyhow::Ok(store.path(file).metadata()?.len());
+    let volumes = catalog.volumes.iter();
+    let volumes = volumes.map(|it| Ok(Listed::volume(it, len(&it.file)?, &catalog, &system)));
+    let uploads = store.loose_uploads()?.into_iter();
+    let uploads = uploads.map(|file| Ok(Listed::upload(&Id::Upload(file.clone()), len(&file)?)));
+    let listing = Listing(volumes.chain(uploads).collect::<Result<_>>()?);
+    if as_json {
+        return Ok(writeln!(stdout(), "{}", serde_json::to_string(&listing)?)?);
     }
-    Ok(())
+    Ok(writeln!(stdout(), "{listing}{} MiB are spare.", store.spare_bytes()? >> 20)?)
 }
 
-fn in_directory(name: &str) -> Result<PathBuf> {
-    ensure!(
-        !name.is_empty() && !name.contains('/') && !name.starts_with('.'),
-        "`{name}` is not a plain file name"
-    );
-    Ok(Path::new(IMAGE_DIRECTORY).join(name))
-}
-
-/// The file gets its name only when it is whole.
-fn put(target: &Path) -> Result<()> {
-    ensure!(!target.exists(), "{} exists already", target.display());
-    ensure!(
-        Path::new(IMAGE_DIRECTORY).parent().is_some_and(Path::exists),
-        "this service VM has no disk"
-    );
-    fs::create_dir_all(IMAGE_DIRECTORY)?;
-    let mut file = tempfile::NamedTempFile::new_in(IMAGE_DIRECTORY)?;
-    io::copy(&mut io::stdin(), &mut file)?;
-    file.as_file().sync_all()?;
-    file.persist_noclobber(target)?;
-    Ok(File::open(IMAGE_DIRECTORY)?.sync_all()?)
+/// A qcow2 image keeps its name once it has been converted, but has no file there.
+fn find_image(image: &Path, store: &Store) -> Result<PathBuf> {
+    let path = Path::new(IMAGE_DIRECTORY).join(image);
+    let is_known = store.catalog()?.volumes.iter().any(|volume| match &volume.id {
+        Id::Upload(file) => store.path(file) == path,
+        Id::Named(_) => false,
+    });
+    if is_known {
+        Ok(path)
+    } else {
+        path.canonicalize().with_context(|| path.display().to_string())
+    }
 }
 
 impl Command {
     pub fn run(self, as_json: bool) -> Result<()> {
-        let existing =
-            |path: PathBuf| path.canonicalize().with_context(|| path.display().to_string());
+        let store = Store::default();
         match self {
+            Self::Disks => list(&store, as_json),
             Self::Attach { disk, image } => {
-                let image = existing(Path::new(IMAGE_DIRECTORY).join(image))?;
-                check_unused(&image, &disk)?;
-                change(&disk, DiskChange::Attach(image), as_json)
+                change(&disk, DiskChange::Attach(Some(find_image(&image, &store)?)), as_json)
             }
+            Self::Detach { disk } => change(&disk, DiskChange::Attach(None), as_json),
             Self::Resize { disk, size } => change(&disk, DiskChange::Grow(size.0), as_json),
-            Self::Put { name } => put(&in_directory(&name)?),
-            Self::Remove { name } => {
-                let file = in_directory(&name)?;
-                check_unused(&existing(file.clone())?, "")?;
-                Ok(fs::remove_file(file)?)
+            Self::Put(arguments) => arguments.run(&store),
+            Self::Remove { name, unused: false } => store.remove_upload(&name),
+            Self::Remove { name, unused: true } => {
+                store.remove_volume(&name.parse().map_err(Error::msg)?, &system()?)
             }
         }
     }

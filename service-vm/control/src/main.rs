@@ -3,6 +3,7 @@
 mod console;
 mod disk;
 mod guest;
+mod put;
 mod start;
 mod status;
 

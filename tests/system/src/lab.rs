@@ -16,6 +16,7 @@ use trestle::host::tools::{LINUX_TARGET, PD_TARGET};
 use trestle::run::qemu::option_value;
 use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
+use trestle::storage::Reimport;
 
 use crate::Test;
 
@@ -122,7 +123,13 @@ impl Lab {
     }
 
     pub fn launch(&self, platform: &Platform, layout: &Layout) -> Result<Launch> {
-        Launch::in_state(&self.builder, platform, layout, &State::lock(&self.path("state"))?, false)
+        Launch::in_state(
+            &self.builder,
+            platform,
+            layout,
+            &State::lock(&self.path("state"))?,
+            &Reimport::Nothing,
+        )
     }
 
     pub fn start(&self, launch: Launch) -> Result<Machine> {

@@ -26,6 +26,7 @@ mod runner;
 mod serial_line;
 mod storage;
 mod time;
+mod volumes;
 
 use anyhow::Result;
 use lab::Lab;
@@ -113,6 +114,7 @@ fn tests() -> Vec<Test> {
         rpi4::tests,
         rpi4_tree::tests,
         storage::tests,
+        volumes::tests,
         geometry::tests,
         backend_failures::tests,
         network::tests,

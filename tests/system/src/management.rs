@@ -17,18 +17,18 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_manager_starts_pauses_and_stops_its_own_guests),
         case!(Sel4, a_slot_takes_an_image_and_is_wiped_after_it),
         case!(Sel4, only_a_signed_image_starts),
-        case!(Sel4, a_running_guests_disk_gets_an_image_and_grows),
+        case!(Sel4, a_stopped_guests_disk_gets_an_image_and_a_running_ones_grows),
         case!(Sel4, restart_policies_apply),
         case!(Sel4, start_and_stop_cycles_spare_a_neighbours_io, 3),
         case!(Sel4, start_and_stop_cycles_spare_a_neighbours_io, 100).long(),
     ]
 }
 
-fn control(machine: &mut Machine, arguments: &str) -> Result<Value> {
+pub fn control(machine: &mut Machine, arguments: &str) -> Result<Value> {
     Ok(serde_json::from_str(&machine.run("io", &format!("trestlectl --json {arguments}"))?)?)
 }
 
-fn assert_refused(machine: &mut Machine, arguments: &str, reason: &str) -> Result<()> {
+pub fn assert_refused(machine: &mut Machine, arguments: &str, reason: &str) -> Result<()> {
     let outcome = machine.capture("io", &format!("trestlectl {arguments}"))?;
     assert!(outcome.status == 1 && outcome.errors.contains(reason), "{arguments}: {outcome:?}");
     Ok(())
@@ -184,7 +184,7 @@ fn only_a_signed_image_starts(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-fn a_running_guests_disk_gets_an_image_and_grows(lab: &Lab) -> Result<()> {
+fn a_stopped_guests_disk_gets_an_image_and_a_running_ones_grows(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(Lab::example("managed")?)?;
     control(&mut machine, "start slot")?;
     let await_sectors =
@@ -192,13 +192,16 @@ fn a_running_guests_disk_gets_an_image_and_grows(lab: &Lab) -> Result<()> {
     let first_line = "dd if=/dev/vda count=1 iflag=direct | head -n 1";
     machine.run("slot", &await_sectors(32768))?;
     machine.run("io", "yes update | head -c 1m | trestlectl put new.img")?;
-    assert_refused(&mut machine, "attach slot.0 /data/disks/guest.img", "belongs to guest.0")?;
+    assert_refused(&mut machine, "attach slot.0 /data/disks/guest.img", "belongs to guest.img")?;
     assert_refused(&mut machine, "attach slot.0 /etc/passwd", "service VM's disk")?;
     assert_refused(&mut machine, "attach slot.1 new.img", "not a block device")?;
     assert_refused(&mut machine, "resize guest.0 1G", "does not manage")?;
-    control(&mut machine, "attach slot.0 new.img")?;
+    assert_refused(&mut machine, "attach slot.0 new.img", "stop the guest first")?;
+    for order in ["stop slot", "attach slot.0 new.img", "start slot"] {
+        control(&mut machine, order)?;
+    }
     assert_eq!(machine.run("slot", &format!("{}; {first_line}", await_sectors(2048)))?, "update\n");
-    assert_refused(&mut machine, "remove new.img", "belongs to slot.0")?;
+    assert_refused(&mut machine, "remove new.img", "belongs to the disk slot.img")?;
     control(&mut machine, "resize slot.0 3M")?;
     assert_refused(&mut machine, "resize slot.0 2M", "never shrunk")?;
     machine.run(

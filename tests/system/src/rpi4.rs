@@ -61,7 +61,7 @@ fn emulator(lab: &Lab, system: &str) -> Result<(Command, trestle::build::Output)
         &layout,
         &mut output,
         &State::lock(&lab.path("state"))?,
-        false,
+        &trestle::storage::Reimport::Nothing,
     )?;
     Ok((qemu, output))
 }

@@ -40,7 +40,11 @@ fn commands_survive_a_line_that_loses_bytes(lab: &Lab) -> Result<()> {
         "[vm.guest]\nmemory = '64M'\nshell = true\n[vm.other]\nmemory = '64M'\nshell = true",
     )?;
     let output = lab.builder.sel4_image(lab.sdk()?, &layout, Access::AsDeclared)?;
-    let mut board = qemu::virt(&State::lock(&lab.path("state"))?.peripherals(&layout, false)?, 1);
+    let mut board = qemu::virt(
+        &State::lock(&lab.path("state"))?
+            .peripherals(&layout, &trestle::storage::Reimport::Nothing)?,
+        1,
+    );
     qemu::load_sel4(&mut board, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
     let _board = lab.start_with_socket(board)?;
 

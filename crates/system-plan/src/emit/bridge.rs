@@ -1,12 +1,11 @@
 //! What a service VM's bridge is told about each device that it serves.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use service_manifest::{Folder, Image, Launch, Mac, Net, Protocol, Queue, ServedDevice, Storage};
+use service_manifest::{Launch, Mac, Net, Protocol, Queue, ServedDevice, Storage};
 
-use super::root::DATA;
 use crate::layout::networks::{bridge_name, lease_file};
-use crate::system::{Device, Disk, Nic};
+use crate::system::{Device, Nic};
 use crate::{Layout, device_type};
 
 pub fn manifest(layout: &Layout, service: usize) -> Vec<ServedDevice> {
@@ -36,7 +35,7 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
             }
             (None, _) => Protocol::Plain,
         },
-        storage: device.storage.as_ref().map(|disk| storage(device, disk)),
+        storage: storage(layout, device),
         limits: device.limits,
         launch: launch(device, virtio.is_polled),
         values,
@@ -56,16 +55,13 @@ fn queue(described: &device_type::Queue, has_own_window: bool) -> Queue {
     Queue { carries: described.carries, entries, entries_with_large_pages }
 }
 
-fn storage(device: &Device, disk: &Disk) -> Storage {
-    let path = Path::new(DATA).join(Disk::FOLDER).join(disk.name.get_ref());
-    let Disk { size, sector_size, read_only, .. } = *disk;
-    let is_attachable = device.description.storage == Some(device_type::Storage::AttachableImage);
-    match disk.format {
-        Some(format) => {
-            Storage::Image(Image { path, format, size, sector_size, read_only, is_attachable })
-        }
-        None => Storage::Folder(Folder { path, read_only }),
-    }
+fn storage(layout: &Layout, device: &Device) -> Option<Storage> {
+    device.storage.as_ref().map(|used| Storage {
+        volume: layout.system.declared(used),
+        read_only: used.read_only,
+        sector_size: used.sector_size,
+        is_attachable: device.description.storage == Some(device_type::Storage::AttachableImage),
+    })
 }
 
 fn launch(device: &Device, is_polled: bool) -> Launch {

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::system::{Address, Component, Device, Member, Schedule, SharedMemory};
+use volumes::Kind;
+
+use crate::system::{Address, Component, Device, Member, Schedule, SharedMemory, SystemVolume};
 use crate::{Layout, Size};
 
 pub struct Report<'a> {
@@ -20,6 +22,7 @@ impl fmt::Display for Report<'_> {
         let boxes: Vec<Vec<Row>> = vms.iter().map(|&vm| self.rows(vm)).chain(components).collect();
         let width = boxes.iter().flatten().map(|row| row.inside.chars().count()).max();
         boxes.iter().try_for_each(|rows| draw_box(f, rows, width.unwrap_or(0)))?;
+        self.write_volumes(f)?;
         writeln!(f, "\nWho trusts whom (all trust seL4, their own VMM and the PDs that serve it)")?;
         vms.iter().try_for_each(|&vm| self.write_trust(f, vm))?;
         writeln!(f, "\nDMA (there is no IOMMU)")?;
@@ -137,6 +140,48 @@ impl Report<'_> {
         }
     }
 
+    fn write_volumes(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let system = &self.layout.system;
+        for (index, SystemVolume { declared, source }) in system.volumes().iter().enumerate() {
+            if index == 0 {
+                writeln!(f, "\nDisks and folders")?;
+            }
+            let mut facts = vec![declared.kind.to_string()];
+            facts.extend(declared.size.map(|size| Size(size).to_string()));
+            facts.extend(source.as_ref().map(|_| "imported".into()));
+            let is_disk = declared.kind == Kind::Disk;
+            facts.extend(is_disk.then(|| format!("serial number {}", declared.name.serial())));
+            let uses = system.volume_uses().filter(|(_, it)| *it.name.get_ref() == declared.name);
+            let uses = uses.map(|(device, used)| {
+                format!(
+                    "{} {}",
+                    device.label,
+                    if used.read_only { "reads it" } else { "writes it" }
+                )
+            });
+            let uses: Vec<String> = uses.collect();
+            let sharing = if uses.len() > 1 { "shared: " } else { "" };
+            writeln!(
+                f,
+                "  {}: {}\n    {sharing}{}",
+                declared.name,
+                facts.join(", "),
+                uses.join(", ")
+            )?;
+        }
+        Ok(())
+    }
+
+    /// The folders of `reader` that `writer` can change.
+    fn folders_written(&self, writer: usize, reader: usize) -> Vec<&str> {
+        let uses = |vm: usize| {
+            self.layout.system.vms[vm].devices.iter().filter_map(|device| device.storage.as_ref())
+        };
+        let is_written = |name| uses(writer).any(|it| it.name == name && !it.read_only);
+        let written = uses(reader).filter(|it| is_written(it.name.clone()));
+        written.map(|it| it.name.get_ref().as_str()).collect()
+    }
+
     fn may_redirect(&self, router: usize, victim: usize) -> bool {
         self.layout.system.vms[router].devices.iter().any(|device| match &device.nic {
             Some(nic) if nic.allows_any_ip => {
@@ -164,6 +209,9 @@ impl Report<'_> {
                 |what: &str| lines.push(format!("{} can {what}", self.layout.name(other)));
             if !devices.is_empty() {
                 can(&format!("read, change or stall the I/O of {}", devices.join(", ")));
+            }
+            for folder in self.folders_written(other, index) {
+                can(&format!("change or fill the folder {folder}"));
             }
             if self.may_redirect(other, index) {
                 can("draw its network traffic, through a NIC that has `any_ip` or `any_mac`");

@@ -13,7 +13,7 @@ use vm_config::PhysicalAddress;
 use vm_config::{BootLayout, PhysicalRange, VmConfig, device_tree};
 
 use crate::board::{self, Board, Interrupt, KernelMemory};
-use crate::system::{Device, Disk, System};
+use crate::system::{Device, System};
 use crate::{Error, Size};
 
 /// For seL4, the PDs and their page tables.
@@ -134,14 +134,6 @@ impl Layout {
     pub fn is_smp(&self) -> bool {
         let components = self.system.components.iter().map(|component| &component.core);
         self.system.vms.iter().map(|vm| &vm.core).chain(components).any(|core| *core.get_ref() != 0)
-    }
-
-    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
-        self.system
-            .vms
-            .iter()
-            .flat_map(|vm| &vm.devices)
-            .filter_map(|device| device.storage.as_ref())
     }
 
     /// The devices that a service VM serves, in the order of its links.

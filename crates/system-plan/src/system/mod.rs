@@ -22,7 +22,7 @@ pub use native::{Component, Member, Region};
 pub use network::{DEFAULT_MTU, Network};
 pub use own_guest::OwnGuest;
 use serde::Deserialize;
-pub use storage::Disk;
+pub use storage::{SystemVolume, VolumeUse};
 pub use time::Schedule;
 use toml::Spanned;
 use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
@@ -143,6 +143,7 @@ impl System {
         if self.vms.is_empty() {
             return Err(self.source.error(None, "it has no VM; add a [vm.NAME] table"));
         }
+        self.check_volumes()?;
         device::check_unique(self)?;
         self.check_managers()?;
         self.check_addresses()?;

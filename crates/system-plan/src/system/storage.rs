@@ -3,111 +3,96 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use service_manifest::{ImageFormat, qcow2};
 use toml::Spanned;
+use volumes::{Declared, Form, Format, Kind, Name, SECTOR, qcow2};
 
-use super::device::Table;
+use super::System;
+use super::device::{Device, Table};
 use crate::device_type::ValueType;
-use crate::error::Source;
 use crate::{Error, Size};
 
-const SECTOR: u32 = 512;
-const LARGE_SECTOR: u32 = 4096;
-const DEFAULT_FOLDER_BYTES: u64 = 256 << 20;
+const LARGE_SECTOR: u64 = 4096;
+pub(super) const WITHOUT_LOCKS: &str = "allow_writers_without_locks";
 
+/// One device's use of a volume.
 #[derive(Clone, Debug)]
-pub struct Disk {
-    /// The file's name on the service VM's disk.
-    pub name: Spanned<String>,
-    /// None for a folder.
-    pub format: Option<ImageFormat>,
+pub struct VolumeUse {
+    pub name: Spanned<Name>,
+    pub kind: Kind,
     pub size: Option<u64>,
     /// What the guest sees of an image.
-    pub sector_size: u32,
-    /// The file to import, if there is one.
+    pub sector_size: u64,
+    /// The file or folder to import, if there is one.
     pub source: Option<PathBuf>,
-    /// The larger of `size` and what the import holds.
-    pub capacity: u64,
+    pub renamed_from: Option<Spanned<Name>>,
     pub read_only: bool,
+    allows_other_writers: bool,
 }
 
-impl Disk {
-    /// The folder of all images and shared folders, from the root of the data partition.
-    pub const FOLDER: &str = "disks";
+/// A volume, as all of its devices describe it.
+#[derive(Clone, Debug)]
+pub struct SystemVolume {
+    pub declared: Declared,
+    pub source: Option<PathBuf>,
 }
 
-/// The last part of `path`, and the file on this machine to import, if there is one.
-fn locate(
-    source: &Source,
-    path: &Spanned<String>,
-    folder: Option<&Path>,
-) -> Result<(Spanned<String>, Option<PathBuf>), Error> {
-    let name = Path::new(path.get_ref()).file_name().and_then(|name| name.to_str());
-    let Some(name) = name.filter(|name| name.len() <= 200 && !name.contains(char::is_control))
-    else {
-        return Err(source.at(path, "the path must end in a name of at most 200 bytes"));
-    };
-    let import = folder.map(|folder| folder.join(path.get_ref()));
-    Ok((Spanned::new(path.span(), name.into()), import.filter(|it| it.symlink_metadata().is_ok())))
-}
-
-pub(super) fn read_share(table: &Table, folder: Option<&Path>) -> Result<Disk, Error> {
-    let source = table.source;
-    let Some(path) = &table.get("folder")? else {
-        return Err(table.error("this device needs `folder`, a folder's name"));
-    };
-    let (name, import) = locate(source, path, folder)?;
-    if let Some(import) = import.as_ref().filter(|import| !import.is_dir()) {
-        return Err(source.at(path, format!("{} is not a folder", import.display())));
-    }
-    Ok(Disk {
-        name,
-        format: None,
-        size: None,
-        sector_size: SECTOR,
-        source: import,
-        capacity: table.value("size")?.map_or(DEFAULT_FOLDER_BYTES, |Size(bytes)| bytes),
-        read_only: table.value("read_only")?.unwrap_or(false),
-    })
-}
-
-pub(super) fn read_disk(table: &Table, folder: Option<&Path>) -> Result<Disk, Error> {
-    let source = table.source;
-    let Some(image) = &table.get("image")? else {
-        return Err(table.error("this device needs `image`, a file name"));
-    };
-    let (name, import) = locate(source, image, folder)?;
-    let is_qcow2 = name.get_ref().to_lowercase().ends_with(".qcow2");
-    let sector_size = read_sector_size(table)?;
-    let size = read_size(table, sector_size)?;
-    let imported_size = match &import {
-        Some(path) => inspect_image(path, is_qcow2)
-            .map_err(|problem| source.at(image, format!("{}: {problem}", path.display())))?,
-        None if size.is_some() => 0,
-        None => {
-            return Err(source.at(image, format!("no file {image}, and no `size` to create it")));
+impl VolumeUse {
+    pub(super) fn read(table: &Table, kind: Kind, folder: Option<&Path>) -> Result<Self, Error> {
+        let (key, what) = match kind {
+            Kind::Disk => ("image", "a file name"),
+            Kind::Folder => ("folder", "a folder's name"),
+        };
+        let name = read_name(table, key)?;
+        let name = name.ok_or_else(|| table.error(format!("this device needs `{key}`, {what}")))?;
+        let source = folder.map(|folder| folder.join(name.get_ref().as_str()));
+        let source = source.filter(|path| path.symlink_metadata().is_ok());
+        if let Some(path) = &source {
+            let problem =
+                |problem| table.source.at(&name, format!("{}: {problem}", path.display()));
+            check_source(path, kind).map_err(problem)?;
         }
-    };
-    Ok(Disk {
-        name,
-        format: Some(if is_qcow2 { ImageFormat::Qcow2 } else { ImageFormat::Raw }),
-        size,
-        sector_size,
-        source: import,
-        capacity: imported_size.max(size.unwrap_or(0)),
-        read_only: table.value("read_only")?.unwrap_or(false),
-    })
+        let sector_size = read_sector_size(table)?;
+        let (size, renamed_from) =
+            (read_size(table, sector_size)?, read_name(table, "renamed_from")?);
+        if kind == Kind::Disk && source.is_none() && size.is_none() && renamed_from.is_none() {
+            let message = format!("no file {name}, and no `size` to create it");
+            return Err(table.source.at(&name, message));
+        }
+        Ok(Self {
+            name,
+            kind,
+            size,
+            sector_size,
+            source,
+            renamed_from,
+            read_only: table.value("read_only")?.unwrap_or(false),
+            allows_other_writers: table.value(WITHOUT_LOCKS)?.unwrap_or(false),
+        })
+    }
+
+    /// A board may have this disk, or be given another for it, as a qcow2 image.
+    pub fn has_qcow2_name(&self) -> bool {
+        let mut names = [&self.name].into_iter().chain(&self.renamed_from);
+        let is_qcow2 = |name: &Name| Form::of_disk_named(name.as_str().as_ref()) == Form::Qcow2;
+        self.kind == Kind::Disk && names.any(|name| is_qcow2(name.get_ref()))
+    }
 }
 
-fn read_sector_size(table: &Table) -> Result<u32, Error> {
-    let sizes = ValueType::OneOf(vec![SECTOR.into(), LARGE_SECTOR.into()]);
+fn read_name(table: &Table, key: &str) -> Result<Option<Spanned<Name>>, Error> {
+    let Some(path) = table.get::<String>(key)? else { return Ok(None) };
+    let name = path.get_ref().parse().map_err(|problem: String| table.source.at(&path, problem))?;
+    Ok(Some(Spanned::new(path.span(), name)))
+}
+
+fn read_sector_size(table: &Table) -> Result<u64, Error> {
+    let sizes = ValueType::OneOf([SECTOR, LARGE_SECTOR].map(u64::cast_signed).into());
     let size = table.own_key("sector_size", &sizes, Some(SECTOR.to_string()))?;
     Ok(size.parse().expect("it is one of those"))
 }
 
-fn read_size(table: &Table, sector_size: u32) -> Result<Option<u64>, Error> {
+fn read_size(table: &Table, sector_size: u64) -> Result<Option<u64>, Error> {
     let Some(size) = table.get::<Size>("size")? else { return Ok(None) };
-    let whole = Size(size.get_ref().0.next_multiple_of(sector_size.into()));
+    let whole = Size(size.get_ref().0.next_multiple_of(sector_size));
     // With the usual sectors it is rounded up, so that a size such as "0.1G" works.
     if whole != *size.get_ref() && sector_size != SECTOR {
         let message = format!(
@@ -118,22 +103,117 @@ fn read_size(table: &Table, sector_size: u32) -> Result<Option<u64>, Error> {
     Ok(Some(whole.0))
 }
 
-/// Returns the size of the disk that the image holds, if it is what its name says.
-fn inspect_image(path: &Path, is_qcow2: bool) -> Result<u64, String> {
-    let metadata = path.metadata().map_err(|error| error.to_string())?;
-    if !metadata.is_file() {
-        return Err("it is not a regular file".into());
+/// As far as its first bytes tell. The import looks deeper.
+fn check_source(path: &Path, kind: Kind) -> anyhow::Result<()> {
+    let found = path.metadata()?;
+    if kind == Kind::Folder {
+        anyhow::ensure!(found.is_dir(), "it is not a folder");
+        return Ok(());
     }
-    let image = File::open(path).map_err(|error| error.to_string())?;
-    match (is_qcow2, qcow2::has_magic(&image)) {
-        (true, _) => {
-            let size = qcow2::disk_size(&image).map_err(|error| error.to_string())?;
-            Ok(size.max(metadata.len()))
+    anyhow::ensure!(found.is_file(), "it is not a regular file");
+    match Format::of_file(path)? {
+        Format::Qcow2 => drop(qcow2::disk_size(&File::open(path)?)?),
+        format @ (Format::Bzip2 | Format::Zip) => anyhow::bail!("it is a {format} file; unpack it"),
+        Format::Raw if Form::of_disk_named(path) == Form::Qcow2 => {
+            anyhow::bail!("it is not a qcow2 image")
         }
-        (false, true) => Err("it is a qcow2 image, so its name must end in .qcow2".into()),
-        (false, false) if metadata.len() == 0 || !metadata.len().is_multiple_of(SECTOR.into()) => {
-            Err(format!("its size, {}, is not a whole number of sectors", Size(metadata.len())))
+        Format::Raw if found.len() == 0 || !found.len().is_multiple_of(SECTOR) => {
+            anyhow::bail!("its size, {}, is not a whole number of sectors", Size(found.len()))
         }
-        (false, false) => Ok(metadata.len()),
+        _ => {}
+    }
+    Ok(())
+}
+
+impl System {
+    pub fn volume_uses(&self) -> impl Iterator<Item = (&Device, &VolumeUse)> {
+        let devices = self.vms.iter().flat_map(|vm| &vm.devices);
+        devices.filter_map(|device| Some((device, device.storage.as_ref()?)))
+    }
+
+    /// In the order in which the file first names them.
+    pub fn volumes(&self) -> Vec<SystemVolume> {
+        let mut volumes: Vec<SystemVolume> = Vec::new();
+        for (_, used) in self.volume_uses() {
+            if volumes.iter().all(|volume| volume.declared.name != *used.name.get_ref()) {
+                volumes.push(SystemVolume {
+                    declared: self.declared(used),
+                    source: used.source.clone(),
+                });
+            }
+        }
+        volumes
+    }
+
+    /// Of the volume that `used` is one use of.
+    pub fn declared(&self, used: &VolumeUse) -> Declared {
+        let (devices, uses): (Vec<&Device>, Vec<&VolumeUse>) =
+            self.volume_uses().filter(|(_, other)| other.name == used.name).unzip();
+        let name = used.name.get_ref();
+        let mut others =
+            self.volume_uses().map(|(_, it)| it.name.get_ref()).filter(|it| *it != name);
+        let shares_base = others.any(|other| other.base() == name.base());
+        Declared {
+            name: name.clone(),
+            link: if shares_base { name.as_str().replace('/', "%") } else { name.base().into() },
+            kind: used.kind,
+            size: uses.iter().filter_map(|it| it.size).max(),
+            sector_bytes: uses.iter().map(|it| it.sector_size).fold(SECTOR, u64::max),
+            renamed_from: uses
+                .iter()
+                .find_map(|it| it.renamed_from.clone())
+                .map(Spanned::into_inner),
+            is_writable: uses.iter().any(|it| !it.read_only),
+            users: devices.iter().map(|device| device.label.clone()).collect(),
+        }
+    }
+
+    pub(super) fn check_volumes(&self) -> Result<(), Error> {
+        let uses: Vec<_> = self.volume_uses().collect();
+        for (index, &(_, ours)) in uses.iter().enumerate() {
+            for &(device, theirs) in &uses[..index] {
+                check_sharing(&device.label, theirs, ours)
+                    .map_err(|it| self.source.at(&ours.name, it))?;
+            }
+            let Some(old) = &ours.renamed_from else { continue };
+            for &(device, theirs) in &uses {
+                check_rename(&device.label, theirs, ours, old)
+                    .map_err(|it| self.source.at(old, it))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_sharing(other: &str, theirs: &VolumeUse, ours: &VolumeUse) -> Result<(), String> {
+    let (name, both) = (&ours.name, [theirs, ours]);
+    let writers = both.iter().filter(|it| !it.read_only).count();
+    Err(match ours.kind {
+        _ if theirs.name != ours.name => return Ok(()),
+        kind if kind != theirs.kind => format!("{other} has {name} as a {}", theirs.kind),
+        Kind::Disk if writers > 0 => {
+            format!("{other} has a disk named {name} too; only read-only disks may be shared")
+        }
+        Kind::Folder if writers == 2 && !both.iter().all(|it| it.allows_other_writers) => format!(
+            "{other} writes to {name} too, and a lock in one guest does not stop another; \
+             make one `read_only`, or give both `{WITHOUT_LOCKS} = true`"
+        ),
+        _ => return Ok(()),
+    })
+}
+
+fn check_rename(
+    other: &str,
+    theirs: &VolumeUse,
+    ours: &VolumeUse,
+    old: &Spanned<Name>,
+) -> Result<(), String> {
+    let their_old = theirs.renamed_from.as_ref();
+    if theirs.name == *old {
+        Err(format!("{other} still uses {old}"))
+    } else if their_old.is_some_and(|it| (it == old) != (theirs.name == ours.name)) {
+        Err(format!("{other} renames {} to {}", their_old.unwrap_or(old), theirs.name))
+    } else {
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 //! device is needed.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -10,8 +10,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
 use mbrman::{BOOT_ACTIVE, BOOT_INACTIVE, CHS, MBR, MBRPartitionEntry};
-use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
+
+use crate::host::files::mirror;
 
 const SECTOR: u32 = 512;
 /// On erase-block boundaries. The boot partition holds the largest image that can be loaded.
@@ -19,20 +19,20 @@ const BOOT: Range<u64> = 4 << 20..260 << 20;
 const FAT32: u8 = 0x0c;
 const LINUX: u8 = 0x83;
 
-/// Replaces `target` whole, or not at all. `pad` gives the image's size from the least that it needs.
-pub fn write(target: &Path, boot_folder: &Path, data: &Path, pad: fn(u64) -> u64) -> Result<()> {
-    let folder = target.parent().context("the image has no folder")?;
-    let mut card = tempfile::NamedTempFile::new_in(folder)
-        .with_context(|| format!("cannot write in {}", folder.display()))?;
-    let data = File::open(data)?;
-    let data_len = data.metadata()?.len();
-    card.as_file().set_len(pad(BOOT.end + data_len))?;
+/// Where the data partition begins.
+pub const DATA_START: u64 = BOOT.end;
+
+/// Writes all but the data partition, which is the rest of the file. `pad` gives the file's length
+/// from the least that it needs.
+pub fn write_boot(target: &Path, boot_folder: &Path, pad: fn(u64) -> u64) -> Result<()> {
+    let mut card = File::options().read(true).write(true).open(target)?;
+    let len = pad(card.metadata()?.len());
+    card.set_len(len)?;
 
     let mut table = MBR::new_from(&mut card, SECTOR, *b"TRSL")?;
     let sectors =
         |bytes: u64| u32::try_from(bytes / u64::from(SECTOR)).context("a card holds at most 2 TiB");
-    let partitions =
-        [(BOOT_ACTIVE, FAT32, BOOT), (BOOT_INACTIVE, LINUX, BOOT.end..BOOT.end + data_len)];
+    let partitions = [(BOOT_ACTIVE, FAT32, BOOT), (BOOT_INACTIVE, LINUX, DATA_START..len)];
     for (number, (boot, sys, bytes)) in (1..).zip(partitions) {
         let (starting_lba, sectors) = (sectors(bytes.start)?, sectors(bytes.end - bytes.start)?);
         table[number] = MBRPartitionEntry {
@@ -45,19 +45,8 @@ pub fn write(target: &Path, boot_folder: &Path, data: &Path, pad: fn(u64) -> u64
         };
     }
     table.write_into(&mut card)?;
-    copy_sparse(&boot_partition(boot_folder)?, 0, card.as_file(), BOOT.start)?;
-    copy_sparse(&data, 0, card.as_file(), BOOT.end)?;
-    card.as_file().sync_all()?;
-    card.as_file().set_permissions(data.metadata()?.permissions())?;
-    Ok(card.persist(target).map(drop)?)
-}
-
-/// Copies the data partition, as far as it may have grown, to a new file.
-pub fn read_data(card: &Path, data: &Path) -> Result<()> {
-    let (mut card, data) = (File::open(card)?, File::create(data)?);
-    let sectors = MBR::read_from(&mut card, SECTOR)?[2].sectors;
-    copy_sparse(&card, BOOT.end, &data, 0)?;
-    Ok(data.set_len(u64::from(sectors) * u64::from(SECTOR))?)
+    mirror(&boot_partition(boot_folder)?, 0..BOOT.end - BOOT.start, &card, BOOT.start)?;
+    Ok(card.sync_all()?)
 }
 
 /// Whether a board has booted from this image, and so may have written to it.
@@ -84,19 +73,4 @@ fn boot_partition(folder: &Path) -> Result<File> {
     }
     volume.unmount()?;
     Ok(partition)
-}
-
-/// Copies from `start` to the end, skipping holes.
-fn copy_sparse(mut from: &File, start: u64, mut to: &File, target: u64) -> Result<()> {
-    let mut next = start.cast_signed();
-    loop {
-        let data = match lseek(from, next, Whence::SeekData) {
-            Err(Errno::ENXIO) => return Ok(()),
-            data => data?,
-        };
-        next = lseek(from, data, Whence::SeekHole)?;
-        from.seek(SeekFrom::Start(data.cast_unsigned()))?;
-        to.seek(SeekFrom::Start(target + data.cast_unsigned() - start))?;
-        io::copy(&mut from.take(next.abs_diff(data)), &mut to)?;
-    }
 }

@@ -12,12 +12,12 @@ use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, LINUX_TARGET, PD_TARGET};
 use crate::status::Step;
 
-const LINUX_PACKAGES: [&str; 6] =
-    ["trestlectl", "irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm"];
+const LINUX_PACKAGES: [&str; 7] =
+    ["trestlectl", "irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm", "store"];
 const LINUX_PROGRAMS: [&str; 10] = [
     "trestle-relay",
     "trestlectl",
-    "trestle-card",
+    "trestle-disk",
     "irq-latency",
     "trestle-init",
     "vhost-bridge",

@@ -3,16 +3,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
-use system_plan::system::Disk;
 use system_plan::{Access, Board, Layout, Size};
 
 use super::{ModelArgument, SystemArgument};
 use crate::build::lock::Lock;
 use crate::build::{Builder, Output, card};
 use crate::host::cache::Cache;
+use crate::host::files::{replace, with_suffix};
 use crate::host::sdk::Sdk;
-use crate::run::data_disk::{self, with_suffix};
 use crate::status::say;
+use crate::storage::{DataDisk, Reimport, Room};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -65,7 +65,7 @@ impl Arguments {
                 folder.join("versions.txt")
             }
             (Some(boot), None) => {
-                write_card(&layout, &boot.folder, &built, &target).map(|()| versions_of(&target))?
+                write_card(&layout, &boot.folder, &target).map(|()| versions_of(&target))?
             }
             (None, _) => write_loadable(&layout, &built, &target).map(|()| versions_of(&target))?,
         };
@@ -100,34 +100,29 @@ fn check_replaceable(target: &Path) -> Result<()> {
 fn copy_files(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to)?;
     for file in fs::read_dir(from)? {
-        let (file, partial) = (file?, to.join("partial"));
-        fs::write(&partial, fs::read(file.path())?)?;
-        fs::File::open(&partial)?.sync_all()?;
-        fs::rename(partial, to.join(file.file_name()))?;
+        let file = file?;
+        replace(&to.join(file.file_name()), |copy| Ok(fs::write(copy, fs::read(file.path())?)?))?;
     }
     Ok(())
 }
 
-fn write_card(layout: &Layout, boot_folder: &Path, built: &Output, target: &Path) -> Result<()> {
-    // The board creates and grows the guests' images once the partition fills the card.
-    let imports = layout.disks().filter_map(|disk| {
-        let capacity = disk.source.as_ref()?.metadata().ok()?.len();
-        Some(Disk { capacity, ..disk.clone() })
-    });
-    let (imports, data) = (imports.collect::<Vec<_>>(), built.path("data"));
-    data_disk::prepare(&data, &imports.iter().collect::<Vec<_>>(), false)?;
-    card::write(target, boot_folder, &data, |len| len)?;
-    let needed = target.metadata()?.len() - data.metadata()?.len()
-        + data_disk::size_for(layout.disks().map(|disk| disk.capacity).sum());
+fn write_card(layout: &Layout, boot_folder: &Path, target: &Path) -> Result<()> {
+    let mut needed = 0;
+    replace(target, |card| {
+        // The board creates and grows the guests' volumes once the partition fills the card.
+        let disk = DataDisk::of_board(card, &layout.board);
+        needed = disk.prepare(&layout.system, &Reimport::Nothing, Room::ForImports)?;
+        card::write_boot(card, boot_folder, |len| len)
+    })?;
     say(format_args!("wrote {}, for a card of at least {}", target.display(), Size(needed)));
     Ok(())
 }
 
 fn write_loadable(layout: &Layout, built: &Output, target: &Path) -> Result<()> {
     let disk = with_suffix(target, ".disk");
-    fs::copy(built.path(Output::SEL4_IMAGE), target)
-        .with_context(|| format!("cannot write {}", target.display()))?;
-    data_disk::prepare(&disk, &layout.disks().collect::<Vec<_>>(), false)?;
+    let data_disk = DataDisk::of_board(&disk, &layout.board);
+    data_disk.prepare(&layout.system, &Reimport::Nothing, Room::ForEverything)?;
+    replace(target, |image| Ok(fs::copy(built.path(Output::SEL4_IMAGE), image).map(drop)?))?;
     let (target, address) = (target.display(), layout.board.load_address);
     say(format_args!(
         "wrote {target}, to be loaded at {address:#x}, and its disk, {}",

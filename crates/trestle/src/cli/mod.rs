@@ -2,6 +2,7 @@
 
 mod build_image;
 mod debian_guest;
+mod disks;
 mod housekeeping;
 mod run_qemu;
 mod self_test;
@@ -19,7 +20,6 @@ use system_plan::{Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
 use crate::build::lock::Lock;
 use crate::host::cache::Cache;
-use crate::run::data_disk;
 use crate::run::state::State;
 use crate::status::say;
 
@@ -50,19 +50,12 @@ pub enum Command {
     },
     /// Report which of a running board's devices work
     SelfTest(self_test::Arguments),
-    /// Copy a guest's disk image out of the emulated board's disk
-    Export {
-        /// The file name in the device's `image`
-        image: String,
-        /// A file that does not exist yet
-        output: PathBuf,
-        #[command(flatten)]
-        system: SystemArgument,
-        #[command(flatten)]
-        board: BoardArgument,
-        #[command(flatten)]
-        state: StateArgument,
-    },
+    /// List the disks and folders that the emulated board keeps
+    Disks(disks::List),
+    /// Copy a guest's disk or folder out of the emulated board
+    Export(disks::Export),
+    /// Delete a disk or folder that the system file no longer names from the emulated board
+    Remove(disks::Remove),
     /// Make a key to sign guests' images with, and FILE.pub
     MakeKey { file: PathBuf },
     /// Sign a kernel, an initrd and a command line, for `trestlectl start`
@@ -169,15 +162,9 @@ impl Command {
                 let layout = system.layout(model.board(&board.board)?)?;
                 print(stdout(), Report { layout: &layout })?
             }
-            Self::Export { image, output, system, board, state } => {
-                let state = state.lock(&system)?;
-                let layout = system.layout(board.emulated()?)?;
-                let export = |disk: &Path| data_disk::export(disk, &image, &output);
-                match layout.board.card {
-                    Some(_) => state.with_data_partition(&layout, export)?,
-                    None => export(&state.disk(&layout))?,
-                }
-            }
+            Self::Disks(arguments) => arguments.run()?,
+            Self::Export(arguments) => arguments.run()?,
+            Self::Remove(arguments) => arguments.run()?,
         }
         Ok(0)
     }

@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use system_plan::{Hypervisor, Layout};
+use volumes::Name;
 
 use super::{BoardArgument, StateArgument, SystemArgument};
 use crate::build::Builder;
@@ -12,6 +13,7 @@ use crate::host::tools;
 use crate::run::forward::{Forward, Forwarder};
 use crate::run::{Launch, Machine, Platform, Screen, Stopped, attach_terminal, gdb};
 use crate::status::say;
+use crate::storage::Reimport;
 
 const TIMED_OUT: u8 = 124;
 
@@ -42,9 +44,9 @@ pub struct Arguments {
     /// Shut down and exit with 124 this long after the boot begins
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<u32>,
-    /// Replace the guests' disks with the images that they were imported from
-    #[arg(long)]
-    reimport: bool,
+    /// Replace these disks and folders with their sources [default: those whose sources have changed]
+    #[arg(long, value_name = "NAME", num_args = 0..)]
+    reimport: Option<Vec<Name>>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -82,7 +84,12 @@ impl Arguments {
 
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS])?;
         let builder = Builder::new(cache)?;
-        let mut launch = Launch::in_state(&builder, &platform, &layout, &state, self.reimport)?;
+        let reimport = match self.reimport.clone() {
+            None => Reimport::Nothing,
+            Some(names) if names.is_empty() => Reimport::Changed,
+            Some(names) => Reimport::These(names),
+        };
+        let mut launch = Launch::in_state(&builder, &platform, &layout, &state, &reimport)?;
         let versions = state.path("versions.txt");
         std::fs::write(&versions, launch.output.versions_text())?;
         say(format_args!("{} lists what it is built from", versions.display()));

@@ -14,7 +14,7 @@ use service_manifest::DEFAULT_CMDLINE;
 use vm_config::{BootLayout, GuestRange};
 use vm_control::signature::{Hashes, MAGIC};
 
-use crate::run::data_disk::with_suffix;
+use crate::host::files::with_suffix;
 use crate::run::state::random;
 use crate::status::say;
 

@@ -2,6 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -25,11 +26,16 @@ pub const BUILD_TOOLS: &[Tool] = &[
     ("mke2fs", "e2fsprogs"),
     ("mksquashfs", "squashfs-tools"),
     ("mmdebstrap", "mmdebstrap"),
-    ("xz", "xz-utils"),
+    XZ,
 ];
 pub const DOWNLOAD_TOOLS: &[Tool] =
     &[("curl", "curl"), ("/etc/ssl/certs/ca-certificates.crt", "ca-certificates")];
 pub const RUN_TOOLS: &[Tool] = &[("qemu-system-aarch64", "qemu-system-arm")];
+
+pub const QEMU_IMG: Tool = ("qemu-img", "qemu-utils");
+pub const GZIP: Tool = ("gzip", "gzip");
+pub const XZ: Tool = ("xz", "xz-utils");
+pub const ZSTD: Tool = ("zstd", "zstd");
 
 pub const PD_TARGET: &str = "aarch64-unknown-none-softfloat";
 pub const LINUX_TARGET: &str = "aarch64-unknown-linux-musl";
@@ -80,6 +86,14 @@ pub fn install(cache: &Cache, tools: &[&[Tool]]) -> Result<()> {
         .args(packages)
         .run_in(&mut step);
     installed.or_else(|error| updated.and(Err(error)))
+}
+
+/// A command for a tool that few systems need, which is installed now if it is missing.
+pub fn on_need(tool: Tool, step: &Step) -> Result<Command> {
+    if find(tool.0).is_none() {
+        step.suspend(|| install(&Cache::open()?, &[&[tool]]))?;
+    }
+    Ok(command(tool.0))
 }
 
 fn agrees(question: &str) -> Result<bool> {

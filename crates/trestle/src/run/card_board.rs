@@ -1,40 +1,20 @@
 //! Emulating a board that boots from an SD card.
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use system_plan::Layout;
 
-use super::data_disk;
 use super::qemu::option_value;
 use super::state::State;
 use crate::build::boot_files::edit_tree;
 use crate::build::debian::HostPackages;
 use crate::build::{Builder, Output, card};
 use crate::host::process::{CommandOutcome, command};
+use crate::storage::Reimport;
 
 const QEMU: &str = "qemu-system-aarch64";
-
-impl State {
-    /// Runs `work` on a copy of the card's data partition, which is absent if there is no card yet.
-    pub fn with_data_partition<T>(
-        &self,
-        layout: &Layout,
-        work: impl FnOnce(&Path) -> Result<T>,
-    ) -> Result<T> {
-        let (card, data) = (self.disk(layout), self.path(&format!("{}-data", layout.board.name)));
-        if card.exists() {
-            card::read_data(&card, &data)?;
-        } else if data.exists() {
-            fs::remove_file(&data)?;
-        }
-        let result = work(&data);
-        _ = fs::remove_file(data);
-        result
-    }
-}
 
 /// Writes the card, with the data that it had, and returns a QEMU that lacks only a console.
 pub fn emulator(
@@ -42,7 +22,7 @@ pub fn emulator(
     layout: &Layout,
     output: &mut Output,
     state: &State,
-    reimport: bool,
+    reimport: &Reimport,
 ) -> Result<Command> {
     let emulator = layout
         .board
@@ -50,11 +30,9 @@ pub fn emulator(
         .as_ref()
         .with_context(|| format!("QEMU has no {}", layout.board.name))?;
     let (boot, image) = (builder.boot_files(layout, output)?, state.disk(layout));
-    state.with_data_partition(layout, |data| {
-        // QEMU's SD cards come only in such sizes.
-        let write = || card::write(&image, &boot.folder, data, u64::next_power_of_two);
-        data_disk::prepare_and(data, &layout.disks().collect::<Vec<_>>(), reimport, write)
-    })?;
+    state.prepare_disk(layout, reimport)?;
+    // QEMU's SD cards come only in such sizes.
+    card::write_boot(&image, &boot.folder, u64::next_power_of_two)?;
 
     // What the firmware would have put in the tree.
     let (tree, serial) =

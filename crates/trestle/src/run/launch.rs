@@ -11,9 +11,10 @@ use system_plan::{Access, Hypervisor, Layout, Software};
 
 use super::qemu::{self, Peripherals};
 use super::state::State;
-use super::{Machine, Member, Screen, Wiring, card_board, data_disk};
+use super::{Machine, Member, Screen, Wiring, card_board};
 use crate::build::{Builder, Output};
 use crate::host::sdk::Sdk;
+use crate::storage::{DataDisk, Reimport, Room};
 
 /// What a system runs on.
 #[derive(Clone, Debug)]
@@ -44,9 +45,17 @@ impl State {
         self.path(&format!("{}.img", layout.board.name))
     }
 
+    pub fn data_disk(&self, layout: &Layout) -> DataDisk {
+        DataDisk::of_board(&self.disk(layout), &layout.board)
+    }
+
     /// Makes the board's disk ready for `layout`.
-    pub fn peripherals(&self, layout: &Layout, reimport: bool) -> Result<Peripherals> {
-        data_disk::prepare(&self.disk(layout), &layout.disks().collect::<Vec<_>>(), reimport)?;
+    pub fn prepare_disk(&self, layout: &Layout, reimport: &Reimport) -> Result<()> {
+        self.data_disk(layout).prepare(&layout.system, reimport, Room::ForEverything).map(drop)
+    }
+
+    pub fn peripherals(&self, layout: &Layout, reimport: &Reimport) -> Result<Peripherals> {
+        self.prepare_disk(layout, reimport)?;
         let mut peripherals = Peripherals::new(&self.disk(layout), self.board_mac()?);
         peripherals.reserve(&layout.fixed_addresses()).map(|()| peripherals)
     }
@@ -85,7 +94,7 @@ impl Launch {
         platform: &Platform,
         layout: &Layout,
         state: &State,
-        reimport: bool,
+        reimport: &Reimport,
     ) -> Result<Self> {
         let (Platform::Sel4(sdk), Some(_)) = (platform, &layout.board.card) else {
             return Self::new(builder, platform, layout, &state.peripherals(layout, reimport)?);

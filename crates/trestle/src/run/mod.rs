@@ -2,7 +2,6 @@
 
 pub mod card_board;
 mod console_shell;
-pub mod data_disk;
 pub mod forward;
 pub mod gdb;
 mod interactive;

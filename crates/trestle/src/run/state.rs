@@ -1,12 +1,14 @@
 //! The folder that holds what persists between runs.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::host::files::replace;
 
 pub struct State {
     folder: PathBuf,
@@ -55,8 +57,5 @@ pub fn read_json<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
 
 /// Replaces the file whole or not at all.
 pub fn write_json(file: &Path, value: &impl Serialize) -> Result<()> {
-    let mut new = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(Path::new(".")))?;
-    new.write_all(&serde_json::to_vec_pretty(value)?)?;
-    new.as_file().sync_all()?;
-    Ok(new.persist(file).map(drop)?)
+    replace(file, |new| Ok(fs::write(new, serde_json::to_vec_pretty(value)?)?))
 }

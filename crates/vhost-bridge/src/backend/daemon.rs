@@ -11,12 +11,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
-use service_manifest::{self as manifest, ConfigWrites, Quirks, Storage};
+use service_manifest::{self as manifest, ConfigWrites, Quirks};
 use vhost::VhostBackend;
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
 use vhost::vhost_user::{
     Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
 };
+
+use volumes::Kind;
 
 use super::display::Display;
 use super::late_call::LateCall;
@@ -68,7 +70,8 @@ impl Daemon {
             config_len as usize <= CONFIG_BYTES,
             "config space is at most {CONFIG_BYTES} bytes"
         );
-        let keeps_owners = matches!(site.device.storage, Some(Storage::Folder(_)));
+        let keeps_owners =
+            site.device.storage.as_ref().is_some_and(|it| it.volume.kind == Kind::Folder);
         site.sandbox.confine(&mut command, site.device, keeps_owners)?;
         // If a stale socket cannot be removed, the daemon says so when it binds.
         let _ = fs::remove_file(&path);

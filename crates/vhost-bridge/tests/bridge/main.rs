@@ -1,6 +1,5 @@
 //! A real front, link and bridge, against qemu-storage-daemon and against scripted backends.
 
-mod images;
 mod net;
 mod protocol;
 mod recovery;

@@ -5,19 +5,18 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sel4_virt_sys::feature;
-use service_manifest::{Carries, Hang, ImageFormat, Recovery, ServedDevice};
-use tempfile::TempDir;
+use service_manifest::{Carries, Hang, Recovery, ServedDevice};
 use vhost::vhost_user::message::FrontendReq::{self, *};
 use virtio_mmio_front::register as reg;
 
 use crate::support::fake::{self, Fake, PROTOCOL_FEATURES};
-use crate::support::{MIB, PATIENCE, PROGRAMS, Rig, custom, disk, queues, scratch, stand_in};
+use crate::support::{MIB, PATIENCE, PROGRAMS, Rig, custom, disk, queues, stand_in};
 
 const IMPATIENT: Hang = Hang { request_seconds: 0, ping_seconds: None };
 const SHORT_DEADLINE: Duration = Duration::from_secs(1);
 
-fn in_order_disk(directory: &TempDir) -> ServedDevice {
-    let disk = disk(&directory.path().join("disk"), ImageFormat::Raw, MIB);
+fn in_order_disk() -> ServedDevice {
+    let disk = disk("disk", MIB);
     ServedDevice { launch: stand_in(60).launch, recovery: Recovery::Resume, ..disk }
 }
 
@@ -72,8 +71,7 @@ fn a_reset_tries_a_failed_backend_again() {
 
 #[test]
 fn a_backend_that_ignores_sigterm_is_killed_before_a_reset_completes() {
-    let directory = scratch();
-    let mut rig = Rig::serving(disk(&directory.path().join("d"), ImageFormat::Raw, MIB));
+    let mut rig = Rig::serving(disk("d", MIB));
     rig.start();
     let (backend, _) = rig.backend();
     kill(backend, Signal::SIGSTOP).unwrap();
@@ -94,8 +92,7 @@ fn a_reconnect_repeats_the_handshake_with_the_protocol_features_bit() {
 
 #[test]
 fn an_in_order_backend_resumes_at_the_used_index() {
-    let directory = scratch();
-    let (mut rig, fake) = fake::device_with(in_order_disk(&directory), |_| {});
+    let (mut rig, fake) = fake::device_with(in_order_disk(), |_| {});
     rig.start();
     rig.set_indices(9, 5);
     fake.hang_up();
@@ -124,9 +121,9 @@ fn a_backend_that_holds_state_is_not_replaced_even_when_idle() {
 
 #[test]
 fn a_backend_that_leaves_requests_unanswered_is_replaced() {
-    let (directory, mut rig) = (scratch(), Rig::new());
+    let mut rig = Rig::new();
     let fake = Fake::listen(&rig);
-    rig.serve(ServedDevice { hang: IMPATIENT, ..in_order_disk(&directory) }, PATIENCE);
+    rig.serve(ServedDevice { hang: IMPATIENT, ..in_order_disk() }, PATIENCE);
     rig.start();
     rig.set_indices(9, 5);
     rig.expect_interrupt(reg::USED_BUFFER);
@@ -135,13 +132,12 @@ fn a_backend_that_leaves_requests_unanswered_is_replaced() {
 
 #[test]
 fn a_new_bridge_resumes_a_running_session() {
-    let directory = scratch();
-    let (mut rig, fake) = fake::device_with(in_order_disk(&directory), |_| {});
+    let (mut rig, fake) = fake::device_with(in_order_disk(), |_| {});
     rig.start();
     rig.set_indices(9, 5);
     // A bridge's death would end its backend, and so that one's lease.
     std::fs::remove_file(rig.directory.path().join("run/guest.0.lease")).unwrap();
-    rig.serve(in_order_disk(&directory), PATIENCE);
+    rig.serve(in_order_disk(), PATIENCE);
     rig.expect_interrupt(reg::USED_BUFFER);
     assert_eq!(fake.body::<[u32; 2]>(SET_VRING_BASE), [0, 5]);
 }

@@ -24,6 +24,8 @@ pub struct Transport<'a> {
     pub peer: usize,
     registers: &'a RegisterPage,
     answer_by: u64,
+    /// Its driver went on without it, as the bridge was too slow.
+    was_missed: bool,
 }
 
 pub struct Transports<'a> {
@@ -46,13 +48,20 @@ impl<'a> Transports<'a> {
                 polled: virtio.is_polled,
             };
             let front = Front::new(wiring, pages.registers, pages.link);
-            Transport { front, registers: pages.registers, peer: virtio.peer, answer_by: 0 }
+            Transport {
+                front,
+                registers: pages.registers,
+                peer: virtio.peer,
+                answer_by: 0,
+                was_missed: false,
+            }
         });
         Self { all: all.collect(), absent: 0, has_lost_device: false, kicks: OwedKicks::default() }
     }
 
     pub fn begin_boot(&mut self, absent: u32) {
         (self.absent, self.has_lost_device) = (absent, false);
+        self.all.iter_mut().for_each(|it| it.was_missed = false);
     }
 
     pub fn set_page_bytes(&mut self, page_bytes: u64) {
@@ -95,7 +104,12 @@ impl<'a> Transports<'a> {
             if peers >> self.all[index].peer & 1 != 0 {
                 let outcome = self.all[index].front.poll();
                 self.follow(index, outcome, log, host);
-                self.kicks.note(&self.all[index], host);
+                let transport = &mut self.all[index];
+                // Linux does not look for a device twice, so only a restart gives it this one.
+                if transport.was_missed && transport.front.is_served() {
+                    (transport.was_missed, self.has_lost_device) = (false, true);
+                }
+                self.kicks.note(transport, host);
             }
         }
     }
@@ -158,6 +172,7 @@ impl<'a> Transports<'a> {
     ) {
         let transport = &mut self.all[index];
         if outcome.hold {
+            transport.was_missed = false;
             transport.answer_by = host.now() + ANSWER_SECONDS * host.ticks_per_second();
         }
         if outcome.wake_bridge {
@@ -168,6 +183,9 @@ impl<'a> Transports<'a> {
             Some(Fault::WindowUnused) => log.report_unused_window(index, host),
             Some(fault @ (Fault::Backend | Fault::Unanswered | Fault::Link(_))) => {
                 self.has_lost_device |= transport.front.is_started();
+                transport.was_missed = fault == Fault::Unanswered
+                    && !transport.front.is_started()
+                    && !transport.front.is_waiting();
                 log.report_failed_device(index, fault, host);
             }
             Some(fault) => log.complain(format_args!("virtio device {index}: {fault}"), host),

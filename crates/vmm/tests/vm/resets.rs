@@ -66,6 +66,16 @@ fn a_guest_with_a_window_reboots_without_its_mute_device_and_cannot_start_that()
 }
 
 #[test]
+fn a_guest_that_booted_without_a_slow_device_is_restarted_when_that_is_ready() {
+    let mut guest = Guest::with(with_window(config(1)));
+    guest.write_virtio(STATUS, 0u32);
+    guest.wait(AGES);
+    assert!(guest.running() == [0] && !guest.log().contains(&Event::LostDevice));
+    guest.bridge_answers();
+    assert_eq!(guest.log(), [Event::LostDevice]);
+}
+
+#[test]
 fn a_slot_is_not_wiped_or_given_away_under_a_mute_backend() {
     let mut guest = Guest::with(with_window(managed(0, None)));
     guest.tell(Verb::Start).unwrap();

@@ -1,8 +1,8 @@
 //! What a service VM needs to manage its guests: `trestlectl`, and a way to reach that.
 
-use service_manifest::{CONTROL_MANIFEST, ManagedGuest, Step};
+use service_manifest::{CONTROL_MANIFEST, DATA_DIRECTORY, ManagedGuest, Step};
 
-use super::{DATA, Program, Software, argv};
+use super::{Program, Software, argv};
 use crate::Layout;
 
 const ADMINISTRATOR: &str = "trestle";
@@ -41,7 +41,7 @@ impl Software {
         self.write("/etc/shells", format!("{shell}\n"));
         self.write(&format!("{HOME}/.ssh/authorized_keys"), keys.join("\n") + "\n");
         // The host key is made at the first connection.
-        let source = format!("{}/ssh", if has_disk { DATA } else { "/run" });
+        let source = format!("{}/ssh", if has_disk { DATA_DIRECTORY } else { "/run" });
         self.init.setup.push(Step::Mount { source, target: "/etc/dropbear".into(), kind: None });
         // No passwords, and no forwarding either way.
         self.init.daemons.push(argv(["dropbear", "-F", "-E", "-R", "-s", "-j", "-k", "-m"]));

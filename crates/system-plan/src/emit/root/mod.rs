@@ -4,8 +4,9 @@ mod devices;
 mod management;
 mod networks;
 mod software;
+mod storage;
 
-use service_manifest::{ServedDevice, Step};
+use service_manifest::ServedDevice;
 use software::argv;
 pub use software::{Program, Software};
 
@@ -13,8 +14,6 @@ use super::bridge;
 use crate::device_type::Kernel;
 use crate::system::Profile;
 use crate::{Access, Layout};
-
-pub(super) const DATA: &str = "/data";
 
 /// None for a guest with its own kernel.
 pub fn software(layout: &Layout, index: usize, access: Access) -> Option<Software> {
@@ -56,18 +55,7 @@ impl Software {
     /// The disk, the network and the backends.
     pub(super) fn add_service(&mut self, layout: &Layout, index: usize, served: &[ServedDevice]) {
         if let Some(disk) = layout.hardware(index).find_map(|device| device.disk.as_deref()) {
-            self.init.setup.push(match layout.board.card {
-                Some(_) => {
-                    self.programs.insert(Program::Card);
-                    Step::Run(argv([Program::Card.path(), disk, DATA]))
-                }
-                None => Step::Mount {
-                    source: disk.into(),
-                    target: DATA.into(),
-                    kind: Some("ext4".into()),
-                },
-            });
-            self.streamline_disk(disk);
+            self.add_data_disk(layout, disk);
         }
         for network in layout.networks_of(index) {
             self.add_network(layout, index, network);

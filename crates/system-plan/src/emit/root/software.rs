@@ -15,7 +15,7 @@ pub enum Program {
     Relay,
     Module,
     KvmVmm,
-    Card,
+    DataDisk,
     Control,
 }
 
@@ -25,7 +25,7 @@ impl Program {
             Self::Bridge => "/usr/bin/vhost-bridge",
             Self::Relay => "/usr/bin/trestle-relay",
             Self::KvmVmm => "/usr/bin/kvm-vmm",
-            Self::Card => "/usr/bin/trestle-card",
+            Self::DataDisk => "/usr/bin/trestle-disk",
             Self::Control => "/usr/bin/trestlectl",
             Self::Module => "/usr/lib/modules/sel4-virt.ko",
         }

@@ -4,16 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
-use service_manifest::{
-    Argv, Carries, ConfigWrites, Daemon, Hang, ImageFormat, Launch, Quirks, Recovery,
-};
+use service_manifest::{Argv, Carries, ConfigWrites, Daemon, Hang, Launch, Quirks, Recovery};
 use toml::Spanned;
+use volumes::{Form, Kind, Name};
 
 use super::Table;
 use crate::device_type::{
     Backend, DeviceType, Kernel, Key, Mount, Protocol, Queue, Storage, ValueType,
 };
-use crate::system::{check_packages, contents, file, own_guest};
+use crate::system::{VolumeUse, check_packages, contents, file, own_guest};
 use crate::{Error, Size};
 
 pub(super) const NAME: &str = "custom";
@@ -89,6 +88,21 @@ pub(super) fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceTyp
     })
 }
 
+/// The daemon of such an image has been told to expect qcow2.
+pub(super) fn check_raw(table: &Table, storage: Option<&VolumeUse>) -> Result<(), Error> {
+    let is_qcow2 = |name: &Name| Form::of_disk_named(name.as_str().as_ref()) == Form::Qcow2;
+    match storage.filter(|it| it.kind == Kind::Disk && table.type_name.get_ref() == NAME) {
+        Some(VolumeUse { name, .. }) if is_qcow2(name.get_ref()) => {
+            let message = format!(
+                "a custom daemon is given a raw image; tell it so, and give the image another \
+                 ending, with `renamed_from = \"{name}\"` to keep its data"
+            );
+            Err(table.source.at(name, message))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn queues(table: &Table, sizes: &Spanned<Vec<u16>>, carries: Carries) -> Result<Vec<Queue>, Error> {
     let list = sizes.get_ref();
     if !(1..=MAX_QUEUES).contains(&list.len()) || !list.iter().all(|size| size.is_power_of_two()) {
@@ -126,7 +140,6 @@ fn backend(table: &Table, command: &Spanned<Argv>, queue_count: usize) -> Result
         hang: HANG,
         arguments_if: BTreeMap::new(),
         polling_arguments: None,
-        formats: vec![ImageFormat::Raw, ImageFormat::Qcow2],
         uses_own_sockets: false,
         exclusive_keys: Vec::new(),
         hidden_features: Vec::new(),

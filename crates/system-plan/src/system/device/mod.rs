@@ -11,9 +11,10 @@ pub use nic::Nic;
 use service_manifest::{Limits, RUN_DIRECTORY, Values, expand};
 pub(super) use table::Table;
 use toml::Spanned;
+use volumes::{Kind, Name};
 
-use super::storage::{read_disk, read_share};
-use super::{Disk, System, file};
+use super::storage::WITHOUT_LOCKS;
+use super::{System, VolumeUse, file};
 use crate::device_type::{Backend, DeviceType, Protocol, Storage};
 use crate::error::choices;
 use crate::{Error, Size};
@@ -38,7 +39,7 @@ pub struct Device {
     pub may_poll: bool,
     pub limits: Limits,
     /// What it keeps on its service VM's disk.
-    pub storage: Option<Disk>,
+    pub storage: Option<VolumeUse>,
     /// Where the built-in guest mounts it.
     pub mount: Option<String>,
     pub nic: Option<Nic>,
@@ -56,12 +57,10 @@ impl Device {
         let table = Table::new(&system.source, keys)?;
         let mut description = describe(&table, folder)?;
         description.mock.take_if(|mock| table.has(&mock.key));
-        let storage = match description.storage {
-            Some(Storage::Image | Storage::AttachableImage) => Some(read_disk(&table, folder)?),
-            Some(Storage::Folder) => Some(read_share(&table, folder)?),
-            None => None,
-        };
-        let backend = choose_backend(&table, &description, storage.as_ref())?;
+        let kind = description.storage.map(Storage::kind);
+        let storage = kind.map(|kind| VolumeUse::read(&table, kind, folder)).transpose()?;
+        custom::check_raw(&table, storage.as_ref())?;
+        let backend = choose_backend(&table, &description)?;
         let is_nic = description.protocol == Protocol::Net;
         let nic = is_nic.then(|| Nic::read(system, &table, &backend)).transpose()?;
         let limits = Limits {
@@ -105,12 +104,12 @@ fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
             table.error(format!("no device type `{name}`; {hint}"))
         })?
     };
-    match description.storage {
-        Some(Storage::Image | Storage::AttachableImage) => {
-            keys.extend(["image", "size", "read_only"])
-        }
-        Some(Storage::Folder) => keys.extend(["folder", "size", "read_only"]),
-        None => {}
+    if let Some(storage) = description.storage {
+        keys.extend(match storage.kind() {
+            Kind::Disk => &["image"][..],
+            Kind::Folder => &["folder", WITHOUT_LOCKS],
+        });
+        keys.extend(["size", "read_only", "renamed_from"]);
     }
     if description.protocol == Protocol::Net {
         if let Some(mtu) = table.get::<toml::Value>("mtu")? {
@@ -131,17 +130,13 @@ fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
     Ok(description)
 }
 
-fn choose_backend(
-    table: &Table,
-    description: &DeviceType,
-    storage: Option<&Disk>,
-) -> Result<Backend, Error> {
-    let format = storage.and_then(|disk| disk.format);
-    let suits = |backend: &&Backend| format.is_none_or(|it| backend.formats.contains(&it));
-    let mut able = description.backends.iter().filter(suits);
+fn choose_backend(table: &Table, description: &DeviceType) -> Result<Backend, Error> {
+    let able = description.backends.iter();
     let Some(wanted) = table.get::<String>("backend")? else {
-        let default = able.next().cloned();
-        return default.ok_or_else(|| table.error("this type of device takes only raw images"));
+        return able
+            .cloned()
+            .next()
+            .ok_or_else(|| table.error("this type of device has no backend"));
     };
     able.clone().find(|backend| backend.name == *wanted.get_ref()).cloned().ok_or_else(|| {
         let hint = choices(wanted.get_ref(), able.map(|backend| backend.name.as_str()));
@@ -154,13 +149,15 @@ fn read_values(
     table: &Table,
     description: &DeviceType,
     label: &str,
-    storage: Option<&Disk>,
+    storage: Option<&VolumeUse>,
 ) -> Result<Values, Error> {
     let earlier_guests = system.vms.iter().filter(|vm| !vm.is_service).count();
+    let name = storage.map(|used| used.name.get_ref());
     let given = Values::from([
         ("run".into(), format!("{RUN_DIRECTORY}/{label}")),
         ("guest_number".into(), (FIRST_GUEST_NUMBER + earlier_guests).to_string()),
-        ("folder_name".into(), storage.map(|disk| disk.name.to_string()).unwrap_or_default()),
+        ("folder_name".into(), name.map(Name::base).unwrap_or_default().into()),
+        ("serial".into(), name.map(Name::serial).unwrap_or_default()),
         ("read_only".into(), storage.is_some_and(|disk| disk.read_only).to_string()),
     ]);
     let mut values = given.clone();
@@ -228,7 +225,8 @@ pub(super) fn find_service(
     })
 }
 
-/// Two writers would damage an image, and two NICs with one address would lose packets.
+/// A guest could mount only one of two folders with one tag, and two NICs with one address would
+/// lose packets.
 pub(super) fn check_unique(system: &System) -> Result<(), Error> {
     let devices: Vec<&Device> = system.vms.iter().flat_map(|vm| &vm.devices).collect();
     for (index, device) in devices.iter().enumerate() {
@@ -238,16 +236,14 @@ pub(super) fn check_unique(system: &System) -> Result<(), Error> {
 }
 
 fn check_pair(system: &System, earlier: &Device, device: &Device) -> Result<(), Error> {
-    if let (Some(theirs), Some(ours)) = (&earlier.storage, &device.storage) {
-        let is_same_data = (theirs.format, &theirs.source) == (ours.format, &ours.source);
-        let is_safe = ours.format.is_none() || theirs.read_only && ours.read_only;
-        if theirs.name == ours.name && !(is_same_data && is_safe) {
-            let name = &ours.name;
-            let message = format!(
-                "another disk is named {name}; only read-only ones, and folders, may share"
-            );
-            return Err(system.source.at(name, message));
-        }
+    let [theirs, ours] = [earlier, device].map(|it| {
+        let guest = it.label.rsplit_once('.')?.0;
+        Some((guest, it.expand(&it.description.mount.as_ref()?.source)))
+    });
+    if let Some((_, tag)) = ours.filter(|ours| Some(ours) == theirs.as_ref()) {
+        let message =
+            format!("{} has the tag `{tag}` too; give this one its own `tag`", earlier.label);
+        return Err(system.source.at(&device.type_name, message));
     }
     let [their_mac, our_mac] = [earlier, device].map(|it| it.nic.as_ref()?.mac.as_ref());
     if let Some(mac) = our_mac.filter(|_| our_mac == their_mac) {

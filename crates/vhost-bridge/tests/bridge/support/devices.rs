@@ -1,11 +1,9 @@
 //! What the planner would tell a bridge.
 
-use std::path::Path;
-
 use service_manifest::{
-    Carries, Daemon, Hang, Image, ImageFormat, Launch, Protocol, Queue, Recovery, ServedDevice,
-    Storage,
+    Carries, Daemon, Hang, Launch, Protocol, Queue, Recovery, ServedDevice, Storage,
 };
+use volumes::{Declared, Kind};
 
 use super::{PROGRAMS, WINDOW};
 
@@ -41,19 +39,22 @@ pub fn stand_in(config_size: u32) -> ServedDevice {
 }
 
 /// On qemu-storage-daemon.
-pub fn disk(path: &Path, format: ImageFormat, size: u64) -> ServedDevice {
-    let image = Image {
-        path: path.into(),
-        format,
+pub fn disk(name: &str, size: u64) -> ServedDevice {
+    let volume = Declared {
+        name: name.parse().unwrap(),
+        kind: Kind::Disk,
         size: Some(size),
-        sector_size: 512,
-        read_only: false,
-        is_attachable: true,
+        sector_bytes: 512,
+        renamed_from: None,
+        is_writable: true,
+        users: vec!["guest.0".into()],
+        link: name.into(),
     };
+    let storage = Storage { volume, read_only: false, sector_size: 512, is_attachable: true };
     ServedDevice {
         queues: queues(Carries::BlockRequests),
         protocol: Protocol::Block { request_bytes: None },
-        storage: Some(Storage::Image(image)),
+        storage: Some(storage),
         launch: Launch::QemuStorageDaemon,
         recovery: Recovery::Relay,
         ..stand_in(0)

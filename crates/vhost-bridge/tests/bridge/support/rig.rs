@@ -10,6 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sel4_virt_sys::{CONTROL, Link, Offer, Ring, Session, Window, status};
 use service_manifest::ServedDevice;
+use store::Store;
 use tempfile::TempDir;
 use vhost_bridge::{LocalFront, LocalPort, Settings, serve};
 use virtio_mmio_front::{Fault, Front, Outcome, RegisterPage, register as reg};
@@ -23,7 +24,7 @@ pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs"
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Not in /tmp, which may refuse direct I/O.
-pub fn scratch() -> TempDir {
+fn scratch() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
@@ -41,6 +42,8 @@ pub struct Rig {
     pub port: LocalFront,
     /// Short, as the path of a socket must be.
     pub directory: TempDir,
+    pub store: Store,
+    _data_disk: TempDir,
     front: Front<'static>,
     unserved: Option<LocalPort>,
 }
@@ -60,13 +63,33 @@ impl Rig {
         };
         let front = Front::new(device, page, link);
         let directory = tempfile::tempdir().unwrap();
-        Self { link, page, window, fault: None, port, directory, front, unserved: Some(unserved) }
+        let data_disk = scratch();
+        let store = Store::new(data_disk.path(), &directory.path().join("store"));
+        store.begin(&[]).unwrap();
+        let unserved = Some(unserved);
+        Self {
+            link,
+            page,
+            window,
+            fault: None,
+            port,
+            directory,
+            store,
+            _data_disk: data_disk,
+            front,
+            unserved,
+        }
     }
 
     pub fn serving(device: ServedDevice) -> Self {
         let mut rig = Self::new();
         rig.serve(device, PATIENCE);
         rig
+    }
+
+    /// The file of a device's disk, which is made if need be.
+    pub fn image(&self, device: &ServedDevice) -> std::path::PathBuf {
+        self.store.prepare(&device.storage.as_ref().unwrap().volume).unwrap()
     }
 
     /// Starts a bridge. A second one replaces the first, which hears nothing more from the front.
@@ -80,6 +103,7 @@ impl Rig {
         let settings = Settings {
             run_directory: self.directory.path().join("run"),
             relay_program: env!("CARGO_BIN_EXE_trestle-relay").into(),
+            store: self.store.clone(),
             reply_deadline,
             exit_deadline: Duration::from_secs(1),
         };
