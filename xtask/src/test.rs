@@ -8,6 +8,8 @@ use trestle::host::tools::{self, Tool};
 
 const TEST_TOOLS: &[Tool] = &[
     ("ip", "iproute2"),
+    ("losetup", "mount"),
+    ("strace", "strace"),
     ("qemu-img", "qemu-utils"),
     ("qemu-storage-daemon", "qemu-system-common"),
 ];
@@ -45,8 +47,10 @@ impl Arguments {
 fn run_host_tests() -> Result<()> {
     let mut cargo = crate::cargo();
     cargo.args(["test", "--workspace", "--all-targets", "--locked"]);
-    // The ignored tests make a tap in a network namespace, which not every machine allows.
-    let probe = command("unshare").args(["--net", "ip", "tuntap", "add", "mode", "tap"]).read();
+    // The ignored tests make a tap in a network namespace, or mount a loop device, which not every
+    // machine allows.
+    let tap = command("unshare").args(["--net", "ip", "tuntap", "add", "mode", "tap"]).read();
+    let probe = tap.and_then(|_| command("losetup").arg("--find").read());
     cargo.args(["--", "--include-ignored"].iter().filter(|_| probe.is_ok()));
     ensure!(cargo.status()?.success(), "host tests failed");
     Ok(())

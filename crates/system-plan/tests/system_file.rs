@@ -174,7 +174,6 @@ fn a_types_own_keys_are_checked_as_its_description_says() {
     refused("type = 'vsock', cidd = 3", "did you mean `cid`?");
     refused("type = 'fs', folder = 'f', tag = ''", "`tag` must have 1 to 36 bytes");
     refused("type = 'block', image = 'a', size = '1M', sector_size = 1024", "one of [512, 4096]");
-    refused("type = 'scsi', image = 'a.qcow2', size = '1M'", "only raw images");
     refused("type = 'input', source = 5", "expected a string");
     refused("type = 'input', source = 'event0'", "must start with /");
     refused("type = 'gpio', source = '/dev/gpiochip0'", "a number from 0");

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::inputs::{self, Input};
 use crate::host::cache::{Cache, key};
+use crate::host::files::replace;
 
 const HEADING: &str =
     "# What this system is built from. `trestle build-image --lock` writes this file.\n";
@@ -52,8 +53,7 @@ impl Lock {
             );
         }
         pins.append(&mut fresh);
-        fs::write(file, HEADING.to_owned() + &toml::to_string(&pins)?)
-            .with_context(|| format!("cannot write {}", file.display()))
+        replace(file, |new| Ok(fs::write(new, HEADING.to_owned() + &toml::to_string(&pins)?)?))
     }
 
     pub fn check(&self, inputs: &BTreeSet<Input>) -> Result<()> {

@@ -9,7 +9,7 @@ use super::{ModelArgument, SystemArgument};
 use crate::build::lock::Lock;
 use crate::build::{Builder, Output, card};
 use crate::host::cache::Cache;
-use crate::host::files::{replace, with_suffix};
+use crate::host::files::{copy_all, replace, with_suffix};
 use crate::host::sdk::Sdk;
 use crate::status::say;
 use crate::storage::{DataDisk, Reimport, Room};
@@ -57,6 +57,14 @@ impl Arguments {
             say(format_args!("wrote {}", file.display()));
         }
 
+        if self.boot_files.is_none() {
+            // First, or an image whose list was never written could not be replaced.
+            fs::File::options()
+                .append(true)
+                .create(true)
+                .open(versions_of(&target))
+                .with_context(|| format!("cannot write beside {}", target.display()))?;
+        }
         let versions = match (boot, self.boot_files) {
             (Some(boot), Some(folder)) => {
                 copy_files(&boot.folder, &folder)
@@ -69,7 +77,7 @@ impl Arguments {
             }
             (None, _) => write_loadable(&layout, &built, &target).map(|()| versions_of(&target))?,
         };
-        fs::write(&versions, built.versions_text())?;
+        replace(&versions, |new| Ok(fs::write(new, built.versions_text())?))?;
         say(format_args!("{} lists what is in it", versions.display()));
         warn_of_open_doors(&layout);
         Ok(())
@@ -96,14 +104,9 @@ fn check_replaceable(target: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Each file is replaced whole, as the folder may be on a card.
 fn copy_files(from: &Path, to: &Path) -> Result<()> {
-    fs::create_dir_all(to)?;
-    for file in fs::read_dir(from)? {
-        let file = file?;
-        replace(&to.join(file.file_name()), |copy| Ok(fs::write(copy, fs::read(file.path())?)?))?;
-    }
-    Ok(())
+    let files = fs::read_dir(from)?.map(|file| Ok(file?.path()));
+    copy_all(&files.collect::<Result<Vec<_>>>()?, to)
 }
 
 fn write_card(layout: &Layout, boot_folder: &Path, target: &Path) -> Result<()> {

@@ -14,13 +14,15 @@ use service_manifest::DEFAULT_CMDLINE;
 use vm_config::{BootLayout, GuestRange};
 use vm_control::signature::{Hashes, MAGIC};
 
-use crate::host::files::with_suffix;
+use crate::host::files::{Scratch, replace, sync_folder_of, with_suffix};
 use crate::run::state::random;
 use crate::status::say;
 
 pub fn make_key(private: &Path) -> Result<()> {
     let (key, public) = (SigningKey::from_bytes(&random()?), with_suffix(private, ".pub"));
-    ensure!(public.symlink_metadata().is_err(), "{} exists already", public.display());
+    for file in [private, &public] {
+        ensure!(file.symlink_metadata().is_err(), "{} exists already", file.display());
+    }
     // Without the public half, which OpenSSL would not read.
     let secret =
         KeypairBytes { secret_key: key.to_bytes(), public_key: None }.to_pkcs8_pem(LineEnding::LF);
@@ -28,12 +30,16 @@ pub fn make_key(private: &Path) -> Result<()> {
         secret.map(|pem| pem.to_string()).ok(),
         key.verifying_key().to_public_key_pem(LineEnding::LF).ok(),
     ];
-    for ((path, mode), text) in [(private, 0o600), (&public, 0o644)].into_iter().zip(texts) {
-        let file = File::options().write(true).create_new(true).mode(mode).open(path);
-        let mut file = file.with_context(|| format!("cannot create {}", path.display()))?;
+    let scratch = Scratch::beside(private)?;
+    let files = [(private, "private", 0o600), (&public, "public", 0o644)];
+    for ((_, draft, mode), text) in files.into_iter().zip(texts) {
+        let mut file =
+            File::options().write(true).create_new(true).mode(mode).open(scratch.path(draft))?;
         file.write_all(text.context("cannot encode the key")?.as_bytes())?;
         file.sync_all()?;
     }
+    files.iter().try_for_each(|(path, draft, _)| fs::rename(scratch.path(draft), path))?;
+    sync_folder_of(private)?;
     say(format_args!(
         "wrote {}, to keep secret, and {}, for `public_key`",
         private.display(),
@@ -86,8 +92,7 @@ impl Arguments {
             fs::read(&output).map_or(true, |old| old.is_empty() || old.starts_with(MAGIC));
         ensure!(is_replaceable, "{} exists, and is not a signature", output.display());
         let signature = [MAGIC.as_slice(), &key.sign(&hashes.message()).to_bytes()].concat();
-        fs::write(&output, signature)
-            .with_context(|| format!("cannot write {}", output.display()))?;
+        replace(&output, |new| Ok(fs::write(new, signature)?))?;
         say(format_args!("wrote {}", output.display()));
         Ok(())
     }

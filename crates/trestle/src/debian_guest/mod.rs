@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 pub use boot::BootFiles;
 
 use crate::build::Builder;
-use crate::host::process::{CommandOutcome, command};
+use crate::host::files::copy_all;
 
 const ROOT_DISK: &str = "debian.img";
 pub const FILES: [&str; 4] = [boot::KERNEL, boot::INITRD, boot::U_BOOT, ROOT_DISK];
@@ -29,7 +29,5 @@ pub fn write(builder: &Builder, packages: &[String], folder: &Path) -> Result<()
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let boot = BootFiles::get(&builder.cache)?;
     let disk = root::disk(builder, &boot, packages)?;
-    let mut copy = command("cp");
-    copy.args(["--reflink=auto", "--sparse=always", "--"]);
-    copy.args([boot.kernel(), boot.initrd(), boot.u_boot(), disk]).arg(folder).read().map(drop)
+    copy_all(&[boot.kernel(), boot.initrd(), boot.u_boot(), disk], folder)
 }

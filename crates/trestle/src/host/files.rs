@@ -5,12 +5,13 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::unistd::{Whence, lseek};
 
 use super::cache::remove_folder;
+use super::process::{CommandOutcome, command};
 
 pub fn with_suffix(file: &Path, suffix: &str) -> PathBuf {
     let mut name = file.as_os_str().to_owned();
@@ -19,29 +20,37 @@ pub fn with_suffix(file: &Path, suffix: &str) -> PathBuf {
 }
 
 /// A folder beside a file, for work on it. It goes when this does, or else when the next is made.
-pub struct Scratch(PathBuf);
+pub struct Scratch {
+    folder: PathBuf,
+    _lock: File,
+}
 
 impl Scratch {
     pub fn beside(file: &Path) -> Result<Self> {
         let folder = with_suffix(file, ".trestle-draft");
-        remove_folder(&folder)?;
-        fs::create_dir(&folder)
-            .with_context(|| format!("cannot write beside {}", file.display()))?;
-        Ok(Self(folder))
+        let cannot = || format!("cannot write beside {}", file.display());
+        if let Ok(earlier) = File::open(&folder) {
+            ensure!(earlier.try_lock().is_ok(), "another command is writing {}", file.display());
+            remove_folder(&folder).with_context(cannot)?;
+        }
+        fs::create_dir(&folder).with_context(cannot)?;
+        let lock = File::open(&folder)?;
+        lock.lock()?;
+        Ok(Self { folder, _lock: lock })
     }
 
     pub fn folder(&self) -> &Path {
-        &self.0
+        &self.folder
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.folder.join(name)
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        _ = remove_folder(&self.0);
+        _ = remove_folder(&self.folder);
     }
 }
 
@@ -52,6 +61,22 @@ pub fn replace(target: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result
     File::open(scratch.path("new"))?.sync_all()?;
     fs::rename(scratch.path("new"), target)?;
     sync_folder_of(target)
+}
+
+/// Copies files into a folder. All are written before any gets its name, so a full disk changes
+/// none, and a power cut leaves each as it was or whole.
+pub fn copy_all(files: &[PathBuf], folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let scratch = Scratch::beside(&folder.join("files"))?;
+    let mut copy = command("cp");
+    copy.args(["--reflink=auto", "--sparse=always", "--"])
+        .args(files)
+        .arg(scratch.folder())
+        .read()?;
+    let copies = fs::read_dir(scratch.folder())?.collect::<io::Result<Vec<_>>>()?;
+    copies.iter().try_for_each(|copy| File::open(copy.path())?.sync_all())?;
+    copies.iter().try_for_each(|copy| fs::rename(copy.path(), folder.join(copy.file_name())))?;
+    Ok(File::open(folder)?.sync_all()?)
 }
 
 pub fn sync_folder_of(file: &Path) -> Result<()> {

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 use service_manifest::{Listed, Listing};
 use system_plan::System;
 use volumes::format_1::{self, Content, Entry};
@@ -23,6 +25,7 @@ pub(super) struct Contents {
 impl DataDisk {
     /// Finishes what a power cut left undone. None if there is no disk yet.
     pub(super) fn open(&self, system: &System) -> Result<Option<Contents>> {
+        self.check_not_running()?;
         self.finish_pending()?;
         if !self.file.try_exists()? {
             return Ok(None);
@@ -38,6 +41,22 @@ impl DataDisk {
         let system = system.volumes().into_iter().map(|volume| volume.declared).collect();
         let contents = self.file_system().and_then(|files| Contents::read(files, system));
         contents.with_context(|| format!("cannot use {}", self.file.display()))
+    }
+
+    /// QEMU locks some bytes of each disk that it has open.
+    fn check_not_running(&self) -> Result<()> {
+        let Ok(file) = File::open(&self.file) else { return Ok(()) };
+        let mut lock = libc::flock {
+            l_type: libc::F_WRLCK.try_into()?,
+            l_whence: libc::SEEK_SET.try_into()?,
+            l_start: 0,
+            l_len: 0,
+            l_pid: 0,
+        };
+        fcntl(&file, FcntlArg::F_OFD_GETLK(&mut lock))?;
+        let is_free = i32::from(lock.l_type) == libc::F_UNLCK;
+        ensure!(is_free, "an emulator is using {}", self.file.display());
+        Ok(())
     }
 
     fn file_system(&self) -> Result<FileSystem> {

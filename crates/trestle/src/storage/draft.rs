@@ -130,6 +130,10 @@ impl DataDisk {
         if kept.is_empty() && self.start == 0 {
             return Ok(fs::rename(pending.join(DISK), &self.file)?);
         }
+        if !kept.is_empty() && !self.file.try_exists()? {
+            // The user has deleted the disk, to begin again.
+            return Ok(());
+        }
         let draft = File::open(pending.join(DISK))?;
         let mut options = File::options();
         let disk = options.read(true).write(true).create(true).truncate(false).open(&self.file)?;
@@ -210,7 +214,7 @@ impl Draft {
     fn format(&self, step: &mut Step) -> Result<()> {
         // Inodes are all written now, so that the service VM has no work left to do.
         let extended =
-            format!("lazy_itable_init=0,lazy_journal_init=0,root_owner=0:0,hash_seed={UUID}");
+            format!("lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0,hash_seed={UUID}");
         let mut mke2fs = self.tool("mke2fs");
         mke2fs.args("-t ext4 -b 4096 -i 262144 -m 0 -J size=32 -L trestle-data".split(' '));
         mke2fs.args(["-U", UUID, "-E", &extended, DISK]).run_in(step)
