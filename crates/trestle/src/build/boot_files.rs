@@ -10,6 +10,7 @@ use system_plan::emit;
 
 use super::{Builder, Output, debian};
 use crate::host::cache::{key, remove_folder};
+use crate::host::files::{copy, write};
 use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, Tool};
 use crate::status::Step;
@@ -70,21 +71,21 @@ impl Builder {
         let folder = output.path("boot");
         fs::create_dir(&folder)?;
         for name in wanted.iter().map(|path| file_name(path)) {
-            fs::copy(packaged.join(name), folder.join(name))?;
+            copy(packaged.join(name), folder.join(name))?;
         }
         let device_tree = folder.join(file_name(&card.device_tree));
-        fs::copy(self.linux.device_trees.join(&card.device_tree), &device_tree)?;
+        copy(self.linux.device_trees.join(&card.device_tree), &device_tree)?;
         edit_tree(&device_tree, &card.device_tree_edits)?;
         fs::rename(output.path(Output::SEL4_IMAGE), folder.join(emit::card::IMAGE_FILE))?;
-        fs::write(folder.join("config.txt"), emit::card::firmware_config(layout))?;
+        write(folder.join("config.txt"), emit::card::firmware_config(layout))?;
 
-        fs::write(output.path("script"), emit::card::boot_script(layout))?;
+        write(output.path("script"), emit::card::boot_script(layout))?;
         let mut mkimage = command("mkimage");
         mkimage
             .args(["-A", "arm64", "-T", "script", "-C", "none", "-d"])
             .env("SOURCE_DATE_EPOCH", "0");
         mkimage.arg(output.path("script")).arg(folder.join(emit::card::SCRIPT_FILE)).read()?;
-        fs::write(output.path("environment"), emit::card::boot_environment(layout))?;
+        write(output.path("environment"), emit::card::boot_environment(layout))?;
         let mut mkenvimage = command("mkenvimage");
         mkenvimage.args(["-s", ENVIRONMENT_BYTES, "-o"]).arg(folder.join("uboot.env"));
         mkenvimage.arg(output.path("environment")).read()?;

@@ -45,7 +45,9 @@ pub fn write_boot(target: &Path, boot_folder: &Path, pad: fn(u64) -> u64) -> Res
         };
     }
     table.write_into(&mut card)?;
-    mirror(&boot_partition(boot_folder)?, 0..BOOT.end - BOOT.start, &card, BOOT.start)?;
+    let boot = boot_partition(boot_folder)
+        .with_context(|| format!("cannot write in {}", std::env::temp_dir().display()))?;
+    mirror(&boot, 0..BOOT.end - BOOT.start, &card, BOOT.start)?;
     Ok(card.sync_all()?)
 }
 

@@ -10,6 +10,7 @@ use system_plan::{Access, Layout};
 
 use super::loader::LoaderImage;
 use super::{Builder, Output};
+use crate::host::files::write;
 use crate::host::process::CommandOutcome;
 use crate::host::sdk::Sdk;
 
@@ -63,7 +64,7 @@ impl Builder {
         let mut description = emit::microkit::describe(&layout, &images, numbers, access);
         let setups = description.files.iter().map(|(name, bytes)| (name, bytes));
         for (name, bytes) in files.iter().map(|(bytes, file)| (&file.name, bytes)).chain(setups) {
-            fs::write(output.path(name), bytes)?;
+            write(output.path(name), bytes)?;
         }
         // The tool takes only a file that reaches its region's last page.
         for region in &description.regions {
@@ -72,7 +73,7 @@ impl Builder {
             }
         }
         let link = |xml: String| {
-            fs::write(output.path("system.xml"), xml)?;
+            write(output.path("system.xml"), xml)?;
             let mut microkit = sdk.tool();
             microkit.current_dir(output.path("")).args(["system.xml", "--output", LINKED]);
             microkit.args(["--board", &layout.board.sdk_board, "--config", config]);
@@ -81,13 +82,13 @@ impl Builder {
         };
         let mut image = link(description.to_string())?;
         if !image.would_start()? {
-            fs::write(output.path("padding"), PADDING)?;
+            write(output.path("padding"), PADDING)?;
             description.regions.push(Region::file("padding", PADDING.len() as u64));
             image = link(description.to_string())?;
             ensure!(image.would_start()?, "Microkit cannot start an image of this size");
         }
         fs::remove_file(output.path(LINKED))?;
-        fs::write(output.path(Output::SEL4_IMAGE), image.bytes)?;
+        write(output.path(Output::SEL4_IMAGE), image.bytes)?;
         self.cache.pins.check(&output.inputs).map(|()| output)
     }
 }

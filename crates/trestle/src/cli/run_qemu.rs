@@ -8,10 +8,11 @@ use volumes::Name;
 use super::{BoardArgument, StateArgument, SystemArgument};
 use crate::build::Builder;
 use crate::host::cache::Cache;
+use crate::host::files::replace;
 use crate::host::sdk::Sdk;
 use crate::host::tools;
 use crate::run::forward::{Forward, Forwarder};
-use crate::run::{Launch, Machine, Platform, Screen, Stopped, attach_terminal, gdb};
+use crate::run::{DiskFault, Launch, Machine, Platform, Screen, Stopped, attach_terminal, gdb};
 use crate::status::say;
 use crate::storage::Reimport;
 
@@ -91,7 +92,7 @@ impl Arguments {
         };
         let mut launch = Launch::in_state(&builder, &platform, &layout, &state, &reimport)?;
         let versions = state.path("versions.txt");
-        std::fs::write(&versions, launch.output.versions_text())?;
+        replace(&versions, |new| Ok(std::fs::write(new, launch.output.versions_text())?))?;
         say(format_args!("{} lists what it is built from", versions.display()));
 
         if let Some(port) = gdb_port {
@@ -122,8 +123,12 @@ impl Arguments {
             failure => Ok(failure),
         });
 
-        let shutdown = machine.shut_down();
-        let status = result.and_then(|status| shutdown.map(|()| status)).unwrap_or_else(|error| {
+        let result = match machine.shut_down() {
+            // Data may be lost, which matters more than why the run was ending.
+            Err(fault) if fault.is::<DiskFault>() => Err(fault),
+            shutdown => result.and_then(|status| shutdown.map(|()| status)),
+        };
+        let status = result.unwrap_or_else(|error| {
             say(format_args!("error: {error:#}"));
             match error.downcast_ref() {
                 Some(Stopped::TimedOut) => TIMED_OUT,

@@ -96,7 +96,8 @@ fn format(tree: &Path, disk: &Path, step: &mut Step) -> Result<()> {
 /// On the built-in kernel and no hypervisor, which is the least to emulate.
 fn configure(builder: &Builder, disk: &Path, log: &Path, step: &mut Step) -> Result<()> {
     let mut peripherals = Peripherals::new(disk, "52:54:00:00:00:01".into());
-    peripherals.drive += ",cache=unsafe";
+    // Nothing watches this QEMU, so an error of the disk must not pause it.
+    peripherals.drive += ",cache=unsafe,werror=report,rerror=report";
     peripherals.network += ",restrict=on";
     let mut qemu = qemu::virt(&peripherals, 1);
     qemu.arg("-no-reboot").arg("-kernel").arg(&builder.linux.image);

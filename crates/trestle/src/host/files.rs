@@ -19,6 +19,18 @@ pub fn with_suffix(file: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
+/// For a file that nothing uses after a failure. The error names the file.
+pub fn write(file: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
+    fs::write(&file, bytes).with_context(|| format!("cannot write {}", file.as_ref().display()))
+}
+
+/// The same for a copy.
+pub fn copy(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+    let (from, to) = (from.as_ref(), to.as_ref());
+    let copied = fs::copy(from, to).map(drop);
+    copied.with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}
+
 /// A folder beside a file, for work on it. It goes when this does, or else when the next is made.
 pub struct Scratch {
     folder: PathBuf,

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -44,6 +44,20 @@ pub fn inherit(command: &mut Command, descriptor: &impl AsRawFd) -> RawFd {
     // SAFETY: the hook makes one system call, on a number; a stale one only makes it fail.
     unsafe {
         command.pre_exec(move || Ok(Errno::result(libc::fcntl(raw, libc::F_SETFD, 0)).map(drop)?))
+    };
+    raw
+}
+
+/// The same for a descriptor that `command` is to keep open, until it is dropped.
+pub fn hand_over(command: &mut Command, descriptor: impl Into<OwnedFd>) -> RawFd {
+    let descriptor = descriptor.into();
+    let raw = inherit(command, &descriptor);
+    // SAFETY: the hook does nothing but own the descriptor.
+    unsafe {
+        command.pre_exec(move || {
+            let _kept = &descriptor;
+            Ok(())
+        })
     };
     raw
 }

@@ -1,16 +1,16 @@
 //! Emulating a board that boots from an SD card.
 
-use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use system_plan::Layout;
 
-use super::qemu::option_value;
+use super::DiskWatch;
 use super::state::State;
 use crate::build::boot_files::edit_tree;
 use crate::build::debian::HostPackages;
 use crate::build::{Builder, Output, card};
+use crate::host::files;
 use crate::host::process::{CommandOutcome, command};
 use crate::storage::Reimport;
 
@@ -23,7 +23,7 @@ pub fn emulator(
     output: &mut Output,
     state: &State,
     reimport: &Reimport,
-) -> Result<Command> {
+) -> Result<(Command, DiskWatch)> {
     let emulator = layout
         .board
         .emulator
@@ -32,7 +32,8 @@ pub fn emulator(
     let (boot, image) = (builder.boot_files(layout, output)?, state.disk(layout));
     state.prepare_disk(layout, reimport)?;
     // QEMU's SD cards come only in such sizes.
-    card::write_boot(&image, &boot.folder, u64::next_power_of_two)?;
+    card::write_boot(&image, &boot.folder, u64::next_power_of_two)
+        .with_context(|| format!("cannot write the boot files to {}", image.display()))?;
 
     // What the firmware would have put in the tree.
     let (tree, serial) =
@@ -42,7 +43,7 @@ pub fn emulator(
         .map(String::from)
         .into_iter()
         .chain(seed.map(|byte| format!("{byte:x}")));
-    fs::copy(&boot.device_tree, &tree)?;
+    files::copy(&boot.device_tree, &tree)?;
     edit_tree(&tree, &emulator.device_tree_edits)?;
     edit_tree(
         &tree,
@@ -57,9 +58,6 @@ pub fn emulator(
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]).args(&emulator.machine);
     qemu.args(emulator.single_core.iter().filter(|_| !layout.is_smp()));
     qemu.arg("-kernel").arg(boot.u_boot).arg("-dtb").arg(tree);
-    qemu.args([
-        "-drive",
-        &format!("if=sd,format=raw,file.driver=file,file.filename={}", option_value(&image)),
-    ]);
-    Ok(qemu)
+    let disk = DiskWatch::on_new_card(&mut qemu, &image)?;
+    Ok((qemu, disk))
 }

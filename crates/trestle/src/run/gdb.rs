@@ -10,6 +10,7 @@ use system_plan::Layout;
 use system_plan::emit::microkit::PROGRAMS;
 
 use super::console_shell::quoted;
+use crate::host::files;
 use crate::status::say;
 
 const VMM: &str = "vmm-pd";
@@ -32,7 +33,7 @@ pub fn attach(
     script: &Path,
 ) -> Result<()> {
     qemu.args(["-S", "-gdb", &format!("tcp:127.0.0.1:{port}")]);
-    std::fs::write(script, commands(port, layout, programs)?)?;
+    files::write(script, commands(port, layout, programs)?)?;
     let script = quoted(script.as_os_str().as_encoded_bytes());
     say(format_args!("waiting for: gdb-multiarch -x {}", String::from_utf8_lossy(&script)));
     let example = layout.name(layout.first_guest());

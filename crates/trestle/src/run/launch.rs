@@ -11,8 +11,9 @@ use system_plan::{Access, Hypervisor, Layout, Software};
 
 use super::qemu::{self, Peripherals};
 use super::state::State;
-use super::{Machine, Member, Screen, Wiring, card_board};
+use super::{DiskWatch, Machine, Member, Screen, Wiring, card_board};
 use crate::build::{Builder, Output};
+use crate::host::files;
 use crate::host::sdk::Sdk;
 use crate::storage::{DataDisk, Reimport, Room};
 
@@ -38,6 +39,7 @@ pub struct Launch {
     pub output: Output,
     pub wiring: Wiring,
     pub members: Vec<Member>,
+    pub disk: DiskWatch,
 }
 
 impl State {
@@ -100,10 +102,10 @@ impl Launch {
             return Self::new(builder, platform, layout, &state.peripherals(layout, reimport)?);
         };
         let mut output = builder.sel4_image(sdk, layout, Access::Open)?;
-        let mut qemu = card_board::emulator(builder, layout, &mut output, state, reimport)?;
+        let (mut qemu, disk) = card_board::emulator(builder, layout, &mut output, state, reimport)?;
         let mut wiring = Wiring::default();
         wiring.serial(&mut qemu, None)?;
-        Ok(Self { qemu, output, wiring, members: members(layout, Access::Open) })
+        Ok(Self { qemu, output, wiring, members: members(layout, Access::Open), disk })
     }
 
     /// On QEMU's `virt` machine.
@@ -145,7 +147,7 @@ impl Launch {
         peripherals: &Peripherals,
     ) -> Result<Self> {
         let initrd = builder.initramfs(software, &mut output)?;
-        std::fs::write(output.path("initrd"), initrd)?;
+        files::write(output.path("initrd"), initrd)?;
         let (mut qemu, mut wiring) = (qemu::virt(peripherals, 1), Wiring::default());
         qemu.arg("-kernel").arg(builder.linux_for(software)?.image);
         qemu.arg("-initrd").arg(output.path("initrd"));
@@ -167,7 +169,8 @@ impl Launch {
                 qemu.args(["-device", &device]);
             }
         }
-        Ok(Self { qemu, output, wiring, members })
+        let disk = DiskWatch::on_virtio_disk(&mut qemu, &peripherals.disk)?;
+        Ok(Self { qemu, output, wiring, members, disk })
     }
 
     fn on_sel4(
@@ -183,10 +186,11 @@ impl Launch {
         qemu::load_sel4(&mut qemu, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
         let mut wiring = Wiring::default();
         wiring.serial(&mut qemu, None)?;
-        Ok(Self { qemu, output, wiring, members: members(layout, Access::Open) })
+        let disk = DiskWatch::on_virtio_disk(&mut qemu, &peripherals.disk)?;
+        Ok(Self { qemu, output, wiring, members: members(layout, Access::Open), disk })
     }
 
     pub fn start(self, screen: Screen) -> Result<Machine> {
-        Machine::start(self.qemu, self.output, self.wiring, self.members, screen)
+        Machine::start(self, screen)
     }
 }

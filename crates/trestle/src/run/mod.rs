@@ -2,17 +2,20 @@
 
 pub mod card_board;
 mod console_shell;
+mod disk_watch;
 pub mod forward;
 pub mod gdb;
 mod interactive;
 mod launch;
 mod line;
 mod machine;
+pub mod nbd;
 pub mod qemu;
 pub mod qmp;
 mod screen;
 pub mod state;
 
+pub use disk_watch::{DiskFault, DiskWatch};
 pub use interactive::attach_terminal;
 pub use launch::{Launch, Platform, members};
 pub use line::Wiring;

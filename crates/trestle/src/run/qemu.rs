@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -23,6 +23,8 @@ const FIRST_LEASE: u8 = 15;
 /// What is plugged into the emulated board.
 #[derive(Clone, Debug)]
 pub struct Peripherals {
+    /// The file that holds the disk.
+    pub disk: PathBuf,
     /// The options of `-drive` that name the disk.
     pub drive: String,
     /// The value of `-netdev`, without its id.
@@ -35,7 +37,7 @@ impl Peripherals {
     /// With QEMU's user-mode network, which needs no privilege and listens on no port.
     pub fn new(disk: &Path, mac: String) -> Self {
         let drive = format!("file.driver=file,file.filename={},discard=unmap", option_value(disk));
-        Self { drive, network: "user".into(), mac, extra_arguments: Vec::new() }
+        Self { disk: disk.into(), drive, network: "user".into(), mac, extra_arguments: Vec::new() }
     }
 
     /// Moves the addresses that QEMU's DHCP server hands out clear of the `fixed` ones.
@@ -54,7 +56,7 @@ impl Peripherals {
 
 /// The `virt` machine, with its NIC and disk where `images/boards/qemu-virt.toml` has them.
 pub fn virt(peripherals: &Peripherals, cores: u8) -> Command {
-    let Peripherals { drive, network, mac, extra_arguments } = peripherals;
+    let Peripherals { drive, network, mac, extra_arguments, .. } = peripherals;
     let mut qemu = command("qemu-system-aarch64");
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
     qemu.args(["-machine", "virt,virtualization=on,gic-version=2", "-cpu", "cortex-a53"]);
@@ -71,7 +73,8 @@ pub fn virt(peripherals: &Peripherals, cores: u8) -> Command {
         "-device",
         &format!("virtio-net-device,netdev=net,mac={mac},bus=virtio-mmio-bus.0"),
     ]);
-    qemu.args(["-drive", &format!("if=none,id=disk,format=raw,{drive}")]);
+    // An error pauses the board before the board sees it, and a `DiskWatch` then ends the run.
+    qemu.args(["-drive", &format!("if=none,id=disk,format=raw,werror=stop,rerror=stop,{drive}")]);
     qemu.args(["-device", "virtio-blk-device,drive=disk,bus=virtio-mmio-bus.8"]);
     qemu.args(extra_arguments);
     qemu

@@ -1,29 +1,25 @@
 //! A running system: what state each VM is in, and running commands in them.
 
 mod port;
+mod process;
 mod shutdown;
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use console_wire::agent::{self, CHUNK_BYTES, MAX_COMMAND_BYTES, Reply, Request};
 use console_wire::{Stream, StreamId, event};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::port::{Phase, Port, WINDOW_UNUSED};
+use self::process::QemuProcess;
+use super::Launch;
 use super::console_shell::{self, ConsoleShell, Heard, NeedsPassword};
 use super::line::{Line, Wiring};
 use super::screen::Screen;
-use crate::build::Output;
-
-const QEMU_LOG: &str = "qemu.log";
 
 pub(super) enum Event {
     /// Bytes of a stream, or of the board's firmware.
@@ -68,10 +64,9 @@ pub struct Capture {
 }
 
 pub struct Machine {
-    qemu: Option<Child>,
-    /// The files that QEMU boots from.
-    build: Option<Output>,
+    qemu: Option<QemuProcess>,
     line: Line,
+    is_line_closed: bool,
     events: Receiver<Event>,
     sender: Sender<Event>,
     ports: Vec<Port>,
@@ -82,18 +77,10 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn start(
-        mut qemu: Command,
-        build: Output,
-        wiring: Wiring,
-        members: Vec<Member>,
-        screen: Screen,
-    ) -> Result<Self> {
-        // In a group of its own, so that Ctrl-C reaches only us and the shutdown can be clean.
-        qemu.stderr(std::fs::File::create(build.path(QEMU_LOG))?);
-        let child = qemu.process_group(0).spawn().context("cannot start QEMU")?;
-        let mut machine = Self::connect(wiring, members, screen)?;
-        (machine.qemu, machine.build) = (Some(child), Some(build));
+    pub(super) fn start(launch: Launch, screen: Screen) -> Result<Self> {
+        let qemu = QemuProcess::start(launch.qemu, launch.output, launch.disk)?;
+        let mut machine = Self::connect(launch.wiring, launch.members, screen)?;
+        machine.qemu = Some(qemu);
         for port in machine.ports.iter_mut().filter(|port| port.member.is_vm) {
             port.shell = (!port.member.has_agent).then(ConsoleShell::default);
         }
@@ -105,8 +92,8 @@ impl Machine {
         let (sender, events) = channel();
         Ok(Self {
             qemu: None,
-            build: None,
             line: wiring.open(&sender)?,
+            is_line_closed: false,
             events,
             sender,
             ports: members.into_iter().map(Port::new).collect(),
@@ -117,7 +104,7 @@ impl Machine {
     }
 
     pub fn qemu_id(&self) -> Option<u32> {
-        self.qemu.as_ref().map(Child::id)
+        self.qemu.as_ref().and_then(QemuProcess::id)
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {
@@ -193,6 +180,9 @@ impl Machine {
     }
 
     fn step_within(&mut self, patience: Duration) -> Result<()> {
+        if self.is_line_closed {
+            return Err(self.reason_for_stop());
+        }
         let left = self
             .deadline
             .map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
@@ -208,12 +198,21 @@ impl Machine {
             Event::OutputLost => bail!("the serial line was down for too long, and output is lost"),
             Event::LineClosed => {
                 self.ports.iter_mut().for_each(|port| port.phase = Phase::Off);
-                let log =
-                    self.build.as_ref().map(|build| std::fs::read_to_string(build.path(QEMU_LOG)));
-                bail!("the board has stopped\n{}", log.transpose()?.unwrap_or_default().trim());
+                self.is_line_closed = true;
+                return Err(self.reason_for_stop());
             }
         }
         Ok(())
+    }
+
+    fn reason_for_stop(&mut self) -> Error {
+        let Some(ending) = self.qemu.as_mut().map(QemuProcess::end) else {
+            return anyhow!("the board has stopped");
+        };
+        match &ending.disk_fault {
+            Some(fault) => fault.clone().into(),
+            None => anyhow!("the board has stopped\n{}", ending.complaints),
+        }
     }
 
     fn receive(&mut self, id: StreamId, bytes: &[u8]) -> Result<()> {
@@ -390,16 +389,6 @@ impl Machine {
                 return Ok(event::COUNTERS.map(String::from).into_iter().zip(counts).collect());
             }
             self.step()?;
-        }
-    }
-}
-
-impl Drop for Machine {
-    fn drop(&mut self) {
-        if let Some(qemu) = &mut self.qemu {
-            // QEMU finishes its disk writes on this signal.
-            _ = kill(Pid::from_raw(qemu.id().cast_signed()), Signal::SIGTERM);
-            _ = qemu.wait();
         }
     }
 }

@@ -18,6 +18,15 @@ const PANIC_REPORT_LIMIT: Duration = Duration::from_secs(5);
 impl Machine {
     /// Powers off the guests and then the service VMs, so that every disk is left clean.
     pub fn shut_down(mut self) -> Result<()> {
+        let outcome = self.power_off_every_vm();
+        // A board that its disk has stopped looks like one that has powered off.
+        match self.qemu.as_mut().and_then(|qemu| qemu.end().disk_fault.clone()) {
+            Some(fault) => Err(fault.into()),
+            None => outcome,
+        }
+    }
+
+    fn power_off_every_vm(&mut self) -> Result<()> {
         self.screen.attach(None);
         let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
         let limit = if is_late { LATE_SHUTDOWN_LIMIT } else { SHUTDOWN_LIMIT };
