@@ -18,6 +18,7 @@ mod power_loss;
 mod processor;
 mod product;
 mod protocol;
+mod records;
 mod recovery;
 mod registers;
 mod rpi4;
@@ -26,6 +27,7 @@ mod runner;
 mod serial_line;
 mod storage;
 mod time;
+mod volatile_disk;
 mod volumes;
 
 use anyhow::Result;

@@ -1,88 +1,142 @@
-//! What is on the disks after the power has gone, or the room.
+//! What is on the disks after the power has gone.
 
-use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
-use std::time::{Duration, Instant};
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use trestle::run::Machine;
 
-use anyhow::{Context, Result};
-use nix::sys::signal::{SIGKILL, kill};
-use nix::unistd::Pid;
+use crate::volatile_disk::VolatileDisk;
+use crate::{Lab, Test, case, records};
 
-use crate::load::{DiskLoad, TcpLoad};
-use crate::{Lab, Test, case};
+/// Something that a guest can write records to.
+#[derive(Clone, Copy)]
+struct Storage {
+    name: &'static str,
+    device: &'static str,
+    file: &'static str,
+}
+
+impl std::fmt::Display for Storage {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+const BLOCK: Storage = Storage {
+    name: "trestle-block",
+    device: "type = 'block', image = 'records.img', size = '16M'",
+    file: "/dev/vda",
+};
+const STORAGE_DAEMON: Storage = Storage {
+    name: "qemu-storage-daemon",
+    device: "type = 'block', image = 'records.img', size = '16M', backend = 'qemu-storage-daemon'",
+    file: "/dev/vda",
+};
+const SCSI: Storage = Storage {
+    name: "scsi",
+    device: "type = 'scsi', image = 'records.img', size = '16M'",
+    file: "/dev/sda",
+};
+const FOLDER: Storage = Storage {
+    name: "folder",
+    device: "type = 'fs', folder = 'records', size = '16M', mount = '/mnt'",
+    file: "/mnt/records",
+};
+
+impl Storage {
+    fn system(self) -> String {
+        Lab::system("window", &format!("device = [{{ {} }}]", self.device))
+    }
+}
 
 pub fn tests() -> Vec<Test> {
-    vec![
-        case!(Sel4, flushed_writes_survive_power_cuts, 3),
-        case!(Sel4, flushed_writes_survive_power_cuts, 50).long(),
-        case!(Sel4, a_full_service_disk_gives_errors_and_damages_nothing),
-    ]
+    let mut tests = vec![
+        case!(Core, unflushed_writes_are_lost_though_qemu_flushes_as_it_exits),
+        case!(Core, a_shutdown_flushes_what_the_guest_has_not),
+        case!(Sel4, a_first_boot_can_be_cut_at_its_first_flush),
+    ];
+    for storage in [BLOCK, STORAGE_DAEMON, SCSI, FOLDER] {
+        tests.push(case!(Sel4, flushed_writes_survive_power_cuts, storage, 2));
+        tests.push(case!(Sel4, flushed_writes_survive_power_cuts, storage, 16).long());
+    }
+    tests
 }
 
-fn flushed_writes_survive_power_cuts(lab: &Lab, cuts: u32) -> Result<()> {
-    let devices = "packages = ['fio']
-        device = [{ type = 'block', image = 'load.img', size = '16M' },
-                  { type = 'block', image = 'records.img', size = '128M' },
-                  { type = 'block', image = 'records.qcow2', size = '128M' }, { type = 'net' }]";
-    let (system, mut flushed) = (Lab::system("window", devices), 0u32);
-    for cut in 0..=cuts {
-        let mut machine = lab.boot(&system)?;
-        // Block N of each disk holds the number N.
-        let verify = format!(
-            "seq 1 {flushed} >expected; for disk in vdb vdc; do
-                 head -c {} /dev/$disk | tr -d '\\0' | cmp - expected || exit; done",
-            4096 * (flushed + 1)
-        );
-        machine.run("guest", &verify).with_context(|| format!("after {cut} cuts"))?;
-        if cut == cuts {
-            return machine.shut_down();
-        }
-        let loads = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
-        let record = "echo $n | dd of=/dev/$disk bs=4k seek=$n conv=sync,fsync 2>/dev/null || exit";
-        let writer = format!(
-            "n={flushed}; while n=$((n + 1)); do for disk in vdb vdc; do {record}; done; echo flushed $n.; done"
-        );
-        machine.run("guest", &format!("({writer}) >/dev/console &"))?;
-        lab.step_until(&mut machine, &format!("flushed {}.", flushed + 1), 1)?;
-        machine.deadline =
-            Some(Instant::now() + Duration::from_millis(RandomState::new().hash_one(cut) % 1000));
-        while machine.step().is_ok() {}
-        kill(Pid::from_raw(machine.qemu_id().context("no QEMU")?.cast_signed()), SIGKILL)?;
-        Lab::be_patient(&mut machine);
-        while machine.step().is_ok() {}
-        drop(loads);
-        while lab.console().contains(&format!("flushed {}.", flushed + 1)) {
+fn flushed_writes_survive_power_cuts(lab: &Lab, storage: Storage, cuts: u64) -> Result<()> {
+    let (mut machine, mut disk) = lab.boot_volatile(&storage.system(), 0)?;
+    let mut flushed = 0;
+    for seed in 0..cuts {
+        flushed = write_until_cut(machine, &disk, storage.file, flushed, seed)?;
+        (machine, disk) = lab.boot_volatile(&storage.system(), seed + 1)?;
+        let found = machine.run("guest", &records::check(storage.file, flushed));
+        found.with_context(|| format!("after the cut with seed {seed}"))?;
+    }
+    machine.shut_down()
+}
+
+/// Returns the number of the last record that the guest was told is flushed.
+fn write_until_cut(
+    mut machine: Machine,
+    disk: &VolatileDisk,
+    file: &str,
+    before: u32,
+    seed: u64,
+) -> Result<u32> {
+    let mut random = Rng::with_seed(seed);
+    let mut flushed = before + random.u32(2..6);
+    machine.run("guest", &records::write(file, before + 1..=flushed))?;
+    // A cut between records shows a missing flush, and one within a record shows a wrong order.
+    // Three does not divide the seeds' four kinds of loss, so both cuts meet every kind.
+    if !seed.is_multiple_of(3) {
+        disk.cut_after_flushes(random.u64(1..8));
+        let most = flushed + 100;
+        while machine.run("guest", &records::write(file, flushed + 1..=flushed + 1)).is_ok() {
             flushed += 1;
+            ensure!(flushed < most, "the guest's flushes do not reach the board's disk");
         }
+        ensure!(disk.is_cut(), "record {} failed with the power on", flushed + 1);
     }
-    unreachable!("the last round returns")
+    disk.cut(machine);
+    Ok(flushed)
 }
 
-fn a_full_service_disk_gives_errors_and_damages_nothing(lab: &Lab) -> Result<()> {
-    File::create(lab.path("sparse.img"))?.set_len(64 << 20)?;
-    let devices = "device = [{ type = 'block', image = 'sparse.img' }, { type = 'block', image = 'd.qcow2', size = '64M' }]";
-    let mut machine = lab.boot(&Lab::system("window", devices))?;
+/// Boots with "old" flushed to the guest's disk, and "new" written over it but not flushed.
+fn boot_with_an_unflushed_write(lab: &Lab) -> Result<(Machine, VolatileDisk)> {
+    let (mut machine, disk) = lab.boot_volatile(&BLOCK.system(), 0)?;
     let write =
-        |disk, at| format!("dd if=data of=/dev/{disk} bs=1M seek={at} oflag=direct conv=fsync");
-    let check =
-        |disk, at| format!("dd if=/dev/{disk} bs=1M skip={at} count=4 iflag=direct | cmp - data");
-    machine.run(
-        "guest",
-        &format!("head -c 4m /dev/urandom >data && {} && {}", write("vda", 0), write("vdb", 0)),
-    )?;
-    machine.run("io", "! fallocate -l 1G /data/filler; ! cat /dev/zero >/data/rest; sync")?;
-    for disk in ["vda", "vdb"] {
-        assert!(machine.capture("guest", &write(disk, 32))?.errors.contains("Input/output error"));
-        machine.run("guest", &check(disk, 0))?;
-    }
-    machine.run("io", "rm /data/filler; sync")?;
-    machine.run("guest", &format!("{} && {}", write("vda", 32), write("vdb", 32)))?;
-    machine.shut_down()?;
+        |word| format!("yes {word} | dd of=/dev/vda bs=4k count=1 iflag=fullblock oflag=direct");
+    machine.run("guest", &format!("{} conv=fsync", write("old")))?;
+    // ext4 would flush the disk for its own ends.
+    machine.run("io", "mount -o remount,commit=3600,noinit_itable /data && sync")?;
+    let flushes = disk.flushes();
+    machine.run("guest", &write("new"))?;
+    assert_eq!(first_word(&mut machine)?, "new\n");
+    assert_eq!(disk.flushes(), flushes);
+    Ok((machine, disk))
+}
 
-    let mut machine = lab.boot(&Lab::system("window", devices))?;
-    machine.run("guest", "head -c 4m /dev/vda >data")?;
-    for (disk, at) in [("vda", 32), ("vdb", 0), ("vdb", 32)] {
-        machine.run("guest", &check(disk, at))?;
-    }
+fn first_word(machine: &mut Machine) -> Result<String> {
+    machine.run("guest", "dd if=/dev/vda bs=4k count=1 iflag=direct | head -n 1")
+}
+
+fn unflushed_writes_are_lost_though_qemu_flushes_as_it_exits(lab: &Lab) -> Result<()> {
+    drop(boot_with_an_unflushed_write(lab)?);
+    assert_eq!(first_word(&mut lab.boot(&BLOCK.system())?)?, "old\n");
+    Ok(())
+}
+
+fn a_shutdown_flushes_what_the_guest_has_not(lab: &Lab) -> Result<()> {
+    let (machine, disk) = boot_with_an_unflushed_write(lab)?;
+    machine.shut_down()?;
+    drop(disk);
+    assert_eq!(first_word(&mut lab.boot(&BLOCK.system())?)?, "new\n");
+    Ok(())
+}
+
+fn a_first_boot_can_be_cut_at_its_first_flush(lab: &Lab) -> Result<()> {
+    let (mut machine, disk) = lab.boot_volatile_until(&BLOCK.system(), 1, 1)?;
+    assert!(machine.wait_until_up("guest").is_err());
+    assert_eq!((disk.is_cut(), disk.flushes()), (true, 0));
+    let mut machine = lab.boot(&BLOCK.system())?;
+    assert_eq!(machine.run("guest", "blockdev --getsize64 /dev/vda")?, "16777216\n");
     machine.shut_down()
 }

@@ -56,7 +56,7 @@ fn the_card_boots_and_keeps_its_guests_files(lab: &Lab) -> Result<()> {
 fn emulator(lab: &Lab, system: &str) -> Result<(Command, trestle::build::Output)> {
     let layout = lab.layout_for("rpi4", system)?;
     let mut output = lab.builder.sel4_image(lab.sdk()?, &layout, Access::AsDeclared)?;
-    let qemu = card_board::emulator(
+    let (qemu, _) = card_board::emulator(
         &lab.builder,
         &layout,
         &mut output,
