@@ -76,6 +76,9 @@ pub struct Daemon {
     /// How much config space to fetch from the daemon.
     pub config_size: u32,
     pub quirks: Quirks,
+    /// It starts as root and is given its storage's own path. Before it reads anything from its
+    /// guest, it has to shut itself into that storage and become `{user}`.
+    pub confines_itself: bool,
 }
 
 /// What the bridge does for a daemon that counts on QEMU being its front end.

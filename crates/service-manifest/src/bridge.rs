@@ -28,7 +28,8 @@ pub struct ServedDevice {
     pub storage: Option<Storage>,
     pub limits: Limits,
     pub launch: Launch,
-    /// For the placeholders in `launch`. The bridge adds `socket`, `run`, `image` and `folder`.
+    /// For the placeholders in `launch`. The bridge adds `socket`, `run`, `user`, `image` and
+    /// `folder`.
     pub values: Values,
     pub recovery: Recovery,
     pub hang: Hang,
@@ -45,6 +46,8 @@ pub struct ServedDevice {
 impl ServedDevice {
     /// How many users and groups, from its `user` up, are a backend's own.
     pub const IDS: u32 = 1 << 16;
+    /// How many descriptors each of a backend's processes may have.
+    pub const OPEN_FILES: u32 = 20_000;
 
     pub fn is_relayed(&self) -> bool {
         self.recovery == Recovery::Relay || self.limits != Limits::default()

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
+use nix::unistd::geteuid;
 use service_manifest::{self as manifest, Launch, Values, expand};
 
 use crate::backend::{Backend, Daemon, Site, VhostNet, VhostVsock, storage_daemon};
@@ -41,6 +42,7 @@ fn values(stored: Option<PathBuf>, site: Site) -> Values {
     let paths = [("socket", site.socket()), ("run", site.folder())].into_iter().chain(stored);
     let mut values = site.device.values.clone();
     values.extend(paths.map(|(name, path)| (name.into(), path.display().to_string())));
+    values.insert("user".into(), site.device.user.unwrap_or(geteuid().as_raw()).to_string());
     values
 }
 

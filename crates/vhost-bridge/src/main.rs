@@ -8,7 +8,10 @@ use nix::sys::resource::{Resource, setrlimit};
 use service_manifest::{BRIDGE_MANIFEST, ServedDevice};
 use vhost_bridge::{ModulePort, Settings, serve};
 
+/// The bridge's own, which are some dozens for each device.
 const OPEN_FILES: u64 = 1 << 16;
+/// When memory runs out, Linux ends any backend before the bridge, which can start it again.
+const OOM_SCORE_ADJUSTMENT: i32 = -900;
 
 fn main() -> ExitCode {
     let devices = match read_manifest().with_context(|| format!("cannot read {BRIDGE_MANIFEST}")) {
@@ -18,8 +21,9 @@ fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
-    // A file server holds a descriptor for each file that its guest has looked at.
-    _ = setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES);
+    if let Err(error) = secure_resources() {
+        eprintln!("vhost-bridge: cannot set its limits: {error:#}");
+    }
     thread::scope(|scope| {
         for device in &devices {
             scope.spawn(move || {
@@ -31,6 +35,13 @@ fn main() -> ExitCode {
     });
     // A thread ends only when its link is unusable.
     if devices.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn secure_resources() -> Result<()> {
+    // Each backend has a limit of its own. One for all would let any use up the others' share.
+    fs::write("/proc/sys/fs/file-max", i64::MAX.to_string())?;
+    fs::write("/proc/self/oom_score_adj", OOM_SCORE_ADJUSTMENT.to_string())?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES)?)
 }
 
 fn read_manifest() -> Result<Vec<ServedDevice>> {

@@ -65,6 +65,13 @@ impl Sandbox {
         Ok(target)
     }
 
+    /// Keeps `command` from what other backends need. It takes root, so it comes first.
+    pub fn limit(&self, command: &mut Command) {
+        if self.user.is_some() {
+            sys::limit_resources(command, ServedDevice::OPEN_FILES.into());
+        }
+    }
+
     /// Makes `command` run as the backend's user, without its device files.
     pub fn drop_privileges(&self, command: &mut Command) {
         self.user.into_iter().for_each(|user| sys::run_as(command, user, Vec::new(), None));

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use service_manifest::{DiskChange, Storage};
+use service_manifest::{DiskChange, Launch, Storage};
 use volumes::Kind;
 
 use crate::backend::Site;
@@ -12,6 +12,9 @@ use crate::backend::Site;
 /// Readies the image or folder, and returns the path at which the backend finds it.
 pub fn expose(storage: &Storage, site: Site) -> Result<PathBuf> {
     let path = site.settings.store.prepare(&storage.volume)?;
+    if matches!(&site.device.launch, Launch::Daemon(daemon) if daemon.confines_itself) {
+        return Ok(path);
+    }
     site.sandbox.expose(&path, storage.volume.name.base(), storage.read_only)
 }
 

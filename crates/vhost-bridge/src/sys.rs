@@ -20,10 +20,11 @@ use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::prctl::{set_no_new_privs, set_pdeathsig};
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill, raise};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Gid, Pid, fork, getppid, setgid, setgroups, setuid};
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use sel4_virt_sys::Link;
 use sel4_virt_sys::module::{Binding, IOCTL_BIND_CALL, IOCTL_BIND_KICK, IOCTL_TYPE};
@@ -144,6 +145,19 @@ pub fn run_as(command: &mut Command, user: u32, groups: Vec<Gid>, namespace: Opt
         setgroups(&groups).and_then(|()| setgid(user.into())).and_then(|()| setuid(user.into()))?;
         set_no_new_privs()?;
         Ok(namespace.as_ref().map_or(Ok(()), |it| setns(it, CloneFlags::CLONE_NEWUSER))?)
+    };
+    // SAFETY: the hook makes only system calls, which are safe after a fork.
+    unsafe { command.pre_exec(hook) };
+}
+
+/// Limits the command's descriptors, and ends the shelter from the out-of-memory killer that it
+/// would inherit.
+pub fn limit_resources(command: &mut Command, open_files: u64) {
+    let hook = move || {
+        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+        let score = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty())?;
+        rustix::io::write(score, b"0")?;
+        Ok(setrlimit(Resource::RLIMIT_NOFILE, open_files, open_files)?)
     };
     // SAFETY: the hook makes only system calls, which are safe after a fork.
     unsafe { command.pre_exec(hook) };

@@ -175,6 +175,31 @@ impl Buffers {
         byte_count(unsafe { libc::readv(fd.as_raw_fd(), segments.as_ptr(), count) })
     }
 
+    /// Fills as much of `range` as a file has from `offset` on.
+    pub fn load(&self, file: BorrowedFd, range: Range<usize>, offset: u64) -> io::Result<usize> {
+        let segments: Vec<_> = self.segments(range).collect();
+        let count = c_int::try_from(segments.len()).map_err(io::Error::other)?;
+        let offset = offset.try_into().map_err(io::Error::other)?;
+        // SAFETY: there are `count` segments, all inside `memory`, and nothing holds a reference
+        // to those bytes.
+        byte_count(unsafe { libc::preadv(file.as_raw_fd(), segments.as_ptr(), count, offset) })
+    }
+
+    /// Writes as much of `range` as a file has room for.
+    pub fn store(&self, file: BorrowedFd, range: Range<usize>, at: Position) -> io::Result<usize> {
+        let segments: Vec<_> = self.segments(range).collect();
+        let (offset, flags) = match at {
+            Position::At(offset) => (i64::try_from(offset).map_err(io::Error::other)?, 0),
+            Position::End => (0, libc::RWF_APPEND),
+        };
+        let (fd, pointer, count) = (file.as_raw_fd(), segments.as_ptr(), segments.len());
+        // SAFETY: there are `count` segments, which the kernel only reads. The offset's second
+        // word is for 32-bit machines.
+        let len =
+            unsafe { libc::syscall(libc::SYS_pwritev2, fd, pointer, count, offset, 0, flags) };
+        usize::try_from(len).map_err(|_| io::Error::last_os_error())
+    }
+
     /// Reads one packet. What does not fit goes to the first segment of `spill`.
     pub fn receive(&mut self, fd: BorrowedFd, spill: &Self) -> io::Result<Received> {
         let direct = self.segments.len().min(MAX_SEGMENTS - 1);
@@ -187,6 +212,13 @@ impl Buffers {
         self.segments.remove(direct);
         len.map(|len| Received { len, spilled: len.saturating_sub(room) })
     }
+}
+
+/// Where in a file to write.
+#[derive(Clone, Copy)]
+pub enum Position {
+    At(u64),
+    End,
 }
 
 #[derive(Clone, Copy)]

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::{process, thread};
@@ -37,15 +38,33 @@ pub struct Options {
     polled: bool,
 }
 
+impl Options {
+    fn cannot_listen(&self) -> String {
+        format!("cannot listen at {}", self.socket.display())
+    }
+
+    /// The socket is never removed, as its path means something else after a change of root.
+    pub fn listen_for_good(&self) -> anyhow::Result<Listener> {
+        Ok(UnixListener::bind(&self.socket).with_context(|| self.cannot_listen())?.into())
+    }
+}
+
 /// Serves one connection, and ends the process when that closes or on SIGTERM.
 ///
 /// Call it before starting any thread. It returns only if it cannot start.
 pub fn serve(device: impl DeviceModel, options: &Options) -> anyhow::Result<Infallible> {
-    let socket = &options.socket;
+    let listener = Listener::new(&options.socket, true).with_context(|| options.cannot_listen())?;
+    serve_at(listener, device, options)
+}
+
+/// As [`serve`], for a backend that has to listen before it gives up its rights.
+pub fn serve_at(
+    listener: Listener,
+    device: impl DeviceModel,
+    options: &Options,
+) -> anyhow::Result<Infallible> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
-    let listener = Listener::new(socket, true)
-        .with_context(|| format!("cannot listen at {}", socket.display()))?;
     let backend = Arc::new(Backend::new(device, options.polled)?);
     let signalled = backend.clone();
     thread::Builder::new().spawn(move || {
@@ -88,6 +107,7 @@ fn converse<D: DeviceModel>(
 struct Backend<D: DeviceModel> {
     /// Taken before any vring's lock.
     state: Mutex<State<D>>,
+    device_features: u64,
     /// Brings the worker back, after it has let go of the state for a moment.
     wake: EventFd,
     worker: OnceLock<Weak<VringEpollHandler<Arc<Self>>>>,
@@ -109,6 +129,7 @@ impl<D: DeviceModel> Backend<D> {
         let started = vec![None; device.queue_count()];
         let memory = Arc::new(GuestMemoryMmap::new());
         Ok(Self {
+            device_features: device.features(),
             state: Mutex::new(State { device, memory, features: 0, is_polled, started }),
             wake: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
             worker: OnceLock::new(),
@@ -216,10 +237,14 @@ impl<D: DeviceModel> VhostUserBackend for Backend<D> {
         MAX_QUEUE_SIZE.into()
     }
 
+    /// The bridge also asks this as its ping, which a stuck worker should leave unanswered.
     fn features(&self) -> u64 {
+        if !D::WAITS_FOR_IO {
+            drop(self.state());
+        }
         feature_mask(&[VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC])
             | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
-            | self.state().device.features()
+            | self.device_features
     }
 
     fn acked_features(&self, features: u64) {

@@ -25,6 +25,9 @@ impl Progress {
 
 /// An error from any method means that the service VM's side has failed. No guest can cause one.
 pub trait DeviceModel: Send + 'static {
+    /// [`Self::work`] may take long, so the front end's pings are answered meanwhile.
+    const WAITS_FOR_IO: bool = false;
+
     fn queue_count(&self) -> usize;
 
     /// The feature bits of this device type. The daemon adds those of the ring.

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, RawFd};
 
 use zerocopy::FromBytes;
 
-use crate::buffers::Buffers;
+use crate::buffers::{Buffers, Position};
 use crate::{Confinement, DeviceModel, Progress, Ring};
 
 /// How many messages a queue gives out between two calls of [`publish`].
@@ -48,6 +48,27 @@ impl Message {
     pub fn receive_reply(&self, stream: impl AsFd, range: Range<usize>) -> io::Result<usize> {
         let range = self.request_len + range.start..self.request_len + range.end;
         self.buffers.read_from(stream.as_fd(), range)
+    }
+
+    /// Writes a part of the request to a file, without a copy.
+    pub fn store_request(
+        &self,
+        file: impl AsFd,
+        range: Range<usize>,
+        position: Position,
+    ) -> io::Result<usize> {
+        self.buffers.store(file.as_fd(), range.start..range.end.min(self.request_len), position)
+    }
+
+    /// Reads a part of the reply from a file, without a copy.
+    pub fn load_reply(
+        &self,
+        file: impl AsFd,
+        range: Range<usize>,
+        offset: u64,
+    ) -> io::Result<usize> {
+        let range = self.request_len + range.start..self.request_len + range.end;
+        self.buffers.load(file.as_fd(), range, offset)
     }
 }
 
@@ -145,6 +166,7 @@ pub fn publish<'a>(queues: impl IntoIterator<Item = &'a mut MessageQueue>) -> Pr
 /// A method without a comment is that of [`DeviceModel`].
 pub trait MessageDevice: Send + 'static {
     const QUEUE_COUNT: usize;
+    const WAITS_FOR_IO: bool = false;
 
     /// The queue with an index below [`Self::QUEUE_COUNT`].
     fn queue(&mut self, index: usize) -> &mut MessageQueue;
@@ -173,6 +195,8 @@ pub trait MessageDevice: Send + 'static {
 }
 
 impl<D: MessageDevice> DeviceModel for D {
+    const WAITS_FOR_IO: bool = <D as MessageDevice>::WAITS_FOR_IO;
+
     fn queue_count(&self) -> usize {
         D::QUEUE_COUNT
     }

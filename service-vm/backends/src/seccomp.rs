@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use seccompiler::{
@@ -44,6 +45,9 @@ const SYSTEM_CALLS: [i64; 19] = [
 pub enum Confinement {
     /// The calls that every backend makes, and these. `socket` makes only Unix sockets.
     CommonCallsAnd(&'static [i64]),
+    /// As above, and `open_by_handle_at` on the file system of `root` alone. That descriptor can be
+    /// neither closed nor replaced, or another of the backend's could take its number.
+    OneFileSystem { calls: &'static [i64], root: RawFd },
     /// For a backend that starts other programs, which would inherit the filter.
     Unfiltered,
 }
@@ -52,12 +56,15 @@ impl Confinement {
     /// Any other call fails from now on, in every thread.
     pub fn apply(self) -> io::Result<()> {
         static IS_CONFINED: AtomicBool = AtomicBool::new(false);
-        match self {
-            Self::CommonCallsAnd(extra) if !IS_CONFINED.swap(true, Ordering::Relaxed) => {
-                install_filter(extra).map_err(io::Error::other)
-            }
-            _ => Ok(()),
+        let (extra, root) = match self {
+            Self::CommonCallsAnd(calls) => (calls, None),
+            Self::OneFileSystem { calls, root } => (calls, Some(root)),
+            Self::Unfiltered => return Ok(()),
+        };
+        if IS_CONFINED.swap(true, Ordering::Relaxed) {
+            return Ok(());
         }
+        install_filter(extra, root).map_err(io::Error::other)
     }
 }
 
@@ -66,13 +73,21 @@ pub fn confine() -> io::Result<()> {
     Confinement::CommonCallsAnd(&[]).apply()
 }
 
-fn install_filter(extra: &[i64]) -> Result<(), seccompiler::Error> {
+fn first_argument(comparison: SeccompCmpOp, value: i32) -> Result<SeccompRule, seccompiler::Error> {
+    let value = value.cast_unsigned().into();
+    let condition = SeccompCondition::new(0, SeccompCmpArgLen::Dword, comparison, value)?;
+    Ok(SeccompRule::new(vec![condition])?)
+}
+
+fn install_filter(extra: &[i64], root: Option<RawFd>) -> Result<(), seccompiler::Error> {
     let mut rules: BTreeMap<_, _> =
         SYSTEM_CALLS.iter().chain(extra).map(|&call| (call, Vec::new())).collect();
     if let Some(socket) = rules.get_mut(&libc::SYS_socket) {
-        let unix = libc::AF_UNIX.cast_unsigned().into();
-        let is_unix = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, unix)?;
-        socket.push(SeccompRule::new(vec![is_unix])?);
+        socket.push(first_argument(SeccompCmpOp::Eq, libc::AF_UNIX)?);
+    }
+    if let Some(root) = root {
+        rules.insert(libc::SYS_open_by_handle_at, vec![first_argument(SeccompCmpOp::Eq, root)?]);
+        rules.insert(libc::SYS_close, vec![first_argument(SeccompCmpOp::Ne, root)?]);
     }
     let refusal = SeccompAction::Errno(libc::EPERM.cast_unsigned());
     let architecture = std::env::consts::ARCH.try_into()?;

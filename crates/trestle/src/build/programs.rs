@@ -14,7 +14,7 @@ use crate::status::Step;
 
 const LINUX_PACKAGES: [&str; 7] =
     ["trestlectl", "irq-latency", "trestle-init", "vhost-bridge", "backends", "kvm-vmm", "store"];
-const LINUX_PROGRAMS: [&str; 10] = [
+const LINUX_PROGRAMS: [&str; 11] = [
     "trestle-relay",
     "trestlectl",
     "trestle-disk",
@@ -23,6 +23,7 @@ const LINUX_PROGRAMS: [&str; 10] = [
     "vhost-bridge",
     "trestle-net",
     "trestle-block",
+    "trestle-folder",
     "trestle-backend",
     "kvm-vmm",
 ];

@@ -61,7 +61,13 @@ impl Daemon {
         described: manifest::Daemon,
         site: Site,
     ) -> Result<Box<dyn Backend>> {
-        let manifest::Daemon { socket_suffix, config_size: config_len, quirks, .. } = described;
+        let manifest::Daemon {
+            socket_suffix,
+            config_size: config_len,
+            quirks,
+            confines_itself,
+            ..
+        } = described;
         let mut path = site.socket().into_os_string();
         path.push(socket_suffix);
         let path = PathBuf::from(path);
@@ -70,9 +76,11 @@ impl Daemon {
             config_len as usize <= CONFIG_BYTES,
             "config space is at most {CONFIG_BYTES} bytes"
         );
-        let keeps_owners =
-            site.device.storage.as_ref().is_some_and(|it| it.volume.kind == Kind::Folder);
-        site.sandbox.confine(&mut command, site.device, keeps_owners)?;
+        site.sandbox.limit(&mut command);
+        if !confines_itself {
+            let kind = site.device.storage.as_ref().map(|storage| storage.volume.kind);
+            site.sandbox.confine(&mut command, site.device, kind == Some(Kind::Folder))?;
+        }
         // If a stale socket cannot be removed, the daemon says so when it binds.
         let _ = fs::remove_file(&path);
         let process = Process::spawn(command, input, settings)?;

@@ -135,6 +135,7 @@ fn backend(table: &Table, command: &Spanned<Argv>, queue_count: usize) -> Result
             socket_suffix: table.value("socket_suffix")?.unwrap_or_default(),
             config_size: config_size.map_or(0, Spanned::into_inner),
             quirks,
+            confines_itself: false,
         }),
         recovery: read_recovery(table)?,
         hang: HANG,

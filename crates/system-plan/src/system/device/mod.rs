@@ -187,7 +187,7 @@ fn read_polling(table: &Table, backend: &Backend, limits: Limits) -> Result<bool
     let can_poll = backend.polling_arguments.is_some() && limits == Limits::default();
     match table.get::<bool>("polling")? {
         Some(polling) if *polling.get_ref() && !can_poll => {
-            let message = "only trestle-block and trestle-net can poll, and only without limits";
+            let message = "only trestle-block, -net and -folder can poll, and only without limits";
             Err(table.source.at(&polling, message))
         }
         polling => Ok(polling.map_or(can_poll, Spanned::into_inner)),
