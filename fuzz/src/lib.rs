@@ -2,6 +2,7 @@
 //! test breaks a promise. The fuzz targets and the seeded tests both call it.
 
 pub mod block;
+pub mod folder;
 mod input;
 pub mod net;
 pub mod relay;

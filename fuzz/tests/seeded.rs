@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use harnesses::{block, net, relay, scsi, system_file, transport, vm, vsock};
+use harnesses::{block, folder, net, relay, scsi, system_file, transport, vm, vsock};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -60,6 +60,12 @@ proptest! {
     #[test]
     fn the_block_backend_withstands_its_driver(bytes in bytes(500)) {
         block::run(&bytes);
+    }
+
+    #[test]
+    #[ignore = "needs root and a loop device"]
+    fn the_folder_backend_withstands_its_driver(bytes in bytes(8000)) {
+        folder::run(&bytes);
     }
 
     #[test]

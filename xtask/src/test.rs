@@ -47,10 +47,9 @@ impl Arguments {
 fn run_host_tests() -> Result<()> {
     let mut cargo = crate::cargo();
     cargo.args(["test", "--workspace", "--all-targets", "--locked"]);
-    // The ignored tests make a tap in a network namespace, or mount a loop device, which not every
-    // machine allows.
-    let tap = command("unshare").args(["--net", "ip", "tuntap", "add", "mode", "tap"]).read();
-    let probe = tap.and_then(|_| command("losetup").arg("--find").read());
+    // The ignored tests make taps and loop devices in namespaces, which not every machine allows.
+    let probe = "ip tuntap add mode tap && losetup --find";
+    let probe = command("unshare").args(["--net", "--mount", "sh", "-c", probe]).read();
     cargo.args(["--", "--include-ignored"].iter().filter(|_| probe.is_ok()));
     ensure!(cargo.status()?.success(), "host tests failed");
     Ok(())

@@ -3,11 +3,13 @@
 use trestle::build::sources;
 
 fn is_a_test(name: &str) -> bool {
-    let (host, system) = (format!("#[test]\nfn {name}("), format!("(Sel4, {name}"));
+    let host = ["", "#[ignore = \"needs root and a loop device\"]\n"]
+        .map(|condition| format!("#[test]\n{condition}fn {name}("));
+    let system = format!("(Sel4, {name}");
     let mut files = sources::under("").filter_map(|(_, bytes)| str::from_utf8(bytes).ok());
     files.any(|text| {
         let is_listed = [")", ","].iter().any(|end| text.contains(&format!("{system}{end}")));
-        is_listed || text.replace("    ", "").contains(&host)
+        is_listed || host.iter().any(|form| text.replace("    ", "").contains(form))
     })
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
+use service_manifest::ServedDevice;
 use system_plan::{Access, Layout};
 
 use crate::load::{DiskLoad, TcpLoad};
@@ -16,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_service_vm_that_scribbles_on_its_links_harms_nobody_else),
         case!(Sel4, no_call_on_a_window_hangs_the_service_vm),
         case!(Sel4, a_backend_reaches_only_its_own_files),
+        case!(Sel4, backends_have_their_own_limits_and_are_killed_first),
         case!(Sel4, a_minimal_service_vm_is_small_and_serves),
     ]
 }
@@ -137,25 +139,23 @@ fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
     let users = programs
         .map(|program| machine.run("io", &field(program, "Uid")).unwrap().trim().to_owned());
     assert_eq!(users, ["65536", "131072", "131072", "196608"]);
-    let file_servers =
-        "for pid in $(pidof virtiofsd); do awk '/^Uid:/ { print $2 }' /proc/$pid/status; done";
-    assert_eq!(machine.run("io", &format!("{file_servers} | sort -u"))?, "262144\n327680\n");
-    for (user, device, error) in [(262_144, 3, ""), (327_680, 4, "Read-only file system")] {
-        let write =
-            format!("nsenter -S {user} -G {user} touch /run/trestle/guest.{device}.files/f/new");
-        let written = machine.capture("io", &write)?;
-        assert!(
-            written.errors.contains(error) && (written.status == 0) == error.is_empty(),
-            "{written:?}"
-        );
-    }
+    let file_servers = "for pid in $(pidof trestle-folder); do
+        awk '/^(Uid|CapPrm|Seccomp):/ { printf \"%s \", $2 }' /proc/$pid/status
+        stat -f -c %T /proc/$pid/root/file; done | sort";
+    assert_eq!(
+        machine.run("io", file_servers)?,
+        "262144 00000000882000df 2 ext2/ext3\n327680 0000000000200004 2 ext2/ext3\n"
+    );
+    let write = "for pid in $(pidof trestle-folder); do touch /proc/$pid/root/new; done";
+    assert_eq!(machine.capture("io", write)?.errors.matches("Read-only file system").count(), 1);
     for program in ["trestle-block", "trestle-net", "trestle-relay"] {
         assert_eq!(machine.run("io", &field(program, "Seccomp"))?, "2\n");
     }
+    let shared = machine.run("io", "realpath /data/disks/f/file")?;
     for (file, may) in [
         ("/run/trestle/guest.0.files/a.img", true),
         ("/run/trestle/guest.1.files/b.qcow2", false),
-        ("/run/trestle/guest.3.files/f/file", false),
+        (shared.trim(), false),
         ("/data/disks/b.qcow2", false),
         ("/dev/sel4-virt/guest.1/window", false),
         ("/dev/vda", false),
@@ -168,6 +168,26 @@ fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
             "{file}: {open:?}"
         );
     }
+    machine.shut_down()
+}
+
+fn backends_have_their_own_limits_and_are_killed_first(lab: &Lab) -> Result<()> {
+    let devices =
+        "device = [{ type = 'block', image = 'a.img', size = '1M', requests_per_second = 9999 },
+        { type = 'fs', folder = 'f', size = '1M', mount = '/mnt' }]";
+    let mut machine = lab.boot(&Lab::system("window", devices))?;
+    machine.run("guest", "ls /mnt /dev/vda")?;
+    let mut number = |script: &str| anyhow::Ok(machine.run("io", script)?.trim().parse::<u64>()?);
+    let bridges_score = number("cat /proc/$(pidof vhost-bridge)/oom_score")?;
+    let mut all_files = 0;
+    for program in ["trestle-block", "trestle-relay", "trestle-folder"] {
+        let process = format!("/proc/$(pidof {program})");
+        let files = number(&format!("awk '/open files/ {{ print $5 }}' {process}/limits"))?;
+        assert_eq!(files, ServedDevice::OPEN_FILES.into());
+        assert!(number(&format!("cat {process}/oom_score"))? > bridges_score);
+        all_files += files;
+    }
+    assert!(number("cat /proc/sys/fs/file-max")? > all_files);
     machine.shut_down()
 }
 

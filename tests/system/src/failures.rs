@@ -103,7 +103,7 @@ fn a_guest_that_loses_its_folder_comes_back(lab: &Lab) -> Result<()> {
     let folder = "device = [{ type = 'fs', folder = 'f', mount = '/mnt' }]";
     let mut machine = lab.boot(&Lab::system("window", folder))?;
     machine.run("guest", "echo kept >/mnt/file; sync")?;
-    machine.run("io", "kill -KILL $(pidof virtiofsd)")?;
+    machine.run("io", "kill -KILL $(pidof trestle-folder)")?;
     lab.step_until(&mut machine, "guest: has lost a device", 1)?;
     lab.step_until(&mut machine, "guest: booting", 2)?;
     assert_eq!(machine.run("guest", "cat /mnt/file")?, "kept\n");

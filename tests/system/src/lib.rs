@@ -6,6 +6,7 @@ mod command_line;
 mod containment;
 mod devices;
 mod failures;
+mod folders;
 mod geometry;
 mod guests;
 mod isolation;
@@ -117,6 +118,7 @@ fn tests() -> Vec<Test> {
         rpi4_tree::tests,
         storage::tests,
         volumes::tests,
+        folders::tests,
         geometry::tests,
         backend_failures::tests,
         network::tests,

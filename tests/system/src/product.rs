@@ -245,7 +245,7 @@ fn a_locked_build_repeats_without_a_network(lab: &Lab) -> Result<()> {
     let list = fs::read_to_string(lab.path("image.versions"))?;
     for (name, licence, source) in [
         ("linux-source-6.12", "GPL-2", "Debian: linux 6.12"),
-        ("virtiofsd", "Apache-2.0", "Debian: rust-virtiofsd "),
+        ("e2fsprogs", "GPL-2", "Debian: e2fsprogs "),
         ("vhost-device-rng", "Apache-2.0", "crates.io"),
         ("crate:ed25519-dalek", "BSD-3-Clause", "crates.io"),
     ] {

@@ -1,4 +1,4 @@
-//! Stock daemons that move data: virtiofsd, vsock, rng, passt, and one that the user brings.
+//! Backends that move data: folders, vsock, rng, passt, and one that the user brings.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};

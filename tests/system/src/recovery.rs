@@ -186,7 +186,7 @@ fn a_guest_that_loses_a_shared_folder_is_restarted(lab: &Lab) -> Result<()> {
     let mut machine = lab
         .boot(&Lab::system("window", "device = [{ type = 'fs', folder = 'f', mount = '/mnt' }]"))?;
     machine.run("guest", "echo kept >/mnt/file; sync")?;
-    signal(&mut machine, "KILL", "virtiofsd")?;
+    signal(&mut machine, "KILL", "trestle-folder")?;
     lab.step_until(&mut machine, "guest: has lost a device", 1)?;
     assert_eq!(machine.run("guest", "cat /mnt/file")?, "kept\n");
     assert_eq!(lab.count("guest: booting"), 2);

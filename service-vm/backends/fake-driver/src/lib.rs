@@ -1,5 +1,6 @@
 //! The guest's side of a split virtqueue (virtio 1.2, 2.7), for tests and benchmarks.
 
+pub mod folder_rig;
 pub mod relay_rig;
 pub mod rigs;
 
