@@ -1,9 +1,10 @@
-//! Four guests that each have a shared folder and a vsock, with the same backends on every subject.
+//! Four guests that each have a shared folder and a vsock, with the same vsock backend on every
+//! subject. KVM serves the folders as its users do, with virtiofsd.
 
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
-use service_manifest::{self as manifest, Step, expand};
+use service_manifest::{self as manifest, DATA_DIRECTORY, Step, expand};
 use system_plan::emit;
 use system_plan::emit::kvm;
 use system_plan::{Access, Board, Hypervisor, Layout, System};
@@ -17,6 +18,13 @@ use crate::subject::{Subject, VM, direct_cmdline, member};
 pub const GUESTS: [&str; 4] = [VM, "second", "third", "fourth"];
 const HOST: &str = "io";
 const SCRIPT: &str = "/guests/run";
+const VIRTIOFSD: [&str; 5] = [
+    "/usr/libexec/virtiofsd",
+    "--socket-path={socket}",
+    "--shared-dir={folder}",
+    "--log-level=error",
+    "--rlimit-nofile=0",
+];
 const MIB: u32 = 1 << 20;
 
 pub fn layout(subject: Subject, vsock: &str) -> Result<Layout> {
@@ -43,7 +51,7 @@ fn has_kernel_vsock(layout: &Layout) -> bool {
         .any(|device| matches!(device.backend.launch, manifest::Launch::VhostVsock { .. }))
 }
 
-/// A QEMU for each guest, and its daemons started as the bridge would start them.
+/// A QEMU for each guest, beside its daemons.
 pub fn kvm_with_qemu(
     builder: &Builder,
     layout: &Layout,
@@ -51,19 +59,24 @@ pub fn kvm_with_qemu(
 ) -> Result<Launch> {
     let mut output = builder.output()?;
     let mut host = kvm::host(layout, []);
-    host.packages.insert("qemu-system-arm".into());
+    host.packages.extend(["qemu-system-arm", "virtiofsd"].map(String::from));
+    // No bridge mounts the volumes that it would wait for.
+    host.init.awaited.retain(|path| !path.starts_with(DATA_DIRECTORY));
     for device in emit::bridge::manifest(layout, 0) {
         let manifest::Launch::Daemon(daemon) = device.launch else { continue };
         let mut values = device.values;
         let run = values["run"].clone();
-        let folder = match device.storage {
-            Some(storage) => format!("/data/{}", storage.volume.link),
-            None => run.clone(),
+        let (folder, command) = match device.storage {
+            Some(storage) => (
+                format!("{DATA_DIRECTORY}/{}", storage.volume.link),
+                VIRTIOFSD.map(String::from).into(),
+            ),
+            None => (run.clone(), daemon.command),
         };
         values.insert("socket".into(), format!("{run}/vhost-user"));
         values.insert("folder".into(), folder.clone());
         let fill = |word: &String| expand(word, &values);
-        host.init.daemons.push(daemon.command.iter().map(fill).collect());
+        host.init.daemons.push(command.iter().map(fill).collect());
         host.init.setup.push(Step::Run(["mkdir", "-p", &run, &folder].map(String::from).into()));
     }
     host.write(SCRIPT, include_str!("../scripts/kvm-crowd-guest.sh"));
