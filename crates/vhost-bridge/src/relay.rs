@@ -9,7 +9,7 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
 use backends::relay::{Forwarding, Job, Traffic};
 use sel4_virt_sys::Ring;
 use service_manifest::Carries;
@@ -20,7 +20,7 @@ use zerocopy::{Immutable, IntoBytes};
 use crate::backend::Site;
 use crate::process::Process;
 use crate::signals::Signal;
-use crate::sys;
+use crate::{storage, sys};
 
 /// When all that a queue has moved will have been paid for. It outlasts the queue's relays, or a
 /// guest could renew its limit by stopping the queue.
@@ -72,12 +72,16 @@ impl Relay {
         let (file, offset, ring) = site.memory.private_ring(queue.index, queue.ring.size)?;
         let debt = account.0.get().map(|paid_at| paid_at.saturating_duration_since(Instant::now()));
         let limits = site.device.limits;
+        let serial = storage::disk(site).map(|disk| disk.volume.name.serial().parse());
+        let serial = serial.transpose().map_err(Error::msg::<String>)?;
         let forwarding = Forwarding {
             ring,
             offset,
             bytes_per_second: limits.bytes_per_second.map_or(0, Into::into),
             requests_per_second: limits.requests_per_second.map_or(0, Into::into),
             debt_nanoseconds: debt.unwrap_or_default().as_nanos().try_into()?,
+            serial: serial.unwrap_or_default(),
+            has_serial: serial.is_some().into(),
         };
         let (relay, signal) = (Self::start(queue, true, account.clone(), site)?, Signal::new()?);
         relay.send(file, &signal, &forwarding)?;

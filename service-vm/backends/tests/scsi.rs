@@ -179,14 +179,11 @@ fn each_listed_page_gives_its_length_first_and_then_itself() {
 }
 
 #[test]
-fn the_pages_name_the_image_and_say_that_it_does_not_rotate() {
-    let mut rig = Rig::new();
-    let name = rig.file.path().file_name().unwrap().as_encoded_bytes().to_vec();
-    assert_eq!(rig.ask(&[0x12, 1, 0x80, 0, 255])[4..], name);
-    assert_eq!(
-        rig.ask(&[0x12, 1, 0x83, 0, 255])[4..],
-        [&b"\x02\x01\0\x12Trestle "[..], &name].concat()
-    );
+fn the_pages_give_the_serial_number_and_say_that_the_disk_does_not_rotate() {
+    let mut rig =
+        Rig::open(image_of(&[0; 4096]), false, |it| it.with_serial("data.img".parse().unwrap()));
+    assert_eq!(rig.ask(&[0x12, 1, 0x80, 0, 255])[4..], *b"data.img");
+    assert_eq!(rig.ask(&[0x12, 1, 0x83, 0, 255])[4..], *b"\x02\x01\0\x10Trestle data.img");
     assert_eq!(rig.ask(&[0x12, 1, 0xb0, 0, 255])[8..12], 512u32.to_be_bytes());
     assert_eq!(rig.ask(&[0x12, 1, 0xb1, 0, 255])[4..6], [0, 1]);
 }

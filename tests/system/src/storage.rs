@@ -1,6 +1,8 @@
+use std::collections::BTreeSet;
 use std::fs;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
+use volumes::Name;
 
 use crate::{Lab, SHARING, Test, case};
 
@@ -12,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         case!(Core, files_survive_a_reboot_and_a_new_run, "window", STOCK, "disk.qcow2"),
         case!(Sel4, files_survive_a_reboot_and_a_new_run, "all", STOCK, "disk.img"),
         case!(Sel4, a_read_only_disk_cannot_be_changed),
+        case!(Core, each_disk_keeps_a_serial_number_of_its_own),
     ];
     for sharing in SHARING {
         tests.push(case!(Core, files_survive_a_reboot_and_a_new_run, sharing, OURS, "disk.img"));
@@ -85,6 +88,47 @@ fn flushes_reach_the_boards_disk(lab: &Lab, backend: &str) -> Result<()> {
     assert!(flushes_during("notrunc")? < 10);
     assert!(flushes_during("fsync")? >= 20);
     machine.shut_down()
+}
+
+fn each_disk_keeps_a_serial_number_of_its_own(lab: &Lab) -> Result<()> {
+    let custom = "type = 'custom', virtio_id = 2, queues = [128], config_size = 60, \
+        recovery = 'relay', packages = ['qemu-utils'], command = ['qemu-storage-daemon', \
+        '--blockdev', 'file,node-name=d,filename={image}', '--export', \
+        'vhost-user-blk,id=d,node-name=d,writable=on,addr.type=unix,addr.path={socket}']";
+    let stock = format!("type = 'block', backend = '{STOCK}'");
+    let kinds =
+        [("ours", "type = 'block'"), ("stock", &stock), ("scsi", "type = 'scsi'"), ("custom", custom)];
+    let (mut devices, mut expected) = (Vec::new(), Vec::new());
+    for (kind, keys) in kinds {
+        // The two paths end alike, and are too long to be serial numbers.
+        for image in ["first", "second"].map(|folder| format!("{folder}/{kind}/data-disk.img")) {
+            devices.push(format!("{{ {keys}, image = '{image}', size = '1M' }}"));
+            expected.push(image.parse::<Name>().map_err(Error::msg)?.serial());
+        }
+    }
+    expected.sort();
+    let for_each_disk = |action: &str| {
+        format!(
+            "until [ -b /dev/sda -a -b /dev/sdb ]; do sleep 0.1; done; cd /sys/block
+             for disk in vd? sd?; do
+                 serial=$(cat $disk/serial 2>/dev/null || tail -c +5 $disk/device/vpd_pg80)
+                 {action} || exit
+             done"
+        )
+    };
+    for action in [
+        "echo $serial | dd of=/dev/$disk conv=fsync",
+        "[ $(head -n 1 /dev/$disk) = $serial ]",
+    ] {
+        let system = Lab::system("all", &format!("device = [{}]", devices.join(",\n")));
+        let mut machine = lab.boot(&system)?;
+        let found = machine.run("guest", &for_each_disk(&format!("{action} && echo $serial")))?;
+        let found: BTreeSet<&str> = found.lines().collect();
+        assert_eq!(Vec::from_iter(found), expected);
+        machine.shut_down()?;
+        devices.reverse();
+    }
+    Ok(())
 }
 
 fn a_read_only_disk_cannot_be_changed(lab: &Lab) -> Result<()> {

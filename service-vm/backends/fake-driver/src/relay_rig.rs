@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use backends::Serial;
 use backends::relay::{PrivateRing, Relay, Traffic};
 use service_manifest::Limits;
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
@@ -16,6 +17,7 @@ pub struct RelayRig {
     pub now: Instant,
     pub traffic: Traffic,
     pub limits: Limits,
+    pub serial: Option<Serial>,
     pub uses_tables: bool,
     pub backend: Queue,
     private: Arc<GuestMemoryMmap>,
@@ -26,7 +28,7 @@ impl RelayRig {
     pub fn new(driver: Driver, traffic: Traffic, limits: Limits, uses_tables: bool) -> Self {
         let (backend, private, now) = (Queue::default(), Arc::default(), Instant::now());
         let mut rig =
-            Self { driver, now, traffic, limits, uses_tables, backend, private, relay: None };
+            Self { driver, now, traffic, limits, serial: None, uses_tables, backend, private, relay: None };
         rig.restart();
         rig
     }
@@ -50,8 +52,8 @@ impl RelayRig {
         self.backend = state.try_into().unwrap();
         let private = PrivateRing::new(self.private.clone(), layout, self.uses_tables);
         let metering = (self.traffic, self.limits);
-        self.relay =
-            Some(Relay::new(ring(&self.driver), private, || {}, metering, self.now + debt));
+        let relay = Relay::new(ring(&self.driver), private, || {}, metering, self.now + debt);
+        self.relay = Some(relay.with_serial(self.serial));
     }
 
     /// Lets time pass, and the relay work until it is idle or held back.

@@ -2,7 +2,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use backends::{Block, Image, Scsi, SectorSize, serve};
+use backends::{Block, Image, Scsi, SectorSize, Serial, serve};
 use clap::{Parser, value_parser};
 
 /// A vhost-user disk backend for a raw image.
@@ -22,6 +22,9 @@ struct Arguments {
     /// The size of the sectors that the guest sees, in bytes
     #[arg(long, value_name = "N", value_enum, default_value_t)]
     sector_size: SectorSize,
+    /// The serial number that the guest sees, of at most 20 letters
+    #[arg(long, value_name = "TEXT")]
+    serial: Option<Serial>,
     /// Serve virtio-scsi, with one request queue, in place of virtio-blk
     #[arg(long)]
     scsi: bool,
@@ -32,6 +35,7 @@ fn main() -> anyhow::Result<Infallible> {
     ensure!(!arguments.scsi || arguments.queues == 1, "--scsi has one request queue");
     let image = Image::open(&arguments.image, arguments.read_only)
         .with_context(|| format!("cannot use {}", arguments.image.display()))?
+        .with_serial(arguments.serial.unwrap_or_default())
         .with_sector_size(arguments.sector_size);
     if arguments.scsi {
         return serve(Scsi::new(image)?, &arguments.options);

@@ -3,7 +3,6 @@
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::thread::sleep;
@@ -13,10 +12,9 @@ use anyhow::{Context, bail};
 use libc::iovec;
 use rustix::fs::{Advice, AtFlags, SeekFrom, StatxFlags, fadvise, seek, statx};
 use rustix::io::Errno;
-use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 
-use super::SECTOR;
 use super::extents::Extents;
+use super::{SECTOR, Serial};
 
 /// A killed predecessor keeps its lock until the kernel has wound up its I/O.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
@@ -43,8 +41,7 @@ pub struct Image {
     /// Direct I/O takes only offsets and segment lengths that are multiples of this.
     media_block_size: u32,
     memory_alignment: u32,
-    /// The start of the file's name.
-    pub(super) serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
+    pub(super) serial: Serial,
     pub(super) written: Extents,
     /// A file system that does not vouch for direct I/O may buffer it, or copy on write.
     overwrites_in_place: bool,
@@ -71,8 +68,6 @@ impl Image {
         } else {
             Extents::default()
         };
-        let name = path.file_name().unwrap_or_default().as_bytes();
-        let serial = std::array::from_fn(|index| name.get(index).copied().unwrap_or(0));
         Ok(Self {
             direct: file,
             buffered,
@@ -82,10 +77,14 @@ impl Image {
             is_block_device,
             media_block_size,
             memory_alignment,
-            serial,
+            serial: Serial::default(),
             written,
             overwrites_in_place,
         })
+    }
+
+    pub fn with_serial(self, serial: Serial) -> Self {
+        Self { serial, ..self }
     }
 
     pub fn with_sector_size(self, size: SectorSize) -> Self {

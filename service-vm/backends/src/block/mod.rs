@@ -8,13 +8,16 @@ mod image;
 mod protocol;
 mod queue;
 mod scsi;
+mod serial;
 mod uring;
 mod virtio_blk;
 
 pub use self::engine::Counters;
 pub use self::image::{Image, SectorSize};
 pub use self::scsi::Scsi;
+pub use self::serial::Serial;
 pub use self::virtio_blk::Block;
+pub(crate) use self::virtio_blk::answer_if_get_id;
 
 /// The unit of virtio's own fields, whatever the size of the disk's sectors.
 const SECTOR: u32 = 512;

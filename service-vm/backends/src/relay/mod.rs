@@ -21,9 +21,10 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_S_IOERR;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
-use crate::Ring;
+use crate::block::answer_if_get_id;
 use crate::buffers::Buffers;
-use crate::ring::Chain;
+use crate::ring::{Chain, Lengths};
+use crate::{Ring, Serial};
 
 /// Received packets wait here for their turn, so few buffers keep that wait short.
 const RECEIVE_DEPTH: usize = 128;
@@ -65,8 +66,10 @@ impl Traffic {
 
 struct Request {
     guest_head: u16,
-    /// None if it was malformed, and so never went to the backend.
+    /// None if it never went to the backend, being malformed or answered here.
     private_head: Option<u16>,
+    /// How much the relay's own answer holds.
+    answered: u32,
     first_buffer: u64,
     /// What the private ring had handed out before it.
     mark: Mark,
@@ -77,6 +80,7 @@ pub struct Relay {
     private: PrivateRing,
     kick: Box<dyn Fn()>,
     traffic: Traffic,
+    serial: Option<Serial>,
     meter: Meter,
     /// When the debt of the queue's last relay has been paid.
     start: Instant,
@@ -84,6 +88,7 @@ pub struct Relay {
     /// The head of a request that waits for its payment or for room, and its buffers.
     next: Option<u16>,
     segments: Vec<Segment>,
+    answered: u32,
     /// In the guest's order.
     outstanding: VecDeque<Request>,
     /// By private head: how much the backend wrote, once it has finished.
@@ -106,12 +111,19 @@ impl Relay {
             private,
             kick: Box::new(kick),
             traffic,
+            serial: None,
             meter: Meter::new(limits, start),
             start,
             next: None,
             segments: Vec::new(),
+            answered: 0,
             outstanding: VecDeque::new(),
         }
+    }
+
+    /// Has the relay tell a block device's serial number, as some backends give every disk the same.
+    pub fn with_serial(self, serial: Option<Serial>) -> Self {
+        Self { serial: serial.filter(|_| self.traffic == Traffic::DiskRequests), ..self }
     }
 
     /// Moves what it can in both directions. Returns how long the limits hold back the rest.
@@ -122,9 +134,9 @@ impl Relay {
         self.collect()?;
         let completing = self.complete(now, true);
         let forwarding = self.forward(now)?;
-        // A malformed request is finished at once, and may have been in the way of others.
-        let has_failed = self.outstanding.front().is_some_and(|it| it.private_head.is_none());
-        Ok(completing.or(has_failed.then_some(Duration::ZERO)).or(forwarding))
+        // A request that skips the backend is finished at once, and may have been in others' way.
+        let is_finished = self.outstanding.front().is_some_and(|it| it.private_head.is_none());
+        Ok(completing.or(is_finished.then_some(Duration::ZERO)).or(forwarding))
     }
 
     /// Passes on all that the backend has finished. Returns the debt that the next relay inherits.
@@ -151,7 +163,9 @@ impl Relay {
                 (private_head, self.written[usize::from(head)]) = (Some(head), None);
             }
             let first_buffer = self.segments.first().map_or(0, |segment| segment.address);
-            self.outstanding.push_back(Request { guest_head, private_head, first_buffer, mark });
+            let answered = std::mem::take(&mut self.answered);
+            let request = Request { guest_head, private_head, answered, first_buffer, mark };
+            self.outstanding.push_back(request);
             self.next = None;
         }
         if self.private.publish()? {
@@ -160,7 +174,7 @@ impl Relay {
         Ok(debt)
     }
 
-    /// Reads the guest's next request into `segments`, which stay empty if it is malformed.
+    /// Reads the guest's next request into `segments`, which stay empty if it skips the backend.
     fn take_request(&mut self, now: Instant) -> Option<u16> {
         if self.traffic.is_received() && self.outstanding.len() == RECEIVE_DEPTH {
             return None;
@@ -170,6 +184,7 @@ impl Relay {
         let chain = self.guest.pop_or_ask_for_kick(&mut self.buffers)?;
         let mut bytes = 0;
         match chain.lengths.filter(|_| self.private.can_ever_hold(self.buffers.segment_count())) {
+            Some(lengths) if self.answer_itself(lengths) => {}
             Some(lengths) => {
                 for (address, len) in self.buffers.guest_ranges() {
                     let is_writable = bytes as usize >= lengths.readable;
@@ -186,6 +201,13 @@ impl Relay {
         Some(chain.head)
     }
 
+    fn answer_itself(&mut self, lengths: Lengths) -> bool {
+        let serial = self.serial.as_ref();
+        let len = serial.and_then(|serial| answer_if_get_id(&self.buffers, lengths, serial));
+        self.answered = len.map_or(0, |len| u32::try_from(len).expect("a serial number is short"));
+        len.is_some()
+    }
+
     fn collect(&mut self) -> Result<()> {
         while let Some([head, len]) = self.private.collect()? {
             *self.written.get_mut(head as usize).context("the backend completed no request")? =
@@ -195,7 +217,7 @@ impl Relay {
     }
 
     fn written(&self, request: &Request) -> Option<u32> {
-        request.private_head.map_or(Some(0), |head| self.written[usize::from(head)])
+        request.private_head.map_or(Some(request.answered), |head| self.written[usize::from(head)])
     }
 
     /// How many of the oldest requests make up one packet, and their bytes, if all are finished.

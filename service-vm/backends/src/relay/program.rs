@@ -21,7 +21,7 @@ use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use super::{PrivateRing, Relay, Traffic, refuse};
-use crate::{Ring, seccomp};
+use crate::{Ring, Serial, seccomp};
 
 /// Waiting for less would spend more on waking than on the requests.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
@@ -52,6 +52,9 @@ pub struct Forwarding {
     pub bytes_per_second: u64,
     pub requests_per_second: u64,
     pub debt_nanoseconds: u64,
+    pub serial: Serial,
+    /// 0 to leave the serial number to the backend.
+    pub has_serial: u32,
 }
 
 fn receive<T: TryFromBytes>(mut socket: &UnixStream) -> Result<([File; 3], T)> {
@@ -140,7 +143,8 @@ pub fn run() -> Result<()> {
     };
     let start = Instant::now() + Duration::from_nanos(forwarding.debt_nanoseconds);
     let mut relay =
-        Relay::new(guest, private, signaller(backend_kick), (job.traffic, limits), start);
+        Relay::new(guest, private, signaller(backend_kick), (job.traffic, limits), start)
+            .with_serial((forwarding.has_serial != 0).then_some(forwarding.serial));
     until_stopped(&bridge, &[&kick, &backend_call], || relay.work(Instant::now()))?;
     let debt = relay.finish(Instant::now());
     Ok(reply.write_all(&u64::try_from(debt.as_nanos())?.to_ne_bytes())?)

@@ -1,7 +1,6 @@
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use backends::{DeviceModel, Image};
+use backends::{DeviceModel, Image, Serial};
 use fake_driver::{Buffer, Driver, Used, block_header};
 use virtio_bindings::virtio_blk::*;
 
@@ -114,13 +113,21 @@ fn a_flush_succeeds() {
 }
 
 #[test]
-fn the_id_is_the_name_of_the_image() {
-    let mut rig = BlockRig::default();
-    let id = rig.window.writable(20);
-    assert_eq!(rig.run(VIRTIO_BLK_T_GET_ID, 0, &[id]), OK);
-    let mut name = rig.file.path().file_name().unwrap().as_bytes().to_vec();
-    name.resize(20, 0);
-    assert_eq!(rig.window.read(id), name);
+fn the_id_is_the_serial_number_padded_or_cut_to_its_buffer() {
+    let file = image_of(&[0; 4096]);
+    let image = Image::open(file.path(), false).unwrap().with_serial("data.img".parse().unwrap());
+    let mut rig = BlockRig::serve(image, file, 8);
+    for expected in [&b"data.img\0\0\0\0\0\0\0\0\0\0\0\0"[..], b"data"] {
+        let id = rig.window.writable(expected.len().try_into().unwrap());
+        assert_eq!(rig.run(VIRTIO_BLK_T_GET_ID, 0, &[id]), OK);
+        assert_eq!(rig.window.read(id), expected);
+    }
+}
+
+#[test]
+fn a_serial_number_is_short_and_printable() {
+    assert!("a".repeat(20).parse::<Serial>().is_ok());
+    assert!([&"a".repeat(21), "a b", "é"].iter().all(|text| text.parse::<Serial>().is_err()));
 }
 
 #[test]

@@ -2,9 +2,10 @@ use std::time::Duration;
 
 use backends::relay::{Traffic, refuse};
 use fake_driver::relay_rig::RelayRig;
-use fake_driver::rigs::ring;
+use fake_driver::rigs::{OK, block_request, ring};
 use fake_driver::{Buffer, Driver, Used, WRITE, Window};
 use service_manifest::Limits;
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const IO_ERROR: u8 = 1;
@@ -73,6 +74,36 @@ fn a_buffer_in_the_private_rings_fails_its_request_and_never_reaches_the_backend
     rig.wait(MILLISECOND);
     assert_eq!((rig.take(), rig.driver.take_all()), (None, vec![Used { head, len: 0 }]));
     assert_eq!(window.read(status), [IO_ERROR]);
+}
+
+#[test]
+fn the_relay_tells_a_disks_serial_number_in_its_turn() {
+    let (mut rig, window) = rig(8, Traffic::DiskRequests, 0, true);
+    rig.serial = Some("data.img".parse().unwrap());
+    rig.restart();
+    let id = window.writable(20);
+    let (get_id, status) = block_request(&window, VIRTIO_BLK_T_GET_ID, 0, &[id]);
+    rig.driver.add(&[block_request(&window, VIRTIO_BLK_T_FLUSH, 0, &[]).0]);
+    rig.driver.add(&[get_id]);
+    rig.wait(MILLISECOND);
+    let (flush, _) = rig.take().unwrap();
+    assert_eq!((rig.take(), rig.driver.take_all()), (None, vec![]));
+    rig.complete(flush, 1);
+    rig.wait(MILLISECOND);
+    assert_eq!(rig.driver.take_all(), [Used { head: 0, len: 1 }, Used { head: 1, len: 21 }]);
+    assert_eq!((&window.read(id)[..9], window.read(status)), (&b"data.img\0"[..], vec![OK]));
+}
+
+#[test]
+fn the_backend_tells_the_serial_number_of_a_device_that_is_no_volumes_block_device() {
+    for (traffic, serial) in [(Traffic::DiskRequests, None), (Traffic::Other, "a".parse().ok())] {
+        let (mut rig, window) = rig(8, traffic, 0, true);
+        rig.serial = serial;
+        rig.restart();
+        rig.driver.add(&[block_request(&window, VIRTIO_BLK_T_GET_ID, 0, &[window.writable(20)]).0]);
+        rig.wait(MILLISECOND);
+        assert!(rig.take().is_some(), "{traffic:?}");
+    }
 }
 
 #[test]

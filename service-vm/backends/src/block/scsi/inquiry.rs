@@ -36,9 +36,9 @@ pub fn page(code: u8, image: &Image) -> Result<Vec<u8>, Sense> {
         SUPPORTED_PAGES => {
             vec![SUPPORTED_PAGES, SERIAL_NUMBER, IDENTIFICATION, BLOCK_LIMITS, CHARACTERISTICS]
         }
-        SERIAL_NUMBER => serial(image),
+        SERIAL_NUMBER => image.serial.unpadded().into(),
         IDENTIFICATION => {
-            with_header([ASCII, T10_VENDOR_ID], &[&VENDOR[..], &serial(image)].concat())
+            with_header([ASCII, T10_VENDOR_ID], &[&VENDOR[..], image.serial.unpadded()].concat())
         }
         BLOCK_LIMITS => {
             let granularity = 1u16 << image.physical_block_exponent();
@@ -61,10 +61,4 @@ fn block_page(fields: &[&[u8]]) -> Vec<u8> {
     let mut body = fields.concat();
     body.resize(BLOCK_PAGE_LEN, 0);
     body
-}
-
-/// SCSI allows only printable ASCII.
-fn serial(image: &Image) -> Vec<u8> {
-    let name = image.serial.iter().take_while(|&&byte| byte != 0);
-    name.map(|&byte| if byte.is_ascii_graphic() { byte } else { b'_' }).collect()
 }

@@ -13,6 +13,7 @@ use virtio_bindings::virtio_blk::{
 };
 
 use self::request::BlockRequest;
+pub use self::request::answer_if_get_id;
 use super::engine::Engine;
 use super::queue::WriteCache;
 use super::{Counters, Image, SECTOR};

@@ -10,7 +10,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::MAX_ERASE_SECTORS;
 use crate::block::protocol::{Direction, Failure, Operation, Protocol, Transfer};
-use crate::block::{Image, SECTOR};
+use crate::block::{Image, SECTOR, Serial};
 use crate::buffers::Buffers;
 use crate::ring::{Chain, Lengths};
 
@@ -87,8 +87,7 @@ impl BlockRequest {
             VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => Err(Failure::Io),
             VIRTIO_BLK_T_FLUSH => Ok(Some(Operation::Flush)),
             VIRTIO_BLK_T_GET_ID => {
-                self.reply_len = to_guest.len().min(image.serial.len());
-                chain.write(to_guest.start, &image.serial[..self.reply_len]);
+                self.reply_len = image.serial.write_to(chain, to_guest);
                 Ok(None)
             }
             kind @ (VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES) => {
@@ -97,6 +96,16 @@ impl BlockRequest {
             _ => Err(Failure::Unsupported),
         }
     }
+}
+
+/// For a relay, in place of its backend. Returns how many bytes the guest got.
+pub fn answer_if_get_id(chain: &Buffers, lengths: Lengths, serial: &Serial) -> Option<usize> {
+    let is_whole = lengths.readable >= HEADER_LEN && lengths.writable > 0;
+    (is_whole && u32::from_le_bytes(chain.read(0)) == VIRTIO_BLK_T_GET_ID).then(|| {
+        let status = lengths.readable + lengths.writable - 1;
+        chain.write(status, &[STATUS_OK]);
+        serial.write_to(chain, lengths.readable..status) + 1
+    })
 }
 
 fn erase(chain: &Buffers, len: usize, discard: bool, image: &Image) -> Result<Operation, Failure> {
