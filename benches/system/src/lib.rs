@@ -3,6 +3,7 @@
 mod board;
 mod crowd;
 mod namespace;
+mod new_disks;
 mod programs;
 mod report;
 mod rig;

@@ -24,7 +24,7 @@ use crate::namespace::{self, Namespace};
 use crate::programs::{DISK_MIB, SERVERS};
 use crate::rows::Row;
 use crate::subject::{self, Subject, VM};
-use crate::{crowd, scenes};
+use crate::{crowd, new_disks, scenes};
 
 const PACKAGES: [&str; 5] = ["fio", "iperf3", "netperf", "rt-tests", "sysbench"];
 pub const PATIENCE: Duration = Duration::from_secs(600);
@@ -47,10 +47,12 @@ pub enum Mode {
     Slots,
     /// Warm, with a minimal service VM.
     Minimal,
+    /// With new disks, and with the board's disk on a real one of the host's.
+    NewDisks,
 }
 
 impl Mode {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Bare,
         Self::Warm,
         Self::Timed,
@@ -60,6 +62,7 @@ impl Mode {
         Self::RealTime,
         Self::Slots,
         Self::Minimal,
+        Self::NewDisks,
     ];
 
     pub fn is_counted(self) -> bool {
@@ -114,10 +117,14 @@ impl Bench {
     }
 
     pub fn boot(&self, subject: Subject, mode: Mode) -> Result<Rig<'_>> {
-        // In RAM, so that the host's disk plays no part.
-        let folder = tempfile::Builder::new().prefix("trestle-bench-").tempdir_in("/dev/shm")?;
+        // Otherwise in RAM, so that the host's disk plays no part.
+        let place =
+            if mode == Mode::NewDisks { self.builder.cache.root() } else { "/dev/shm".as_ref() };
+        let folder = tempfile::Builder::new().prefix("trestle-bench-").tempdir_in(place)?;
         let raw = folder.path().join("raw.img");
-        fs::write(&raw, vec![1; DISK_MIB << 20])?;
+        if mode != Mode::NewDisks {
+            fs::write(&raw, vec![1; DISK_MIB << 20])?;
+        }
         let packages: &[&str] =
             if matches!(mode, Mode::Bare | Mode::Warm) { &[] } else { &PACKAGES };
         let layout = match mode {
@@ -126,6 +133,7 @@ impl Bench {
             Mode::RealTime => Some(scenes::real_time(folder.path())?),
             Mode::Slots => Some(scenes::slots(&self.builder, folder.path())?),
             Mode::Minimal => Some(scenes::minimal(folder.path())?),
+            Mode::NewDisks => Some(new_disks::layout(folder.path())?),
             _ => subject.layout(&self.builder, packages, folder.path())?,
         };
         let state = State::lock(folder.path())?;
@@ -140,7 +148,7 @@ impl Bench {
             Mode::Counted => vec!["-icount".into(), "shift=0".into()],
             Mode::RealTime => vec!["-icount".into(), "shift=0,sleep=off".into()],
             Mode::Warm | Mode::Minimal => vec!["-mem-prealloc".into(), "-S".into()],
-            Mode::Bare | Mode::Timed | Mode::Crowd | Mode::KernelCrowd | Mode::Slots => Vec::new(),
+            Mode::Bare | Mode::Timed | Mode::Crowd | Mode::KernelCrowd | Mode::Slots | Mode::NewDisks => Vec::new(),
         });
         let mut launch = match (&layout, subject) {
             (Some(layout), Subject::Kvm) => {
@@ -164,7 +172,7 @@ impl Bench {
         }
         machine.deadline = Some(begun + PATIENCE);
         machine.wait_until_up(VM).with_context(|| consoles(folder.path()))?;
-        let is_disk_filled = !matches!(subject, Subject::Service | Subject::TrestleQcow2);
+        let is_disk_filled = subject != Subject::Service;
         Ok(Rig {
             bench: self,
             subject,

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::new_disks;
 use crate::rig::{Mode, Rig};
 use crate::subject::Subject::{self, *};
 use crate::workloads::Requests;
@@ -72,6 +73,7 @@ pub fn all() -> Vec<Row> {
     rows.extend(untuned());
     rows.extend(in_a_crowd());
     rows.extend(in_scenes());
+    rows.extend(on_new_disks());
     rows.extend(from_papers());
     for (names, requests) in [
         (["exits-qd1", "instructions-qd1"], Requests::Reads { depth: 1 }),
@@ -200,6 +202,18 @@ fn in_scenes() -> Vec<Row> {
         row("minimal-ready", "s", |rig| Ok(rig.boot_time.as_secs_f64())).mode(Mode::Minimal),
     ];
     rows.map(|row| row.on(&[TrestleWindow])).into()
+}
+
+/// The same writes twice, to a disk that is new for each pair of rows.
+fn on_new_disks() -> Vec<Row> {
+    let pairs = new_disks::JOBS.iter().enumerate().flat_map(|(disk, job)| {
+        let [first, again] = job.rows;
+        [
+            row(first, "IO/s", move |rig| rig.write_new_disk(disk)),
+            row(again, "IO/s", move |rig| rig.rewrite_disk(disk)),
+        ]
+    });
+    pairs.map(|row| row.mode(Mode::NewDisks).on(&[Trestle])).collect()
 }
 
 fn from_papers() -> Vec<Row> {

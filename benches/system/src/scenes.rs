@@ -12,7 +12,7 @@ use trestle::host::process::{CommandOutcome, command};
 use crate::rig::Rig;
 use crate::subject::VM;
 
-fn layout(text: &str, folder: &Path) -> Result<Layout> {
+pub fn layout(text: &str, folder: &Path) -> Result<Layout> {
     let system = System::parse("the benchmark's system", text, Some(folder))?;
     Ok(Layout::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?, Hypervisor::Sel4)?)
 }

@@ -32,8 +32,6 @@ pub enum Subject {
     TrestleOther,
     /// Like trestle, with a limit on its disk that is never reached
     TrestleRelayed,
-    /// Like trestle, with a qcow2 image
-    TrestleQcow2,
     /// Like trestle, with a 100 GiB image that has never been written
     TrestleSparse,
 }
@@ -45,7 +43,7 @@ impl fmt::Display for Subject {
 }
 
 impl Subject {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 8] = [
         Self::Native,
         Self::Kvm,
         Self::Service,
@@ -53,7 +51,6 @@ impl Subject {
         Self::TrestleWindow,
         Self::TrestleOther,
         Self::TrestleRelayed,
-        Self::TrestleQcow2,
         Self::TrestleSparse,
     ];
 
@@ -81,7 +78,6 @@ impl Subject {
             Self::TrestleRelayed => {
                 ("all", "image = 'raw.img'\nrequests_per_second = 10000000", "")
             }
-            Self::TrestleQcow2 => ("all", "image = 'disk.qcow2'\nsize = '256M'", ""),
             Self::TrestleSparse => ("all", "image = 'sparse.img'\nsize = '100G'", ""),
         };
         let address = format!("address = '{}/24'", std::net::Ipv4Addr::from(ADDRESS));

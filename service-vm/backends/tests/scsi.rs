@@ -171,7 +171,7 @@ fn a_scan_finds_one_ready_disk() {
 fn each_listed_page_gives_its_length_first_and_then_itself() {
     let mut rig = Rig::new();
     let list = rig.ask(&[0x12, 1, 0, 0, 36]);
-    assert_eq!(list[4..], [0, 0x80, 0x83, 0xb0, 0xb1]);
+    assert_eq!(list[4..], [0, 0x80, 0x83, 0xb0, 0xb1, 0xb2]);
     for &code in &list[4..] {
         let len = rig.ask(&[0x12, 1, code, 1, 0]).len() - 4;
         assert_eq!(rig.ask(&[0x12, 1, code, 0, 4]), [0, code, 0, len.try_into().unwrap()]);
@@ -245,6 +245,42 @@ fn forced_unit_access_and_synchronize_cache_reach_the_media() {
     assert_eq!(rig.scsi.counters().flushes, 2);
 }
 
+/// Each descriptor is a first sector and a count.
+fn unmap(rig: &mut Rig, descriptors: &[(u64, u32)]) -> Answer {
+    let len = u8::try_from(16 * descriptors.len()).unwrap();
+    let mut list = vec![0, len + 6, 0, len, 0, 0, 0, 0];
+    for (first, count) in descriptors {
+        list.extend([&first.to_be_bytes()[..], &count.to_be_bytes(), &[0; 4]].concat());
+    }
+    rig.run(&[0x42, 0, 0, 0, 0, 0, 0, 0, len + 8], &[rig.window.readable(&list)])
+}
+
+#[test]
+fn only_a_writable_disk_offers_and_takes_unmap() {
+    for (read_only, offers, answer) in [(false, 1, GOOD), (true, 0, Answer::Sense(7, 0x27))] {
+        let mut rig = Rig::open(image_of(&pattern(IMAGE_LEN)), read_only, |image| image);
+        assert_eq!(rig.ask(&[0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32])[14], offers * 0xc0);
+        assert_eq!(rig.ask(&[0x12, 1, 0xb0, 0, 255])[20..28], [0, offers * 8, 0, 0, 0, 0, 0, offers]);
+        assert_eq!(rig.ask(&[0x12, 1, 0xb2, 0, 255])[5], offers * 0x84);
+        assert_eq!(unmap(&mut rig, &[(3, 20)]), answer);
+        let mut expected = pattern(IMAGE_LEN);
+        expected[3 * 512..][..usize::from(offers) * 20 * 512].fill(0);
+        assert!(std::fs::read(&rig.file).unwrap() == expected);
+    }
+}
+
+#[test]
+fn an_unmap_beyond_the_limits_changes_nothing() {
+    let file = image_of(&pattern(IMAGE_LEN));
+    file.as_file().set_len(1 << 30).unwrap();
+    let mut rig = Rig::open(file, false, |image| image);
+    assert_eq!([unmap(&mut rig, &[]), rig.run(&[0x42], &[])], [GOOD; 2]);
+    assert_eq!(unmap(&mut rig, &[(0, 8), (8, 8)]), Answer::Sense(5, 0x26));
+    assert_eq!(unmap(&mut rig, &[(0, (1 << 19) + 1)]), Answer::Sense(5, 0x26));
+    assert_eq!(unmap(&mut rig, &[(1 << 21, 1)]), Answer::Sense(5, 0x21));
+    assert_eq!(rig.ask(&READ_8_SECTORS), pattern(4096));
+}
+
 #[test]
 fn a_disk_of_3_tib_is_served_to_its_end() {
     const SECTORS: u64 = 3 << 31;
@@ -285,7 +321,7 @@ fn a_wrong_command_gets_the_sense_that_names_its_fault() {
         (&cdb_16(0x88, 1 << 55, 1), 0x21),
         (&cdb_16(0x91, !0, !0), 0x21),
         (&[0x12, 0, 0x80, 0, 255], 0x24),
-        (&[0x12, 1, 0xb2, 0, 255], 0x24),
+        (&[0x12, 1, 0xb3, 0, 255], 0x24),
         (&[0x1a, 8, 0x0a, 5, 255], 0x24),
         (&[0x9e, 0x12], 0x24),
         (&[0x28, 0x20], 0x24),

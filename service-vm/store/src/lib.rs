@@ -13,6 +13,7 @@ mod prepare;
 mod room;
 pub mod sys;
 mod upload;
+pub mod zeroing;
 
 use std::fs;
 use std::path::{Path, PathBuf};

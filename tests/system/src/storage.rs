@@ -1,7 +1,10 @@
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Error, Result};
+use trestle::host::process::CommandOutcome;
+use trestle::run::Machine;
 use volumes::Name;
 
 use crate::{Lab, SHARING, Test, case};
@@ -15,6 +18,9 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, files_survive_a_reboot_and_a_new_run, "all", STOCK, "disk.img"),
         case!(Sel4, a_read_only_disk_cannot_be_changed),
         case!(Core, each_disk_keeps_a_serial_number_of_its_own),
+        case!(Sel4, a_guest_keeps_its_room_when_the_service_vm_fills_its_disk),
+        case!(Sel4, a_discard_lasts_and_shrinks_the_state_file),
+        case!(Sel4, first_writes_need_few_flushes_and_outlive_the_service_vm),
     ];
     for sharing in SHARING {
         tests.push(case!(Core, files_survive_a_reboot_and_a_new_run, sharing, OURS, "disk.img"));
@@ -71,22 +77,108 @@ fn fio_verifies_at_depth_32(lab: &Lab, sharing: &str, backend: &str) -> Result<(
     machine.shut_down()
 }
 
+/// How often the board's disk is flushed while the guest runs `script`.
+fn flushes_during(machine: &mut Machine, script: &str) -> Result<u32> {
+    let count = "echo 1 >/sys/block/vda/queue/iostats; awk '{ print $16 }' /sys/block/vda/stat";
+    let before: u32 = machine.run("io", count)?.trim().parse()?;
+    machine.run("guest", script)?;
+    Ok(machine.run("io", count)?.trim().parse::<u32>()? - before)
+}
+
 /// The image is fully written, so no write causes a flush of its own.
 fn flushes_reach_the_boards_disk(lab: &Lab, backend: &str) -> Result<()> {
     fs::write(lab.path("dense.img"), vec![1; 64 << 20])?;
     let mut machine = lab.boot(&system("window", backend, "dense.img"))?;
     assert_eq!(machine.run("guest", "cat /sys/block/vda/queue/write_cache")?, "write back\n");
-    machine.run("io", "echo 1 >/sys/block/vda/queue/iostats")?;
-    let mut flushes_during = |conversion: &str| -> Result<u32> {
-        let count = "awk '{ print $16 }' /sys/block/vda/stat";
-        let before: u32 = machine.run("io", count)?.trim().parse()?;
-        let write =
-            format!("dd if=/dev/zero of=/dev/vda bs=4k count=1 oflag=direct conv={conversion}");
-        machine.run("guest", &format!("for i in $(seq 20); do {write}; done"))?;
-        Ok(machine.run("io", count)?.trim().parse::<u32>()? - before)
+    let writes = |conversion: &str| {
+        let write = "dd if=/dev/zero of=/dev/vda bs=4k count=1 oflag=direct";
+        format!("for i in $(seq 20); do {write} conv={conversion}; done")
     };
-    assert!(flushes_during("notrunc")? < 10);
-    assert!(flushes_during("fsync")? >= 20);
+    assert!(flushes_during(&mut machine, &writes("notrunc"))? < 10);
+    assert!(flushes_during(&mut machine, &writes("fsync"))? >= 20);
+    machine.shut_down()
+}
+
+/// The room that the board's disk takes on this machine.
+fn state_mib(lab: &Lab) -> Result<u64> {
+    Ok(lab.path("state/qemu-virt.img").metadata()?.blocks() >> 11)
+}
+
+fn crash_service_vm(machine: &mut Machine) -> Result<()> {
+    // It does not get to answer.
+    _ = machine.capture("io", "echo c >/proc/sysrq-trigger");
+    machine.wait_until_up("io")
+}
+
+fn first_writes_need_few_flushes_and_outlive_the_service_vm(lab: &Lab) -> Result<()> {
+    let disk = "packages = ['fio']\ndevice = [{ type = 'block', image = 'new.img', size = '512M' }]";
+    let mut machine = lab.boot(&Lab::system("window", disk))?;
+    let fio = "fio --name=first --filename=/dev/vda --direct=1 --ioengine=libaio --iodepth=8 \
+               --rw=randwrite --bs=4k --io_size=4m --verify=crc32c --verify_fatal=1";
+    let before = state_mib(lab)?;
+    for seed in [1, 2] {
+        machine.run("guest", "blkdiscard /dev/vda")?;
+        let flushes = flushes_during(&mut machine, &format!("{fio} --randseed={seed} --do_verify=0"))?;
+        assert!(flushes < 50, "{flushes} flushes for 1024 writes");
+    }
+    assert!(state_mib(lab)? < before + 32);
+    crash_service_vm(&mut machine)?;
+    machine.run("guest", &format!("{fio} --randseed=2 --verify_only"))?;
+    machine.shut_down()
+}
+
+fn a_discard_lasts_and_shrinks_the_state_file(lab: &Lab) -> Result<()> {
+    let disks = "device = [{ type = 'block', image = 'a.img', size = '80M' },
+                           { type = 'scsi', image = 'b.img', size = '80M' }]";
+    let mut machine = lab.boot(&Lab::system("all", disks))?;
+    machine.run("guest", "until [ -b /dev/sda ]; do sleep 0.1; done; head -c 1m /dev/urandom >data")?;
+    for disk in ["/dev/vda", "/dev/sda"] {
+        machine.run(
+            "guest",
+            &format!("for i in $(seq 80); do cat data; done | dd of={disk} bs=1M conv=fsync"),
+        )?;
+        let full = state_mib(lab)?;
+        machine.run("guest", &format!("blkdiscard -o 1048576 {disk}"))?;
+        // The service VM's file system discards in the background.
+        lab.wait_for(|| state_mib(lab).is_ok_and(|mib| mib + 70 < full))?;
+    }
+    crash_service_vm(&mut machine)?;
+    machine.run(
+        "guest",
+        "truncate -s 80M data; for disk in vda sda; do
+             dd if=/dev/$disk bs=1M iflag=direct | cmp - data || exit; done",
+    )?;
+    machine.shut_down()?;
+
+    fs::write(lab.path("system.toml"), Lab::system("all", disks))?;
+    lab.tool("disk")?.args(["export", "a.img", "out.img", "--state-dir", "state"]).read()?;
+    let exported = lab.path("out.img").metadata()?;
+    assert_eq!((exported.len() >> 20, exported.blocks() >> 11), (80, 1));
+    Ok(())
+}
+
+fn a_guest_keeps_its_room_when_the_service_vm_fills_its_disk(lab: &Lab) -> Result<()> {
+    File::create(lab.path("sparse.img"))?.set_len(16 << 20)?;
+    let disks = "device = [{ type = 'block', image = 'discarded.img', size = '16M' },
+                           { type = 'block', image = 'sparse.img' },
+                           { type = 'block', image = 'new.qcow2', size = '16M' }]";
+    let mut machine = lab.boot(&Lab::system("all", disks))?;
+    let fill = "dd if=data of=/dev/$disk bs=1M oflag=direct conv=fsync";
+    let discard = "blkdiscard /dev/vda";
+    machine.run("guest", &format!("head -c 16m /dev/urandom >data; disk=vda; {fill} && {discard}"))?;
+    // The second discard finds the service VM's disk full.
+    for round in [1, 2] {
+        let take_all = format!(
+            "! fallocate -l 1G /data/filler{round}; sync; ! cat /dev/zero >/data/rest{round}; sync
+             stat -f -c %a /data"
+        );
+        assert!(machine.run("io", &take_all)?.trim().parse::<u32>()? < 256);
+        let check = "dd if=/dev/$disk bs=1M iflag=direct | cmp - data";
+        machine.run(
+            "guest",
+            &format!("for disk in vda vdb vdc; do {fill} && {check} || exit; done; {discard}"),
+        )?;
+    }
     machine.shut_down()
 }
 

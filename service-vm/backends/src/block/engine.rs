@@ -16,15 +16,14 @@ pub struct Counters {
     pub durable_writes: u64,
     pub flushes: u64,
     pub buffered_transfers: u64,
+    pub zeroing_attempts: u64,
 }
 
 /// What all queues share.
 pub struct Disk {
     pub image: Image,
     pub uring: Uring,
-    /// A buffered transfer, which must run alone. The kernel reads and writes back whole blocks
-    /// for it, and would undo a direct write to the rest of such a block. While there is one, no
-    /// queue takes requests.
+    /// A request that must run alone. While there is one, no queue takes requests.
     pub barrier: Option<Tag>,
     pub counters: Counters,
 }
@@ -101,14 +100,14 @@ impl<P: Protocol> Engine<P> {
     fn reap(&mut self) -> io::Result<()> {
         while let Some((tag, result)) = self.disk.uring.next_completion() {
             if let Some(queue) = &mut self.queues[usize::from(tag.queue)] {
-                queue.advance(tag.request, result, &mut self.disk)?;
+                queue.finish(tag.request, result, &mut self.disk);
             }
         }
         if let Some(tag) = self.disk.barrier
             && !self.disk.uring.is_busy()
             && let Some(queue) = &mut self.queues[usize::from(tag.queue)]
         {
-            queue.start_buffered(tag.request, &mut self.disk)?;
+            queue.start_alone(tag.request, &mut self.disk)?;
             self.first_to_accept = usize::from(tag.queue) + 1;
         }
         self.queues.iter_mut().flatten().for_each(|queue| queue.retire(&mut self.disk));

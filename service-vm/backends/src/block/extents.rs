@@ -7,16 +7,10 @@ use std::ops::Range;
 /// it only makes writes to it synchronous.
 const MAX_RANGES: usize = 1 << 17;
 
-/// A moment at which no erasure was running.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Epoch(u64);
-
 #[derive(Default)]
 pub struct Extents {
     /// Start to end. No two ranges touch.
     ranges: BTreeMap<u64, u64>,
-    erasures_begun: u64,
-    erasures_ended: u64,
 }
 
 impl Extents {
@@ -44,19 +38,13 @@ impl Extents {
         }
     }
 
-    pub fn epoch(&self) -> Option<Epoch> {
-        (self.erasures_begun == self.erasures_ended).then_some(Epoch(self.erasures_begun))
+    /// The whole of the gap that holds `offset`, or else of the next one.
+    pub fn gap_from(&self, offset: u64) -> Range<u64> {
+        let start = self.ranges.range(..=offset).next_back().map_or(0, |(_, &end)| end);
+        start..self.ranges.range(start..).next().map_or(u64::MAX, |(&next, _)| next)
     }
 
-    /// Records a synchronous write that began in `epoch`, unless an erasure may have undone it.
-    pub fn record_write(&mut self, range: Range<u64>, epoch: Option<Epoch>) {
-        if epoch.is_some() && epoch == self.epoch() {
-            self.insert(range);
-        }
-    }
-
-    pub fn begin_erasure(&mut self, range: &Range<u64>) {
-        self.erasures_begun += 1;
+    pub fn remove(&mut self, range: &Range<u64>) {
         while let Some((&start, &end)) = self.ranges.range(..range.end).next_back()
             && end > range.start
         {
@@ -64,10 +52,6 @@ impl Extents {
             self.keep(start..range.start);
             self.keep(range.end..end);
         }
-    }
-
-    pub fn end_erasure(&mut self) {
-        self.erasures_ended += 1;
     }
 }
 
@@ -79,16 +63,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_write_that_overlapped_an_erasure_in_time_is_not_recorded() {
+    fn a_gap_reaches_from_one_range_to_the_next() {
         let mut extents = Extents::default();
-        let before = extents.epoch();
-        extents.begin_erasure(&(0..8));
-        let during = extents.epoch();
-        extents.record_write(0..8, during);
-        extents.end_erasure();
-        extents.record_write(0..8, before);
-        extents.record_write(0..8, during);
-        assert!(!extents.covers(&(0..1)));
+        [2..4, 8..9].into_iter().for_each(|range| extents.insert(range));
+        let gaps = [0, 2, 4, 7, 8].map(|offset| extents.gap_from(offset));
+        assert_eq!(gaps, [0..2, 4..8, 4..8, 4..8, 9..u64::MAX]);
     }
 
     #[test]
@@ -109,11 +88,10 @@ mod tests {
                 let (range, bits) = (start..start + len, ((1 << len) - 1) << start);
                 prop_assert_eq!(extents.covers(&range), bitmap & bits == bits);
                 if writes {
-                    extents.record_write(range, extents.epoch());
+                    extents.insert(range);
                     bitmap |= bits;
                 } else {
-                    extents.begin_erasure(&range);
-                    extents.end_erasure();
+                    extents.remove(&range);
                     bitmap &= !bits;
                 }
             }

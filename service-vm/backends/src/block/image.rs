@@ -14,6 +14,7 @@ use rustix::fs::{Advice, AtFlags, SeekFrom, StatxFlags, fadvise, seek, statx};
 use rustix::io::Errno;
 
 use super::extents::Extents;
+use super::zeroing::FAILED_ATTEMPTS_ALLOWED;
 use super::{SECTOR, Serial};
 
 /// A killed predecessor keeps its lock until the kernel has wound up its I/O.
@@ -37,7 +38,7 @@ pub struct Image {
     pub(super) read_only: bool,
     pub(super) sector_size: u32,
     file_len: u64,
-    is_block_device: bool,
+    pub(super) is_block_device: bool,
     /// Direct I/O takes only offsets and segment lengths that are multiples of this.
     media_block_size: u32,
     memory_alignment: u32,
@@ -45,6 +46,8 @@ pub struct Image {
     pub(super) written: Extents,
     /// A file system that does not vouch for direct I/O may buffer it, or copy on write.
     overwrites_in_place: bool,
+    /// How many more may fail before extents are left unwritten.
+    pub(super) zeroing_attempts: u8,
 }
 
 impl Image {
@@ -63,12 +66,7 @@ impl Image {
         let memory_alignment = if overwrites_in_place { status.stx_dio_mem_align } else { SECTOR };
         let file_len = file.seek(io::SeekFrom::End(0))?;
         let is_block_device = file.metadata()?.file_type().is_block_device();
-        let written = if overwrites_in_place && !read_only {
-            written_extents(&file, file_len).context("cannot find its written extents")?
-        } else {
-            Extents::default()
-        };
-        Ok(Self {
+        let mut image = Self {
             direct: file,
             buffered,
             read_only,
@@ -78,9 +76,15 @@ impl Image {
             media_block_size,
             memory_alignment,
             serial: Serial::default(),
-            written,
+            written: Extents::default(),
             overwrites_in_place,
-        })
+            zeroing_attempts: 0,
+        };
+        if overwrites_in_place && !read_only {
+            image.find_written(0..file_len).context("cannot find its written extents")?;
+            image.zeroing_attempts = FAILED_ATTEMPTS_ALLOWED;
+        }
+        Ok(image)
     }
 
     pub fn with_serial(self, serial: Serial) -> Self {
@@ -138,6 +142,38 @@ impl Image {
     pub fn write_needs_sync(&self, range: &Range<u64>) -> bool {
         !(self.overwrites_in_place && self.written.covers(range))
     }
+
+    /// The first byte from `offset` on that may be other than zero.
+    pub(super) fn next_data(&self, offset: u64) -> Result<Option<u64>, Errno> {
+        if self.is_block_device {
+            return Ok(Some(offset));
+        }
+        match seek(&self.direct, SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// Asks the file system which extents in `range` are written. No other I/O may be running.
+    pub(super) fn find_written(&mut self, range: Range<u64>) -> io::Result<()> {
+        // Seeking counts any cached page as data, even over an extent that was never written. The
+        // sync also commits the extents that a crashed predecessor left half done.
+        self.buffered.sync_data()?;
+        fadvise(&self.buffered, 0, None, Advice::DontNeed)?;
+        if self.is_block_device {
+            self.written.insert(range);
+            return Ok(());
+        }
+        let mut offset = range.start;
+        while offset < range.end
+            && !self.written.is_full()
+            && let Some(start) = self.next_data(offset)?
+        {
+            offset = seek(&self.direct, SeekFrom::Hole(start))?;
+            self.written.insert(start..offset);
+        }
+        Ok(())
+    }
 }
 
 fn lock(file: &File, shared: bool) -> anyhow::Result<()> {
@@ -149,27 +185,4 @@ fn lock(file: &File, shared: bool) -> anyhow::Result<()> {
             result => return result.context("cannot lock it"),
         }
     }
-}
-
-fn written_extents(file: &File, len: u64) -> io::Result<Extents> {
-    // Seeking counts any cached page as data, even over an extent that was never written. The
-    // sync also commits the extents that a crashed predecessor left half done.
-    file.sync_data()?;
-    fadvise(file, 0, None, Advice::DontNeed)?;
-
-    let mut extents = Extents::default();
-    if file.metadata()?.file_type().is_block_device() {
-        extents.insert(0..len);
-        return Ok(extents);
-    }
-    let mut offset = 0;
-    while offset < len && !extents.is_full() {
-        let start = match seek(file, SeekFrom::Data(offset)) {
-            Err(Errno::NXIO) => break,
-            result => result?,
-        };
-        offset = seek(file, SeekFrom::Hole(start))?;
-        extents.insert(start..offset);
-    }
-    Ok(extents)
 }

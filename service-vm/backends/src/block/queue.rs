@@ -4,7 +4,6 @@ use std::io;
 use std::ops::Range;
 
 use super::engine::Disk;
-use super::extents::Epoch;
 use super::protocol::{Direction, Failure, Operation, Protocol, Transfer};
 use super::uring::{Route, Tag};
 use crate::Ring;
@@ -21,16 +20,19 @@ pub enum WriteCache {
     WriteThrough,
 }
 
+/// Work that would undo a direct write beside it, as the kernel writes whole blocks or extents.
+enum Solo {
+    Buffered(Transfer),
+    /// A direct write, and the place at which to zero an extent first.
+    FirstWrite(Transfer, u64),
+    Erase { disk: Range<u64>, unmap: bool },
+}
+
 /// A request has at most one operation in the kernel.
 enum Stage {
     /// It holds the disk's barrier, and waits for all other I/O to end.
-    AwaitingQuiet(Transfer),
-    /// The epoch is that of a durable write.
-    Transferring(Transfer, Route, Option<Epoch>),
-    Erasing {
-        disk: Range<u64>,
-        unmap: bool,
-    },
+    AwaitingQuiet(Solo),
+    Transferring(Transfer, Route),
     Syncing,
     Done(Result<(), Failure>),
 }
@@ -100,42 +102,45 @@ impl<P: Protocol> RequestQueue<P> {
     }
 
     /// Starts the request that holds the barrier. Nothing else may be in the kernel.
-    pub fn start_buffered(&mut self, index: u16, disk: &mut Disk) -> io::Result<()> {
-        let Stage::AwaitingQuiet(transfer) = self.take_stage(index) else {
+    pub fn start_alone(&mut self, index: u16, disk: &mut Disk) -> io::Result<()> {
+        let Stage::AwaitingQuiet(solo) = self.take_stage(index) else {
             unreachable!("the barrier's holder waits until it is in the kernel");
         };
-        disk.counters.buffered_transfers += 1;
-        self.requests[usize::from(index)].stage =
-            self.start_transfer(index, transfer, Route::Buffered, disk)?;
+        self.requests[usize::from(index)].stage = match solo {
+            Solo::Buffered(transfer) => {
+                disk.counters.buffered_transfers += 1;
+                self.start_transfer(index, transfer, Route::Buffered, disk)?
+            }
+            Solo::FirstWrite(transfer, place) => {
+                disk.barrier = None;
+                disk.counters.zeroing_attempts += 1;
+                disk.image.zero_extent_at(place);
+                self.start_transfer(index, transfer, Route::Direct, disk)?
+            }
+            Solo::Erase { disk: range, unmap } => {
+                disk.barrier = None;
+                Stage::Done(disk.image.erase(range, unmap))
+            }
+        };
         Ok(())
     }
 
-    /// Takes the result of a request's operation, and starts its next one if it has any.
-    pub fn advance(
-        &mut self,
-        index: u16,
-        result: io::Result<usize>,
-        disk: &mut Disk,
-    ) -> io::Result<()> {
+    /// Takes the result of a request's operation.
+    pub fn finish(&mut self, index: u16, result: io::Result<usize>, disk: &mut Disk) {
         self.requests[usize::from(index)].stage = match self.take_stage(index) {
-            Stage::Transferring(transfer, route, epoch) => {
+            Stage::Transferring(transfer, route) => {
                 if route == Route::Buffered {
                     disk.barrier = None;
                 }
-                if result.is_ok_and(|len| len == transfer.data.len()) {
-                    disk.image.written.record_write(transfer.disk, epoch);
-                    SUCCEEDED
-                } else {
-                    FAILED
+                let is_whole = result.is_ok_and(|len| len == transfer.data.len());
+                if is_whole && transfer.durable {
+                    disk.image.written.insert(transfer.disk);
                 }
-            }
-            Stage::Erasing { disk: range, unmap } => {
-                self.finish_erasing(index, range, unmap, result, disk)?
+                if is_whole { SUCCEEDED } else { FAILED }
             }
             Stage::Syncing if result.is_ok() => SUCCEEDED,
             _ => FAILED,
         };
-        Ok(())
     }
 
     /// Completes finished requests, up to the first that is not.
@@ -177,11 +182,14 @@ impl<P: Protocol> RequestQueue<P> {
             }
             Operation::Transfer(transfer) => {
                 let segments = self.buffers(index).segments(transfer.data.clone());
-                if disk.image.takes_direct_io(transfer.disk.start, segments) {
-                    self.start_transfer(index, transfer, Route::Direct, disk)?
+                if !disk.image.takes_direct_io(transfer.disk.start, segments) {
+                    self.await_quiet(index, Solo::Buffered(transfer), disk)
+                } else if transfer.direction == Direction::Write
+                    && let Some(place) = disk.image.place_to_zero(&transfer.disk)
+                {
+                    self.await_quiet(index, Solo::FirstWrite(transfer, place), disk)
                 } else {
-                    disk.barrier = Some(self.tag(index));
-                    Stage::AwaitingQuiet(transfer)
+                    self.start_transfer(index, transfer, Route::Direct, disk)?
                 }
             }
             Operation::Flush if disk.image.read_only => SUCCEEDED,
@@ -191,11 +199,14 @@ impl<P: Protocol> RequestQueue<P> {
                 Stage::Syncing
             }
             Operation::Erase { disk: range, unmap } => {
-                disk.image.written.begin_erasure(&range);
-                disk.uring.erase(self.tag(index), &range, unmap)?;
-                Stage::Erasing { disk: range, unmap }
+                self.await_quiet(index, Solo::Erase { disk: range, unmap }, disk)
             }
         })
+    }
+
+    fn await_quiet(&self, index: u16, solo: Solo, disk: &mut Disk) -> Stage {
+        disk.barrier = Some(self.tag(index));
+        Stage::AwaitingQuiet(solo)
     }
 
     fn start_transfer(
@@ -213,35 +224,6 @@ impl<P: Protocol> RequestQueue<P> {
                 || disk.image.write_needs_sync(&transfer.disk));
         disk.counters.durable_writes += u64::from(transfer.durable);
         disk.uring.transfer(self.tag(index), &transfer, self.buffers(index), route)?;
-        let epoch = disk.image.written.epoch().filter(|_| transfer.durable);
-        Ok(Stage::Transferring(transfer, route, epoch))
-    }
-
-    fn finish_erasing(
-        &self,
-        index: u16,
-        range: Range<u64>,
-        unmap: bool,
-        result: io::Result<usize>,
-        disk: &mut Disk,
-    ) -> io::Result<Stage> {
-        // EINVAL is a block device's answer for part of a block.
-        let error = result.as_ref().err().and_then(io::Error::raw_os_error);
-        let unsupported = matches!(error, Some(libc::EOPNOTSUPP | libc::EINVAL));
-        // A hole reads as zeroes too, and more file systems can make one.
-        if unsupported && !unmap {
-            disk.uring.erase(self.tag(index), &range, true)?;
-            return Ok(Stage::Erasing { disk: range, unmap: true });
-        }
-        disk.image.written.end_erasure();
-        Ok(match result {
-            // The change is to metadata, which is only in memory so far.
-            Ok(_) => {
-                disk.uring.sync_data(self.tag(index))?;
-                Stage::Syncing
-            }
-            Err(_) if unsupported => Stage::Done(Err(Failure::Unsupported)),
-            Err(_) => FAILED,
-        })
+        Ok(Stage::Transferring(transfer, route))
     }
 }

@@ -3,7 +3,6 @@
 #![expect(unsafe_code, reason = "the kernel uses a submission's memory after the call returns")]
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
@@ -19,13 +18,12 @@ use crate::buffers::{Buffers, MAX_SEGMENTS};
 
 const DIRECT: Fixed = Fixed(0);
 const BUFFERED: Fixed = Fixed(1);
-const OPERATIONS: [u8; 6] = [
+const OPERATIONS: [u8; 5] = [
     opcode::Read::CODE,
     opcode::Readv::CODE,
     opcode::Write::CODE,
     opcode::Writev::CODE,
     opcode::Fsync::CODE,
-    opcode::Fallocate::CODE,
 ];
 const SUBMISSIONS: u32 = 256;
 
@@ -127,16 +125,6 @@ impl Uring {
     pub fn sync_data(&mut self, tag: Tag) -> io::Result<()> {
         self.make_room(0)?;
         self.push(tag, opcode::Fsync::new(DIRECT).flags(FsyncFlags::DATASYNC).build())
-    }
-
-    /// Makes a range read as zeroes, and with `unmap` also frees its blocks.
-    pub fn erase(&mut self, tag: Tag, range: &Range<u64>, unmap: bool) -> io::Result<()> {
-        self.make_room(0)?;
-        let mode = if unmap { libc::FALLOC_FL_PUNCH_HOLE } else { libc::FALLOC_FL_ZERO_RANGE };
-        let entry = opcode::Fallocate::new(DIRECT, range.end - range.start)
-            .offset(range.start)
-            .mode(mode | libc::FALLOC_FL_KEEP_SIZE);
-        self.push(tag, entry.build())
     }
 
     fn make_room(&mut self, segments: usize) -> io::Result<()> {

@@ -1,7 +1,8 @@
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use backends::{DeviceModel, Image, Serial};
 use fake_driver::{Buffer, Driver, Used, block_header};
+use rustix::fs::{SeekFrom, seek};
 use virtio_bindings::virtio_blk::*;
 
 use fake_driver::rigs::*;
@@ -142,10 +143,33 @@ fn write_zeroes_clears_only_its_sectors() {
 }
 
 #[test]
-fn discard_frees_space() {
+fn erased_sectors_hold_no_data_and_keep_their_room() {
+    const LEN: u32 = 40 << 20;
+    for (kind, flags) in [
+        (VIRTIO_BLK_T_DISCARD, 0),
+        (VIRTIO_BLK_T_WRITE_ZEROES, 0),
+        (VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP),
+    ] {
+        // Its hole is what a predecessor leaves that is killed during the request.
+        let file = image_of(&pattern(IMAGE_LEN));
+        file.as_file().write_all_at(&[1; 8192], u64::from(LEN) - 4096).unwrap();
+        let mut rig = BlockRig::open(file, false, 8);
+        assert_eq!(rig.erase(kind, 0, LEN / 512, flags), OK);
+        assert_eq!(seek(&rig.file, SeekFrom::Data(0)), Ok(LEN.into()));
+        assert!(rig.file.as_file().metadata().unwrap().blocks() * 512 > LEN.into());
+    }
+}
+
+#[test]
+fn an_erasure_comes_between_its_neighbours() {
     let mut rig = BlockRig::default();
-    assert_eq!(rig.erase(VIRTIO_BLK_T_DISCARD, 0, 1024, 0), OK);
-    assert!(rig.file.as_file().metadata().unwrap().blocks() < SECTORS);
+    let one_sector = [1, 1].map(u64::to_le_bytes).concat();
+    rig.add(VIRTIO_BLK_T_OUT, 0, &[rig.window.readable(&[7; 4096])]);
+    rig.add(VIRTIO_BLK_T_DISCARD, 0, &[rig.window.readable(&one_sector)]);
+    let block = rig.window.writable(4096);
+    rig.add(VIRTIO_BLK_T_IN, 0, &[block]);
+    rig.finish(3);
+    assert!(rig.window.read(block) == [&[7; 512][..], &[0; 512], &[7; 3072]].concat());
 }
 
 #[test]

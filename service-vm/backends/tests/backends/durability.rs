@@ -51,3 +51,32 @@ fn erased_blocks_need_the_sync_again() {
     assert_eq!(rig.erase(VIRTIO_BLK_T_WRITE_ZEROES, 16, 8, 0), OK);
     assert_eq!(synchronous(&rig), [true, false, true, false]);
 }
+
+/// Each write is the first to an unwritten megabyte.
+fn write_each_megabyte(rig: &mut BlockRig, count: u64) {
+    for megabyte in 0..count {
+        let data = rig.window.readable(&[7; 4096]);
+        assert_eq!(rig.run(VIRTIO_BLK_T_OUT, megabyte << 11, &[data]), OK);
+    }
+}
+
+#[test]
+fn zeroing_ends_where_the_file_system_does_not_oblige() {
+    let file = image_of(&[]);
+    file.as_file().set_len(16 << 20).unwrap();
+    let mut rig = BlockRig::open(file, false, 8);
+    write_each_megabyte(&mut rig, 8);
+    let counters = rig.block.counters();
+    assert_eq!((counters.zeroing_attempts, counters.durable_writes), (3, 8));
+}
+
+#[test]
+fn zeroing_spares_data_that_the_backend_does_not_know_of() {
+    let file = image_of(&[]);
+    fallocate(&file, FallocateFlags::empty(), 0, 4 << 20).unwrap();
+    let mut rig = BlockRig::open(file, false, 8);
+    rig.file.as_file().write_all_at(&[1; 4096], BLOCK).unwrap();
+    write_each_megabyte(&mut rig, 1);
+    assert_eq!(rig.block.counters().zeroing_attempts, 1);
+    assert!(rig.contents()[..3 << 12] == [[7; 4096], [1; 4096], [0; 4096]].concat());
+}

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{MountFlags, mount};
 use service_manifest::{DATA_DIRECTORY, VOLUME_MANIFEST};
-use store::{Store, sys};
+use store::{Store, sys, zeroing};
 use volumes::{BLOCK, Declared, SECTOR};
 
 /// Offsets in the master boot record. The data partition is the second.
@@ -22,7 +22,7 @@ fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     // An SD card can take seconds over an erasure, and every guest's I/O would wait.
     let (device, options) = match &arguments[..] {
-        [kind, disk] if kind == "disk" => (disk.clone(), c"discard"),
+        [kind, disk] if kind == "disk" => (disk.clone(), c"discard,dioread_lock"),
         [kind, card] if kind == "card" => (data_partition(card)?, c""),
         _ => bail!("usage: trestle-disk disk|card DEVICE"),
     };
@@ -30,6 +30,7 @@ fn main() -> Result<()> {
     fs::create_dir_all(DATA_DIRECTORY)?;
     mount(&device, DATA_DIRECTORY, "ext4", MountFlags::NOATIME | MountFlags::LAZYTIME, options)
         .with_context(|| format!("cannot mount {device}"))?;
+    zeroing::allow_if_fast(&device);
     sys::resize_ext4(DATA_DIRECTORY.as_ref(), blocks).context("cannot grow its file system")?;
 
     let system: Vec<Declared> = serde_json::from_slice(&fs::read(VOLUME_MANIFEST)?)?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::sense::Sense;
 use super::{inquiry, mode};
 use crate::block::Image;
+use crate::block::erasure::MAX_ERASE_BYTES;
 use crate::block::protocol::Direction;
 
 const TEST_UNIT_READY: u8 = 0x00;
@@ -18,6 +19,7 @@ const READ_CAPACITY_10: u8 = 0x25;
 const READ_10: u8 = 0x28;
 const WRITE_10: u8 = 0x2a;
 const SYNCHRONIZE_CACHE_10: u8 = 0x35;
+const UNMAP: u8 = 0x42;
 const MODE_SENSE_10: u8 = 0x5a;
 const READ_16: u8 = 0x88;
 const WRITE_16: u8 = 0x8a;
@@ -33,6 +35,7 @@ const READ_CAPACITY_16: u8 = 0x10;
 const DESCRIPTOR_SENSE: u8 = 0x01;
 const VITAL_PRODUCT_DATA: u8 = 0x01;
 const FORCE_UNIT_ACCESS: u8 = 0x08;
+const ANCHOR: u8 = 0x01;
 const PROTECTION: u8 = 0xe0;
 
 /// No command here is longer.
@@ -42,6 +45,8 @@ pub enum Action {
     Reply(Vec<u8>),
     Transfer { direction: Direction, disk: Range<u64>, durable: bool },
     Flush,
+    /// The sectors are in a list of this length, for [`unmap_range`].
+    Unmap { list_len: u64 },
 }
 
 pub fn decode(cdb: &Cdb, image: &Image) -> Result<Action, Sense> {
@@ -57,6 +62,8 @@ pub fn decode(cdb: &Cdb, image: &Image) -> Result<Action, Sense> {
         SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16 => {
             disk_range(cdb, image).map(|_| Action::Flush)
         }
+        UNMAP if image.read_only => Err(Sense::WRITE_PROTECTED),
+        UNMAP if flags & ANCHOR == 0 => Ok(Action::Unmap { list_len: number(&cdb[7..9]) }),
         TEST_UNIT_READY => Ok(Action::Reply(Vec::new())),
         // There is no motor, but a disk that stops writes its cache out.
         START_STOP_UNIT => Ok(Action::Flush),
@@ -71,7 +78,7 @@ pub fn decode(cdb: &Cdb, image: &Image) -> Result<Action, Sense> {
             reply(capacity_16(image), 10..14)
         }
         REPORT_LUNS => reply(luns(page)?, 6..10),
-        REQUEST_SENSE | INQUIRY | SERVICE_ACTION_IN_16 => Err(Sense::INVALID_FIELD),
+        REQUEST_SENSE | INQUIRY | UNMAP | SERVICE_ACTION_IN_16 => Err(Sense::INVALID_FIELD),
         _ => Err(Sense::INVALID_OPCODE),
     }
 }
@@ -102,6 +109,27 @@ fn disk_range(cdb: &Cdb, image: &Image) -> Result<Range<u64>, Sense> {
         READ_12 | WRITE_12 => (number(&cdb[2..6]), number(&cdb[6..10])),
         _ => (number(&cdb[2..10]), number(&cdb[10..14])),
     };
+    sectors(first, count, image)
+}
+
+/// The disk's limits allow the list one descriptor, after its header.
+pub fn unmap_range(list: &[u8], image: &Image) -> Result<Range<u64>, Sense> {
+    const HEADER_LEN: usize = 8;
+    const DESCRIPTOR_LEN: usize = 16;
+    let Some((header, descriptors)) = list.split_first_chunk::<HEADER_LEN>() else {
+        return if list.is_empty() { Ok(0..0) } else { Err(Sense::INVALID_FIELD) };
+    };
+    let len = descriptors.len().min(u16::from_be_bytes([header[2], header[3]]).into());
+    let range = match descriptors[..len].as_chunks::<DESCRIPTOR_LEN>().0 {
+        [] => 0..0,
+        [only] => sectors(number(&only[..8]), number(&only[8..12]), image)?,
+        _ => return Err(Sense::INVALID_PARAMETER),
+    };
+    let is_allowed = range.end - range.start <= MAX_ERASE_BYTES.into();
+    is_allowed.then_some(range).ok_or(Sense::INVALID_PARAMETER)
+}
+
+fn sectors(first: u64, count: u64, image: &Image) -> Result<Range<u64>, Sense> {
     let size = u64::from(image.sector_size);
     first
         .checked_mul(size)
@@ -116,9 +144,11 @@ fn capacity_10(image: &Image) -> Vec<u8> {
 }
 
 fn capacity_16(image: &Image) -> Vec<u8> {
+    const UNMAPS_TO_ZEROES: u8 = 0xc0;
     let (last, protection) = (image.sector_count() - 1, 0);
-    let geometry = [protection, image.physical_block_exponent()];
-    [&last.to_be_bytes()[..], &image.sector_size.to_be_bytes(), &geometry, &[0; 18]].concat()
+    let provisioning = if inquiry::can_unmap(image) { UNMAPS_TO_ZEROES } else { 0 };
+    let geometry = [protection, image.physical_block_exponent(), provisioning];
+    [&last.to_be_bytes()[..], &image.sector_size.to_be_bytes(), &geometry, &[0; 17]].concat()
 }
 
 fn luns(selection: u8) -> Result<Vec<u8>, Sense> {

@@ -2,6 +2,7 @@
 
 use super::MAX_SECTORS;
 use super::sense::Sense;
+use crate::block::erasure::MAX_ERASE_BYTES;
 use crate::block::{Image, SECTOR};
 
 const DIRECT_ACCESS_DEVICE: u8 = 0;
@@ -14,7 +15,8 @@ const SERIAL_NUMBER: u8 = 0x80;
 const IDENTIFICATION: u8 = 0x83;
 const BLOCK_LIMITS: u8 = 0xb0;
 const CHARACTERISTICS: u8 = 0xb1;
-/// Of the last two, without the header. A field that is left zero reports nothing.
+const PROVISIONING: u8 = 0xb2;
+/// Of the limits and the characteristics, without the header. A field that is left zero reports nothing.
 const BLOCK_PAGE_LEN: usize = 60;
 
 pub fn standard() -> Vec<u8> {
@@ -32,9 +34,11 @@ pub fn page(code: u8, image: &Image) -> Result<Vec<u8>, Sense> {
     const ASCII: u8 = 2;
     const T10_VENDOR_ID: u8 = 1;
     const NON_ROTATING: u16 = 1;
+    const UNMAPS_TO_ZEROES: u8 = 0x84;
+    const RESOURCE_PROVISIONED: u8 = 1;
     let body = match code {
         SUPPORTED_PAGES => {
-            vec![SUPPORTED_PAGES, SERIAL_NUMBER, IDENTIFICATION, BLOCK_LIMITS, CHARACTERISTICS]
+            vec![SUPPORTED_PAGES, SERIAL_NUMBER, IDENTIFICATION, BLOCK_LIMITS, CHARACTERISTICS, PROVISIONING]
         }
         SERIAL_NUMBER => image.serial.unpadded().into(),
         IDENTIFICATION => {
@@ -43,12 +47,23 @@ pub fn page(code: u8, image: &Image) -> Result<Vec<u8>, Sense> {
         BLOCK_LIMITS => {
             let granularity = 1u16 << image.physical_block_exponent();
             let longest = MAX_SECTORS * SECTOR / image.sector_size;
-            block_page(&[&[0, 0], &granularity.to_be_bytes(), &longest.to_be_bytes()])
+            let (optimal, prefetch) = (0, 0);
+            let unmap_descriptors = u32::from(can_unmap(image));
+            let longest_unmap = unmap_descriptors * MAX_ERASE_BYTES / image.sector_size;
+            let lengths = [longest, optimal, prefetch, longest_unmap, unmap_descriptors];
+            let lengths = lengths.map(u32::to_be_bytes);
+            block_page(&[&[0, 0], &granularity.to_be_bytes(), lengths.as_flattened()])
         }
         CHARACTERISTICS => block_page(&[&NON_ROTATING.to_be_bytes()]),
+        PROVISIONING if can_unmap(image) => vec![0, UNMAPS_TO_ZEROES, RESOURCE_PROVISIONED, 0],
+        PROVISIONING => vec![0; 4],
         _ => return Err(Sense::INVALID_FIELD),
     };
     Ok(with_header([DIRECT_ACCESS_DEVICE, code], &body))
+}
+
+pub fn can_unmap(image: &Image) -> bool {
+    !image.read_only && image.can_erase_any_sector()
 }
 
 /// Pages and designators both start with two bytes and a length.

@@ -16,8 +16,8 @@ use self::control::ControlQueue;
 use self::request::{CDB_LEN, SENSE_LEN, ScsiRequest};
 use super::engine::Engine;
 use super::queue::WriteCache;
-use super::{Counters, Image};
-use crate::{DeviceModel, Progress, Ring};
+use super::{CONFINEMENT, Counters, Image};
+use crate::{Confinement, DeviceModel, Progress, Ring};
 
 const CONTROL_QUEUE: usize = 0;
 const EVENT_QUEUE: usize = 1;
@@ -74,6 +74,10 @@ impl DeviceModel for Scsi {
             max_lun,
         ];
         fields.map(u32::to_le_bytes).concat()
+    }
+
+    fn confinement(&self) -> Confinement {
+        CONFINEMENT
     }
 
     fn event_source(&self) -> RawFd {

@@ -115,6 +115,11 @@ fn decode(
             let data = start_of(room, disk.end - disk.start)?;
             (data.len(), Some(Operation::Transfer(Transfer { direction, data, disk, durable })))
         }
+        Action::Unmap { list_len } => {
+            let list = buffers.to_vec(start_of(from_guest, list_len)?);
+            let disk = command::unmap_range(&list, image).map_err(Refusal::Disk)?;
+            (list.len(), Some(Operation::Erase { disk, unmap: true }))
+        }
         Action::Flush => (0, Some(Operation::Flush)),
     })
 }

@@ -17,6 +17,7 @@ impl Sense {
     pub const INVALID_OPCODE: Self = Self { key: ILLEGAL_REQUEST, additional_code: 0x20 };
     pub const OUT_OF_RANGE: Self = Self { key: ILLEGAL_REQUEST, additional_code: 0x21 };
     pub const INVALID_FIELD: Self = Self { key: ILLEGAL_REQUEST, additional_code: 0x24 };
+    pub const INVALID_PARAMETER: Self = Self { key: ILLEGAL_REQUEST, additional_code: 0x26 };
     pub const SAVING_UNSUPPORTED: Self = Self { key: ILLEGAL_REQUEST, additional_code: 0x39 };
     pub const WRITE_PROTECTED: Self = Self { key: DATA_PROTECT, additional_code: 0x27 };
 

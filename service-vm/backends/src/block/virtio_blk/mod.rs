@@ -15,15 +15,15 @@ use virtio_bindings::virtio_blk::{
 use self::request::BlockRequest;
 pub use self::request::answer_if_get_id;
 use super::engine::Engine;
+use super::erasure::MAX_ERASE_BYTES;
 use super::queue::WriteCache;
-use super::{Counters, Image, SECTOR};
+use super::{CONFINEMENT, Counters, Image, SECTOR};
 use crate::device::feature_mask;
-use crate::{DeviceModel, Progress, Ring};
+use crate::{Confinement, DeviceModel, Progress, Ring};
 
 /// With the header and the status, a request fits a queue of 256 without an indirect table.
 const SEG_MAX: u32 = 254;
-/// 1 GiB, which bounds how long one discard or write-zeroes holds up its queue.
-const MAX_ERASE_SECTORS: u32 = 1 << 21;
+const MAX_ERASE_SECTORS: u32 = MAX_ERASE_BYTES / SECTOR;
 /// The usual file system block. Smaller discards free nothing.
 const DISCARD_ALIGNMENT: u32 = 4096;
 
@@ -93,6 +93,10 @@ impl DeviceModel for Block {
         set!(max_write_zeroes_seg, 1u32);
         set!(write_zeroes_may_unmap, 1u8);
         config
+    }
+
+    fn confinement(&self) -> Confinement {
+        CONFINEMENT
     }
 
     fn event_source(&self) -> RawFd {
