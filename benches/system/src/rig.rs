@@ -148,7 +148,12 @@ impl Bench {
             Mode::Counted => vec!["-icount".into(), "shift=0".into()],
             Mode::RealTime => vec!["-icount".into(), "shift=0,sleep=off".into()],
             Mode::Warm | Mode::Minimal => vec!["-mem-prealloc".into(), "-S".into()],
-            Mode::Bare | Mode::Timed | Mode::Crowd | Mode::KernelCrowd | Mode::Slots | Mode::NewDisks => Vec::new(),
+            Mode::Bare
+            | Mode::Timed
+            | Mode::Crowd
+            | Mode::KernelCrowd
+            | Mode::Slots
+            | Mode::NewDisks => Vec::new(),
         });
         let mut launch = match (&layout, subject) {
             (Some(layout), Subject::Kvm) => {

@@ -260,7 +260,10 @@ fn only_a_writable_disk_offers_and_takes_unmap() {
     for (read_only, offers, answer) in [(false, 1, GOOD), (true, 0, Answer::Sense(7, 0x27))] {
         let mut rig = Rig::open(image_of(&pattern(IMAGE_LEN)), read_only, |image| image);
         assert_eq!(rig.ask(&[0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32])[14], offers * 0xc0);
-        assert_eq!(rig.ask(&[0x12, 1, 0xb0, 0, 255])[20..28], [0, offers * 8, 0, 0, 0, 0, 0, offers]);
+        assert_eq!(
+            rig.ask(&[0x12, 1, 0xb0, 0, 255])[20..28],
+            [0, offers * 8, 0, 0, 0, 0, 0, offers]
+        );
         assert_eq!(rig.ask(&[0x12, 1, 0xb2, 0, 255])[5], offers * 0x84);
         assert_eq!(unmap(&mut rig, &[(3, 20)]), answer);
         let mut expected = pattern(IMAGE_LEN);

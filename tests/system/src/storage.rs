@@ -7,10 +7,12 @@ use trestle::host::process::CommandOutcome;
 use trestle::run::Machine;
 use volumes::Name;
 
+use crate::recovery::fell;
 use crate::{Lab, SHARING, Test, case};
 
 const OURS: &str = "trestle-block";
 const STOCK: &str = "qemu-storage-daemon";
+const CRASH: &str = "echo c >/proc/sysrq-trigger";
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
@@ -104,25 +106,21 @@ fn state_mib(lab: &Lab) -> Result<u64> {
     Ok(lab.path("state/qemu-virt.img").metadata()?.blocks() >> 11)
 }
 
-fn crash_service_vm(machine: &mut Machine) -> Result<()> {
-    // It does not get to answer.
-    _ = machine.capture("io", "echo c >/proc/sysrq-trigger");
-    machine.wait_until_up("io")
-}
-
 fn first_writes_need_few_flushes_and_outlive_the_service_vm(lab: &Lab) -> Result<()> {
-    let disk = "packages = ['fio']\ndevice = [{ type = 'block', image = 'new.img', size = '512M' }]";
+    let disk =
+        "packages = ['fio']\ndevice = [{ type = 'block', image = 'new.img', size = '512M' }]";
     let mut machine = lab.boot(&Lab::system("window", disk))?;
     let fio = "fio --name=first --filename=/dev/vda --direct=1 --ioengine=libaio --iodepth=8 \
                --rw=randwrite --bs=4k --io_size=4m --verify=crc32c --verify_fatal=1";
     let before = state_mib(lab)?;
     for seed in [1, 2] {
         machine.run("guest", "blkdiscard /dev/vda")?;
-        let flushes = flushes_during(&mut machine, &format!("{fio} --randseed={seed} --do_verify=0"))?;
+        let flushes =
+            flushes_during(&mut machine, &format!("{fio} --randseed={seed} --do_verify=0"))?;
         assert!(flushes < 50, "{flushes} flushes for 1024 writes");
     }
     assert!(state_mib(lab)? < before + 32);
-    crash_service_vm(&mut machine)?;
+    fell(lab, &mut machine, "io", CRASH)?;
     machine.run("guest", &format!("{fio} --randseed=2 --verify_only"))?;
     machine.shut_down()
 }
@@ -131,7 +129,8 @@ fn a_discard_lasts_and_shrinks_the_state_file(lab: &Lab) -> Result<()> {
     let disks = "device = [{ type = 'block', image = 'a.img', size = '80M' },
                            { type = 'scsi', image = 'b.img', size = '80M' }]";
     let mut machine = lab.boot(&Lab::system("all", disks))?;
-    machine.run("guest", "until [ -b /dev/sda ]; do sleep 0.1; done; head -c 1m /dev/urandom >data")?;
+    machine
+        .run("guest", "until [ -b /dev/sda ]; do sleep 0.1; done; head -c 1m /dev/urandom >data")?;
     for disk in ["/dev/vda", "/dev/sda"] {
         machine.run(
             "guest",
@@ -142,7 +141,7 @@ fn a_discard_lasts_and_shrinks_the_state_file(lab: &Lab) -> Result<()> {
         // The service VM's file system discards in the background.
         lab.wait_for(|| state_mib(lab).is_ok_and(|mib| mib + 70 < full))?;
     }
-    crash_service_vm(&mut machine)?;
+    fell(lab, &mut machine, "io", CRASH)?;
     machine.run(
         "guest",
         "truncate -s 80M data; for disk in vda sda; do
@@ -151,7 +150,7 @@ fn a_discard_lasts_and_shrinks_the_state_file(lab: &Lab) -> Result<()> {
     machine.shut_down()?;
 
     fs::write(lab.path("system.toml"), Lab::system("all", disks))?;
-    lab.tool("disk")?.args(["export", "a.img", "out.img", "--state-dir", "state"]).read()?;
+    lab.tool("export")?.args(["--state-dir=state", "a.img", "out.img"]).read()?;
     let exported = lab.path("out.img").metadata()?;
     assert_eq!((exported.len() >> 20, exported.blocks() >> 11), (80, 1));
     Ok(())
@@ -165,7 +164,8 @@ fn a_guest_keeps_its_room_when_the_service_vm_fills_its_disk(lab: &Lab) -> Resul
     let mut machine = lab.boot(&Lab::system("all", disks))?;
     let fill = "dd if=data of=/dev/$disk bs=1M oflag=direct conv=fsync";
     let discard = "blkdiscard /dev/vda";
-    machine.run("guest", &format!("head -c 16m /dev/urandom >data; disk=vda; {fill} && {discard}"))?;
+    machine
+        .run("guest", &format!("head -c 16m /dev/urandom >data; disk=vda; {fill} && {discard}"))?;
     // The second discard finds the service VM's disk full.
     for round in [1, 2] {
         let take_all = format!(
@@ -188,8 +188,12 @@ fn each_disk_keeps_a_serial_number_of_its_own(lab: &Lab) -> Result<()> {
         '--blockdev', 'file,node-name=d,filename={image}', '--export', \
         'vhost-user-blk,id=d,node-name=d,writable=on,addr.type=unix,addr.path={socket}']";
     let stock = format!("type = 'block', backend = '{STOCK}'");
-    let kinds =
-        [("ours", "type = 'block'"), ("stock", &stock), ("scsi", "type = 'scsi'"), ("custom", custom)];
+    let kinds = [
+        ("ours", "type = 'block'"),
+        ("stock", &stock),
+        ("scsi", "type = 'scsi'"),
+        ("custom", custom),
+    ];
     let (mut devices, mut expected) = (Vec::new(), Vec::new());
     for (kind, keys) in kinds {
         // The two paths end alike, and are too long to be serial numbers.
@@ -208,10 +212,9 @@ fn each_disk_keeps_a_serial_number_of_its_own(lab: &Lab) -> Result<()> {
              done"
         )
     };
-    for action in [
-        "echo $serial | dd of=/dev/$disk conv=fsync",
-        "[ $(head -n 1 /dev/$disk) = $serial ]",
-    ] {
+    for action in
+        ["echo $serial | dd of=/dev/$disk conv=fsync", "[ $(head -n 1 /dev/$disk) = $serial ]"]
+    {
         let system = Lab::system("all", &format!("device = [{}]", devices.join(",\n")));
         let mut machine = lab.boot(&system)?;
         let found = machine.run("guest", &for_each_disk(&format!("{action} && echo $serial")))?;

@@ -27,8 +27,17 @@ pub struct RelayRig {
 impl RelayRig {
     pub fn new(driver: Driver, traffic: Traffic, limits: Limits, uses_tables: bool) -> Self {
         let (backend, private, now) = (Queue::default(), Arc::default(), Instant::now());
-        let mut rig =
-            Self { driver, now, traffic, limits, serial: None, uses_tables, backend, private, relay: None };
+        let mut rig = Self {
+            driver,
+            now,
+            traffic,
+            limits,
+            serial: None,
+            uses_tables,
+            backend,
+            private,
+            relay: None,
+        };
         rig.restart();
         rig
     }

@@ -25,7 +25,10 @@ enum Solo {
     Buffered(Transfer),
     /// A direct write, and the place at which to zero an extent first.
     FirstWrite(Transfer, u64),
-    Erase { disk: Range<u64>, unmap: bool },
+    Erase {
+        disk: Range<u64>,
+        unmap: bool,
+    },
 }
 
 /// A request has at most one operation in the kernel.

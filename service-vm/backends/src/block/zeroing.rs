@@ -27,7 +27,8 @@ impl Image {
         }
         let gap = self.written.gap_from(write.start);
         let place = gap.start.max(write.start);
-        (place < write.end && place + SHORTEST_GAP_BYTES <= gap.end.min(self.len())).then_some(place)
+        (place < write.end && place + SHORTEST_GAP_BYTES <= gap.end.min(self.len()))
+            .then_some(place)
     }
 
     /// Changes nothing that a guest can read. No other I/O may be running, as the kernel would

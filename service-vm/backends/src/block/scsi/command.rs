@@ -43,10 +43,16 @@ type Cdb = [u8; 16];
 
 pub enum Action {
     Reply(Vec<u8>),
-    Transfer { direction: Direction, disk: Range<u64>, durable: bool },
+    Transfer {
+        direction: Direction,
+        disk: Range<u64>,
+        durable: bool,
+    },
     Flush,
     /// The sectors are in a list of this length, for [`unmap_range`].
-    Unmap { list_len: u64 },
+    Unmap {
+        list_len: u64,
+    },
 }
 
 pub fn decode(cdb: &Cdb, image: &Image) -> Result<Action, Sense> {

@@ -38,7 +38,14 @@ pub fn page(code: u8, image: &Image) -> Result<Vec<u8>, Sense> {
     const RESOURCE_PROVISIONED: u8 = 1;
     let body = match code {
         SUPPORTED_PAGES => {
-            vec![SUPPORTED_PAGES, SERIAL_NUMBER, IDENTIFICATION, BLOCK_LIMITS, CHARACTERISTICS, PROVISIONING]
+            vec![
+                SUPPORTED_PAGES,
+                SERIAL_NUMBER,
+                IDENTIFICATION,
+                BLOCK_LIMITS,
+                CHARACTERISTICS,
+                PROVISIONING,
+            ]
         }
         SERIAL_NUMBER => image.serial.unpadded().into(),
         IDENTIFICATION => {
