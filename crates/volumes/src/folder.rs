@@ -39,11 +39,22 @@ pub fn measure(folder: &Path) -> io::Result<u64> {
 /// For `mke2fs`, on a file that reads as zeroes. Every choice is made here, so that no machine's
 /// `mke2fs.conf` matters. With `meta_bg`, growing moves nothing.
 pub fn mke2fs_options() -> Vec<String> {
+    options_with("")
+}
+
+/// As [`mke2fs_options`], with `uuid` in place of all that is random.
+pub fn repeatable_mke2fs_options(uuid: &str) -> Vec<String> {
+    options_with(&format!(",hash_seed={uuid} -U {uuid}"))
+}
+
+/// `more` goes on from the list after `-E`, of which mke2fs heeds only one.
+fn options_with(more: &str) -> Vec<String> {
     let features = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,meta_bg,64bit,\
                     sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum,large_dir";
+    // Unless told that they are zeroes, Linux would write all inode tables: a 16th of the volume.
     let options = format!(
-        "-q -F -b {BLOCK} -i {BLOCK} -I 256 -m 0 -O {features} -J size={JOURNAL_MIB} \
-         -E nodiscard,lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0"
+        "-q -F -b {BLOCK} -i {BLOCK} -I 256 -G 16 -m 0 -O {features} -J size={JOURNAL_MIB} \
+         -E nodiscard,assume_storage_prezeroed=1,root_owner=0:0{more}"
     );
     options.split(' ').map(String::from).collect()
 }

@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::checksum::verify;
+use super::checksum::{Checksum, verify};
 use super::inode::HAS_EXTENTS;
-use super::{FileSystem, Inode, join, record};
+use super::space::Space;
+use super::{BLOCK_LEN, FileSystem, Inode, join, record, split_48};
 
 const MAGIC: u16 = 0xf30a;
 const DEEPEST: u16 = 5;
@@ -106,4 +107,58 @@ impl Tree {
         self.extents.push(Extent { in_file, start, len, is_written });
         Ok(())
     }
+}
+
+/// Adds written blocks to the end of a file's extents.
+pub fn append(extents: &mut Vec<Extent>, more: Extent) {
+    let continues = |last: &Extent| {
+        (last.in_file + last.len, last.start + last.len) == (more.in_file, more.start)
+            && last.len + more.len <= LONGEST.into()
+    };
+    match extents.last_mut() {
+        Some(last) if continues(last) => last.len += more.len,
+        _ => extents.push(more),
+    }
+}
+
+/// Writes a tree from its leaves up, and its root into `root`.
+pub fn write(extents: &[Extent], root: &mut [u8], seed: Checksum, space: &mut Space) -> Result<()> {
+    let mut level = Vec::new();
+    for extent in extents {
+        let (start_low, start_high) = split_48(extent.start);
+        let (in_file, len) = (u32::try_from(extent.in_file)?, u16::try_from(extent.len)?);
+        level.extend(Leaf { in_file: in_file.into(), len: len.into(), start_high, start_low }.as_bytes());
+    }
+    let mut depth = 0;
+    while level.len() > capacity(root.len()) * RECORD_LEN {
+        let mut branches = Vec::new();
+        for records in level.chunks(capacity(BLOCK_LEN) * RECORD_LEN) {
+            let mut node = [0; BLOCK_LEN];
+            let (body, checksum) = node.split_at_mut(BLOCK_LEN - size_of::<U32>());
+            fill_node(body, records, depth)?;
+            checksum.copy_from_slice(&seed.and(body).0.to_le_bytes());
+            let (child_low, child_high) = split_48(space.store_block(|_| node)?);
+            let branch = Branch { in_file: record(records, 0)?, child_low, child_high, unused: U16::ZERO };
+            branches.extend(branch.as_bytes());
+        }
+        (level, depth) = (branches, depth + 1);
+    }
+    fill_node(root, &level, depth)
+}
+
+fn capacity(node_len: usize) -> usize {
+    node_len / RECORD_LEN - 1
+}
+
+fn fill_node(node: &mut [u8], records: &[u8], depth: u16) -> Result<()> {
+    let header = Header {
+        magic: MAGIC.into(),
+        entries: u16::try_from(records.len() / RECORD_LEN)?.into(),
+        capacity: u16::try_from(capacity(node.len()))?.into(),
+        depth: depth.into(),
+        generation: U32::ZERO,
+    };
+    node[..RECORD_LEN].copy_from_slice(header.as_bytes());
+    node[RECORD_LEN..][..records.len()].copy_from_slice(records);
+    Ok(())
 }

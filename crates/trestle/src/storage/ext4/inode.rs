@@ -4,14 +4,15 @@ use std::mem::offset_of;
 
 use anyhow::{Context, Result, ensure};
 use zerocopy::little_endian::{I32, U16, U32};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::checksum::{Checksum, verify};
-use super::{join, join_16, record};
+use super::{join, join_16, record, split, split_16, split_48};
 
 pub const INODE_LEN: u64 = size_of::<RawInode>() as u64;
 pub const ROOT: u32 = 2;
 pub const HAS_EXTENTS: u32 = 0x8_0000;
+pub const HAS_INDEX: u32 = 0x1000;
 /// The first inodes ended here. Each says how much more it has.
 const BASE_LEN: usize = offset_of!(RawInode, extra_len);
 const KIND_MASK: u16 = 0o170_000;
@@ -147,6 +148,38 @@ impl Inode {
 }
 
 impl RawInode {
+    /// All of its times are the same. Like Linux, it takes the nearest time that ext4 has.
+    pub fn new(kind: FileKind, properties: &Properties) -> Result<Self> {
+        let mut raw = Self::new_zeroed();
+        raw.extra_len = u16::try_from(offset_of!(Self, attributes) - BASE_LEN)?.into();
+        raw.mode = (kind as u16 | properties.permissions).into();
+        (raw.user_low, raw.user_high) = split_16(properties.user);
+        (raw.group_low, raw.group_high) = split_16(properties.group);
+        let seconds = properties.modified.seconds.clamp(-(1 << 31), (1 << 34) - (1 << 31) - 1);
+        let era = (seconds + (1 << 31)) >> 32;
+        let time = I32::new((seconds - (era << 32)).try_into()?);
+        let extra = U32::new(properties.modified.nanoseconds << 2 | u32::try_from(era)?);
+        [raw.accessed, raw.changed, raw.modified, raw.created] = [time; 4];
+        [raw.accessed_extra, raw.changed_extra, raw.modified_extra, raw.created_extra] = [extra; 4];
+        if kind.is_device() {
+            let numbers = match properties.device {
+                (major @ ..256, minor @ ..256) => [major << 8 | minor, 0],
+                (major, minor) => [0, minor & 0xff | major << 8 | (minor & !0xff) << 12],
+            };
+            raw.map[..8].copy_from_slice(numbers.map(U32::new).as_bytes());
+        }
+        Ok(raw)
+    }
+
+    pub fn set_lens(&mut self, len: u64, allocated: u64) {
+        (self.len_low, self.len_high) = split(len);
+        (self.sectors_low, self.sectors_high) = split_48(allocated / SECTOR);
+    }
+
+    pub fn set_attribute_block(&mut self, number: u64) {
+        (self.attribute_block_low, self.attribute_block_high) = split_48(number);
+    }
+
     fn end(&self) -> usize {
         BASE_LEN + usize::from(self.extra_len.get())
     }
@@ -168,7 +201,7 @@ impl RawInode {
     pub fn sealed(mut self, seed: Checksum) -> Self {
         let has_high = self.end() >= offset_of!(Self, changed_extra);
         let set = |raw: &mut Self, checksum| {
-            let (low, high) = super::split_16(checksum);
+            let (low, high) = split_16(checksum);
             raw.checksum_low = low;
             if has_high {
                 raw.checksum_high = high;

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::checksum::{Checksum, verify};
 use super::inode::INODE_LEN;
-use super::{View, join, join_16};
+use super::{BLOCK_LEN, View, join, join_16};
 
 pub const SUPERBLOCK_START: u64 = 1024;
 const MAGIC: u16 = 0xef53;
@@ -197,6 +197,23 @@ impl Superblock {
         block * self.block_len() + place * u64::from(self.descriptor_len())
     }
 
+    /// A group's copies of the superblock and of descriptors, if all descriptors are spread.
+    pub fn copies_in(&self, group: u64) -> Range<u64> {
+        let per_block = self.descriptors_per_block();
+        let has_descriptors = [0, 1, per_block - 1].contains(&(group % per_block));
+        self.group_blocks(group).start..self.after_superblock(group) + u64::from(has_descriptors)
+    }
+
+    /// Whether [`super::Filler`] knows this layout.
+    pub fn can_be_filled(&self) -> bool {
+        self.block_len() == BLOCK_LEN as u64
+            && self.blocks_per_group.get() as usize == 8 * BLOCK_LEN
+            && self.has(incompatible::META_BG)
+            && self.has(incompatible::LARGE_DIR)
+            && self.first_meta_group == 0
+            && usize::from(self.descriptor_len()) == size_of::<Descriptor>()
+    }
+
     pub fn inode_table_blocks(&self) -> u64 {
         (u64::from(self.inodes_per_group.get()) * INODE_LEN).div_ceil(self.block_len())
     }
@@ -228,6 +245,14 @@ impl Superblock {
 }
 
 impl Descriptor {
+    pub fn block_bitmap(&self) -> u64 {
+        join(self.block_bitmap_low, self.block_bitmap_high)
+    }
+
+    pub fn inode_bitmap(&self) -> u64 {
+        join(self.inode_bitmap_low, self.inode_bitmap_high)
+    }
+
     pub fn inode_table(&self) -> u64 {
         join(self.inode_table_low, self.inode_table_high)
     }

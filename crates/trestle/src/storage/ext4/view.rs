@@ -10,7 +10,8 @@ use anyhow::{Result, ensure};
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
-const BLOCK: usize = 4096;
+use super::BLOCK_LEN;
+
 const CHUNK: u64 = 1 << 20;
 /// A damaged inode can claim any length.
 const MOST_IN_MEMORY: u64 = 256 << 20;
@@ -118,12 +119,12 @@ impl View {
         let mut buffer = vec![0; index(self.len.min(CHUNK))];
         let mut next = 0;
         while let Some(data) = self.next_data(next)? {
-            let start = data - data % BLOCK as u64;
+            let start = data - data % BLOCK_LEN as u64;
             next = self.len.min(start + CHUNK);
             let chunk = &mut buffer[..index(next - start)];
             self.read_at(chunk, start)?;
-            let blocks = (0..).step_by(BLOCK).zip(chunk.chunks(BLOCK));
-            let blocks = blocks.filter(|(_, block)| **block != [0; BLOCK][..block.len()]);
+            let blocks = (0..).step_by(BLOCK_LEN).zip(chunk.chunks(BLOCK_LEN));
+            let blocks = blocks.filter(|(_, block)| **block != [0; BLOCK_LEN][..block.len()]);
             for run in merged(blocks.map(|(offset, block)| offset..offset + block.len() as u64)) {
                 visit(start + run.start, &chunk[index(run.start)..index(run.end)])?;
             }
@@ -160,7 +161,7 @@ pub(super) fn merged(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<
     all
 }
 
-fn index(offset: u64) -> usize {
+pub(super) fn index(offset: u64) -> usize {
     offset.try_into().expect("an offset in a buffer")
 }
 
