@@ -142,7 +142,9 @@ impl<'a> Stored<'a> {
         let split = |(number, prefix)| Some((number, attribute.name.strip_prefix(prefix)?));
         let (prefix, name) = PREFIXES.into_iter().find_map(split).expect("the last is empty");
         let value = match prefix {
-            ACCESS_ACL | DEFAULT_ACL => convert_acl(&attribute.value, AclForm::Linux, AclForm::Stored)?,
+            ACCESS_ACL | DEFAULT_ACL => {
+                convert_acl(&attribute.value, AclForm::Linux, AclForm::Stored)?
+            }
             _ => attribute.value.clone(),
         };
         Ok(Self { prefix, name, value })

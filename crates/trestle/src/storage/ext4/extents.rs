@@ -127,7 +127,9 @@ pub fn write(extents: &[Extent], root: &mut [u8], seed: Checksum, space: &mut Sp
     for extent in extents {
         let (start_low, start_high) = split_48(extent.start);
         let (in_file, len) = (u32::try_from(extent.in_file)?, u16::try_from(extent.len)?);
-        level.extend(Leaf { in_file: in_file.into(), len: len.into(), start_high, start_low }.as_bytes());
+        level.extend(
+            Leaf { in_file: in_file.into(), len: len.into(), start_high, start_low }.as_bytes(),
+        );
     }
     let mut depth = 0;
     while level.len() > capacity(root.len()) * RECORD_LEN {
@@ -138,7 +140,8 @@ pub fn write(extents: &[Extent], root: &mut [u8], seed: Checksum, space: &mut Sp
             fill_node(body, records, depth)?;
             checksum.copy_from_slice(&seed.and(body).0.to_le_bytes());
             let (child_low, child_high) = split_48(space.store_block(|_| node)?);
-            let branch = Branch { in_file: record(records, 0)?, child_low, child_high, unused: U16::ZERO };
+            let branch =
+                Branch { in_file: record(records, 0)?, child_low, child_high, unused: U16::ZERO };
             branches.extend(branch.as_bytes());
         }
         (level, depth) = (branches, depth + 1);

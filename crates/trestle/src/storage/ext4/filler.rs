@@ -26,7 +26,10 @@ pub struct Filler {
 pub enum Content<'a> {
     /// Its blocks of zeroes become holes.
     File(&'a View),
-    Folder { parent: u32, names: &'a [Name] },
+    Folder {
+        parent: u32,
+        names: &'a [Name],
+    },
     Link(&'a Path),
     /// A FIFO, a socket or a device.
     Special(FileKind),
@@ -129,11 +132,19 @@ impl Filler {
         self.map(inode, &extents).map(|()| bytes.len() as u64)
     }
 
-    fn store(&mut self, mut in_file: u64, mut data: &[u8], extents: &mut Vec<Extent>) -> Result<()> {
+    fn store(
+        &mut self,
+        mut in_file: u64,
+        mut data: &[u8],
+        extents: &mut Vec<Extent>,
+    ) -> Result<()> {
         while !data.is_empty() {
             let blocks = self.space.store(&mut data)?;
             let len = blocks.end - blocks.start;
-            extents::append(extents, Extent { in_file, start: blocks.start, len, is_written: true });
+            extents::append(
+                extents,
+                Extent { in_file, start: blocks.start, len, is_written: true },
+            );
             in_file += len;
         }
         Ok(())

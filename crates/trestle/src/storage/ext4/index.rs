@@ -25,7 +25,12 @@ const fn capacity(head_len: usize) -> usize {
 type Slot = (u32, u32);
 
 /// A folder's blocks. It has an index if it has more than one. `dots` are `.` and `..`.
-pub fn lay_out(dots: [&Name; 2], names: &[Name], hasher: &Hasher, seed: Checksum) -> Result<Vec<u8>> {
+pub fn lay_out(
+    dots: [&Name; 2],
+    names: &[Name],
+    hasher: &Hasher,
+    seed: Checksum,
+) -> Result<Vec<u8>> {
     let all = || dots.into_iter().chain(names);
     if all().map(Name::stored_len).sum::<usize>() <= ROOM {
         return directory::leaf(&all().collect::<Vec<_>>(), seed);

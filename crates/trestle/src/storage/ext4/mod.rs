@@ -19,8 +19,8 @@ mod view;
 
 pub use attributes::Attribute;
 pub use directory::Name;
-pub use filler::{Content, Filler, NewInode};
 pub use file_system::FileSystem;
+pub use filler::{Content, Filler, NewInode};
 pub use inode::{FileKind, Inode, Properties, ROOT, Time};
 pub use view::View;
 

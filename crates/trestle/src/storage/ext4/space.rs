@@ -66,13 +66,16 @@ impl Space {
 
     pub fn write_inode(&self, number: u32, inode: RawInode) -> Result<()> {
         let seed = inode.seed(self.seed, number);
-        Ok(self.file.write_all_at(inode.sealed(seed).as_bytes(), self.empty.inode_start(number)?)?)
+        Ok(self
+            .file
+            .write_all_at(inode.sealed(seed).as_bytes(), self.empty.inode_start(number)?)?)
     }
 
     /// Writes as much as fits in the next run of free blocks, and returns the blocks that it took.
     pub fn store(&mut self, data: &mut &[u8]) -> Result<Range<u64>> {
         let blocks = self.take((data.len() as u64).div_ceil(BLOCK))?;
-        let (now, later) = data.split_at(data.len().min(index(blocks.end - blocks.start) * BLOCK_LEN));
+        let (now, later) =
+            data.split_at(data.len().min(index(blocks.end - blocks.start) * BLOCK_LEN));
         self.file.write_all_at(now, blocks.start * BLOCK)?;
         *data = later;
         Ok(blocks)
@@ -105,8 +108,10 @@ impl Space {
         for (group, mut descriptor) in (0u32..).zip(self.empty.groups.iter().cloned()) {
             self.record_blocks(group, &mut descriptor)?;
             self.record_inodes(group, &mut descriptor)?;
-            descriptor.checksum = superblock.descriptor_checksum(group, &descriptor).unwrap_or_default();
-            self.file.write_all_at(descriptor.as_bytes(), superblock.descriptor_start(group.into()))?;
+            descriptor.checksum =
+                superblock.descriptor_checksum(group, &descriptor).unwrap_or_default();
+            self.file
+                .write_all_at(descriptor.as_bytes(), superblock.descriptor_start(group.into()))?;
             free += descriptor.free_blocks();
         }
         (superblock.free_blocks_low, superblock.free_blocks_high) = split(free);
@@ -122,7 +127,8 @@ impl Space {
             return Ok(());
         }
         let start = self.empty.superblock.group_blocks(group.into()).start;
-        let bitmap = bitmap(runs.iter().map(|run| index(run.start - start)..index(run.end - start)));
+        let bitmap =
+            bitmap(runs.iter().map(|run| index(run.start - start)..index(run.end - start)));
         descriptor.flags.set(descriptor.flags.get() & !NO_BLOCK_BITMAP);
         descriptor.free_blocks_low = u16::try_from(free)?.into();
         (descriptor.block_bitmap_checksum_low, descriptor.block_bitmap_checksum_high) =
@@ -156,7 +162,12 @@ fn free_blocks(files: &FileSystem) -> Result<Vec<Vec<Range<u64>>>> {
     for (group, it) in (0..).zip(&files.groups) {
         let table = it.inode_table()..it.inode_table() + superblock.inode_table_blocks();
         // The copies mark the start of each group even where there are none, so no gap crosses one.
-        used.extend([superblock.copies_in(group), one(it.block_bitmap()), one(it.inode_bitmap()), table]);
+        used.extend([
+            superblock.copies_in(group),
+            one(it.block_bitmap()),
+            one(it.inode_bitmap()),
+            table,
+        ]);
     }
     used.push(one(superblock.blocks()));
     used.sort_by_key(|range| (range.start, range.end));

@@ -98,7 +98,8 @@ fn rename_to_new(from: &Path, to: &Path) -> Result<()> {
     let renamed = match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
         // NFS lacks the flag, so the name is claimed first.
         Err(Errno::INVAL) => {
-            let claim = if from.is_dir() { fs::create_dir(to) } else { File::create_new(to).map(drop) };
+            let claim =
+                if from.is_dir() { fs::create_dir(to) } else { File::create_new(to).map(drop) };
             claim.and_then(|()| fs::rename(from, to))
         }
         outcome => outcome.map_err(Into::into),

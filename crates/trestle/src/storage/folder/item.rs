@@ -81,7 +81,13 @@ pub fn each_in_tree(files: &FileSystem, root: &Inode, visit: Visit) -> Result<()
 /// Of a tar that Trestle 0.1 made: only files, folders and links, with no entry for the root.
 pub fn each_in_archive(view: &View, visit: Visit) -> Result<()> {
     const LONGEST_PATH: u64 = 4096;
-    let item = |path, (kind, body), properties| Item { path, kind, body, properties, attributes: Vec::new() };
+    let item = |path, (kind, body), properties| Item {
+        path,
+        kind,
+        body,
+        properties,
+        attributes: Vec::new(),
+    };
     let root = Properties { permissions: 0o755, ..Properties::default() };
     visit(item(PathBuf::new(), (FileKind::Folder, Body::Folder), root))?;
     let mut is_folder = HashMap::from([(PathBuf::new(), true)]);
@@ -101,14 +107,17 @@ pub fn each_in_archive(view: &View, visit: Visit) -> Result<()> {
                 continue;
             }
             EntryType::Directory => (FileKind::Folder, Body::Folder),
-            EntryType::Regular => (FileKind::File, Body::File(view.part(entry.raw_file_position(), entry.size())?)),
+            EntryType::Regular => {
+                (FileKind::File, Body::File(view.part(entry.raw_file_position(), entry.size())?))
+            }
             EntryType::Symlink => {
                 let target = long_target.take().or(header.link_name()?.map(Into::into));
                 (FileKind::Link, Body::Link(target.context("a link in the archive has no target")?))
             }
             _ => bail!("the archive has a kind of entry that Trestle never wrote"),
         };
-        let path: PathBuf = long_path.take().unwrap_or(header.path()?.into()).components().collect();
+        let path: PathBuf =
+            long_path.take().unwrap_or(header.path()?.into()).components().collect();
         let is_in_place = matches!(path.components().next_back(), Some(Component::Normal(_)))
             && path.parent().is_some_and(|parent| is_folder.get(parent) == Some(&true))
             && is_folder.insert(path.clone(), kind == FileKind::Folder).is_none();

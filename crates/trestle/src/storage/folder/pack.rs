@@ -99,7 +99,8 @@ impl Packer {
         let mut names = Vec::new();
         for name in listed {
             let path = folder.path.join(&name);
-            let (inode, kind) = self.add(&path, folder.number).with_context(|| cannot_copy(&path))?;
+            let (inode, kind) =
+                self.add(&path, folder.number).with_context(|| cannot_copy(&path))?;
             super::item::show_now_and_then(step, inode.into(), &path);
             names.push(Name { name, inode, kind });
         }
@@ -124,7 +125,8 @@ impl Packer {
             }
             FileKind::File => {
                 // It may have become a link or a FIFO by now.
-                let file = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)?;
+                let file =
+                    File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)?;
                 self.make(number, Content::File(&View::of_file(file, 0)?), path, &found)?
             }
             FileKind::Link => self.make(number, Content::Link(&path.read_link()?), path, &found)?,
@@ -137,7 +139,13 @@ impl Packer {
         Ok((number, kind))
     }
 
-    fn make(&mut self, number: u32, content: Content, path: &Path, found: &Metadata) -> Result<NewInode> {
+    fn make(
+        &mut self,
+        number: u32,
+        content: Content,
+        path: &Path,
+        found: &Metadata,
+    ) -> Result<NewInode> {
         let modified = Time { seconds: found.mtime(), nanoseconds: found.mtime_nsec().try_into()? };
         let properties = Properties {
             permissions: (found.mode() & 0o7777).try_into()?,

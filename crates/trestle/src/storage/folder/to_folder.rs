@@ -61,9 +61,13 @@ impl FolderWriter {
             Body::HardLink(first) => return Ok(fs::hard_link(self.root.join(first), full)?),
             Body::File(content) => content.copy_to(&File::create_new(&full)?)?,
             Body::Link(target) => symlink(target, &full)?,
-            Body::Special => {
-                mknodat(CWD, &full, FileType::from_raw_mode(*kind as u32), Mode::RUSR | Mode::WUSR, 0)?
-            }
+            Body::Special => mknodat(
+                CWD,
+                &full,
+                FileType::from_raw_mode(*kind as u32),
+                Mode::RUSR | Mode::WUSR,
+                0,
+            )?,
         }
         if properties.permissions & SET_IDS != 0 {
             self.losses.insert("setuid and setgid bits");
@@ -81,7 +85,9 @@ impl FolderWriter {
     ) -> Result<()> {
         let owned = std::os::unix::fs::lchown(path, Some(properties.user), Some(properties.group));
         match owned.as_ref().err().and_then(Errno::from_io_error) {
-            Some(Errno::PERM | Errno::INVAL) => _ = self.losses.insert("owners (the files are yours)"),
+            Some(Errno::PERM | Errno::INVAL) => {
+                _ = self.losses.insert("owners (the files are yours)")
+            }
             _ => owned?,
         }
         // In reverse, the ACL comes after `user.`, and so cannot forbid setting those.
@@ -123,7 +129,8 @@ impl FolderWriter {
     ) -> Result<()> {
         let root = File::open(&self.root)?;
         for (path, properties, attributes) in folders.iter().rev() {
-            let described = self.describe(&self.root.join(path), FileKind::Folder, properties, attributes);
+            let described =
+                self.describe(&self.root.join(path), FileKind::Folder, properties, attributes);
             described.with_context(|| format!("cannot export {}", shown(path)))?;
         }
         // An ordinary user can move only a folder that is writable.

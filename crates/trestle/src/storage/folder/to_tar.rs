@@ -40,11 +40,15 @@ impl TarWriter {
         let (mut map, mut parts) = (Vec::new(), Vec::new());
         if let Body::File(content) = &item.body {
             let ranges = content.stored_ranges().into_iter();
-            parts = ranges.map(|it| content.part(it.start, it.end - it.start)).collect::<Result<_>>()?;
+            parts = ranges
+                .map(|it| content.part(it.start, it.end - it.start))
+                .collect::<Result<_>>()?;
             if parts.iter().map(View::len).sum::<u64>() < content.len() {
                 map = entry.describe_holes(&path, content);
                 // A reader that knows no holes must not take the map for the file.
-                path = path.with_file_name("GNUSparseFile.0").join(path.file_name().unwrap_or_default());
+                path = path
+                    .with_file_name("GNUSparseFile.0")
+                    .join(path.file_name().unwrap_or_default());
             }
         }
         let len = map.len() as u64 + parts.iter().map(View::len).sum::<u64>();
@@ -116,7 +120,8 @@ impl Entry {
         header.set_gid(records.unless_at_most(LARGEST_ID, "gid", properties.group.into()));
         header.set_device_major(properties.device.0)?;
         header.set_device_minor(properties.device.1)?;
-        let seconds = u64::try_from(properties.modified.seconds).ok().filter(|it| *it <= LARGEST_NUMBER);
+        let seconds =
+            u64::try_from(properties.modified.seconds).ok().filter(|it| *it <= LARGEST_NUMBER);
         header.set_mtime(seconds.unwrap_or(0));
         if seconds.is_none() || properties.modified.nanoseconds != 0 {
             records.add_text("mtime", decimal(properties.modified));
@@ -124,7 +129,9 @@ impl Entry {
         let link_field = &mut header.as_old_mut().linkname;
         match body {
             Body::Link(target) => records.fill(link_field, "linkpath", target),
-            Body::HardLink(first) => records.fill(link_field, "linkpath", &Path::new(".").join(first)),
+            Body::HardLink(first) => {
+                records.fill(link_field, "linkpath", &Path::new(".").join(first))
+            }
             _ => {}
         }
         for attribute in attributes {
@@ -155,7 +162,8 @@ impl Entry {
         self.records.add_text("GNU.sparse.realsize", content.len());
         let mut ranges = content.stored_ranges();
         ranges.push(content.len()..content.len());
-        let lines = ranges.iter().map(|range| format!("{}\n{}\n", range.start, range.end - range.start));
+        let lines =
+            ranges.iter().map(|range| format!("{}\n{}\n", range.start, range.end - range.start));
         let mut map = format!("{}\n{}", ranges.len(), String::from_iter(lines)).into_bytes();
         map.resize(map.len().next_multiple_of(TAR_BLOCK), 0);
         map
