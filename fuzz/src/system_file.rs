@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use system_plan::emit;
-use system_plan::emit::microkit::{Description, ImageFile, Map, VmImages};
+use system_plan::emit::microkit::{Description, ImageStore, Map};
 use system_plan::{Access, Board, Hypervisor, Layout, System};
 use vm_config::{BootLayout, Range, device_tree};
 
@@ -48,8 +48,8 @@ fn check_layout(layout: &Layout) {
         let boot_layout = BootLayout::new(config.ram, &fake_guest::KERNEL, 64, 0).unwrap();
         device_tree(&config, &boot_layout, Some([0; 32])).unwrap();
     }
-    let file = ImageFile { name: "image".into(), len: 1 };
-    let images = vec![VmImages { kernel: file.clone(), initrd: file }; layout.vms.len()];
+    let images = ImageStore::default().add(("kernel", 1), [("shared", 3 << 20), ("own", 1)]);
+    let images = vec![images; layout.vms.len()];
     check_description(&emit::microkit::describe(
         layout,
         &images,

@@ -1,5 +1,5 @@
 use system_plan::emit;
-use system_plan::emit::microkit::{Description, ImageFile, Permissions, VmImages};
+use system_plan::emit::microkit::{Description, ImageStore, Permissions};
 use system_plan::{Access, Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
 fn describe(text: &str) -> (Layout, Description) {
@@ -9,8 +9,8 @@ fn describe(text: &str) -> (Layout, Description) {
 fn describe_on(board: Board, text: &str) -> (Layout, Description) {
     let system = System::parse("s.toml", text, None).unwrap();
     let layout = Layout::new(system, board, Hypervisor::Sel4).unwrap();
-    let file = ImageFile { name: "image".into(), len: 1 };
-    let images = vec![VmImages { kernel: file.clone(), initrd: file }; layout.vms.len()];
+    let images = ImageStore::default().add(("kernel", 1), [("initrd", 1)]);
+    let images = vec![images; layout.vms.len()];
     let description =
         emit::microkit::describe(&layout, &images, Default::default(), Access::AsDeclared);
     (layout, description)

@@ -1,6 +1,6 @@
 use system_plan::board::KernelMemory;
 use system_plan::emit;
-use system_plan::emit::microkit::{ImageFile, VmImages};
+use system_plan::emit::microkit::ImageStore;
 use system_plan::{Access, Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 use vm_config::PhysicalAddress;
 use vm_config::PhysicalRange;
@@ -71,8 +71,8 @@ fn a_system_that_cannot_fit_is_explained() {
 #[test]
 fn devices_are_mapped_uncached_and_none_claims_to_be_coherent() {
     let layout = layout("4", DEFAULT_SYSTEM).unwrap();
-    let file = ImageFile { name: "image".into(), len: 1 };
-    let images = vec![VmImages { kernel: file.clone(), initrd: file }; 2];
+    let images = ImageStore::default().add(("kernel", 1), [("initrd", 1)]);
+    let images = vec![images; 2];
     let regions =
         emit::microkit::describe(&layout, &images, Default::default(), Access::AsDeclared).regions;
     let devices: Vec<_> = regions
@@ -124,7 +124,7 @@ fn vms_get_only_ram_that_the_sdks_kernel_has() {
             loader_base: start + (256 << 20),
         };
         let layout =
-            layout("4", "[vm.a]\nmemory = '64M'").unwrap().for_build([].into_iter(), &memory);
+            layout("4", "[vm.a]\nmemory = '64M'").unwrap().for_build(0, &memory);
         layout.map(|layout| (layout.board.ram[0].base.0, layout.vms[0].ram.end().0))
     };
     assert_eq!(refit(2 << 20, 512 << 20).unwrap(), (16 << 20, 496 << 20));

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod backend_failures;
+mod capacity;
 mod command_line;
 mod containment;
 mod devices;
@@ -126,6 +127,7 @@ fn tests() -> Vec<Test> {
         protocol::tests,
         guests::tests,
         many::tests,
+        capacity::tests,
         processor::tests,
         isolation::tests,
         product::tests,

@@ -1,5 +1,7 @@
 //! The same system on Linux/KVM: the service VM is the host, and each guest's VMM a process in it.
 
+use std::collections::BTreeMap;
+
 use service_manifest::KvmGuest;
 
 use super::{bridge, root, vmm};
@@ -26,21 +28,23 @@ pub fn host(layout: &Layout, guests: impl IntoIterator<Item = [Vec<u8>; 2]>) -> 
     host.programs.insert(Program::KvmVmm);
     // Guests' memory is shared memory, and each fault on it is slow.
     host.set("/sys/kernel/mm/transparent_hugepage/shmem_enabled", "always");
+    let mut stored = BTreeMap::new();
     for (index, [kernel, initrd]) in (1..).zip(guests) {
         let path = |kind: &str| format!("{FOLDER}/{}.{kind}", layout.name(index));
+        // Guests with the same kernel or initrd share one file, as all of them are in the host's RAM.
+        let mut store = |kind, bytes| stored.entry(bytes).or_insert_with(|| path(kind)).clone();
         let served = devices.iter().zip(&layout.vms[0].served).filter(|(_, link)| link.0 == index);
         let guest = KvmGuest {
             vm: vmm::config(layout, index, Access::Open),
-            kernel: path("kernel"),
-            initrd: path("initrd"),
+            kernel: store("kernel", kernel),
+            initrd: store("initrd", initrd),
             devices: served.map(|(device, _)| device.clone()).collect(),
             ports: [0, 1, 2].map(|stream| serial_port(port_number(index, stream))),
         };
-        host.write(&guest.kernel, kernel);
-        host.write(&guest.initrd, initrd);
         host.write(&path("json"), serde_json::to_vec(&guest).expect("manifests are plain data"));
         host.init.daemons.push(vec![Program::KvmVmm.path().into(), path("json")]);
     }
+    stored.into_iter().for_each(|(bytes, path)| host.write(&path, bytes));
     host
 }
 

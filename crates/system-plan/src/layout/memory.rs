@@ -32,7 +32,8 @@ impl Layout {
             let mut take = |size, preferred: PhysicalAddress, limit| {
                 let taken =
                     free.take(size, preferred.min(limit)).or_else(|| free.take(size, limit));
-                taken.ok_or_else(|| self.does_not_fit(vm, window_bytes, limit, free.largest(limit)))
+                let largest = free.largest(limit);
+                taken.ok_or_else(|| self.does_not_fit(vm, window_bytes, limit, largest, reserved))
             };
             let windows =
                 windows.iter().map(|device| take(window_size(device), reach(device), ANYWHERE));
@@ -71,6 +72,7 @@ impl Layout {
         window_bytes: u64,
         limit: PhysicalAddress,
         largest: u64,
+        reserved: u64,
     ) -> Error {
         let mut message = format!("{} needs {}", vm.name, vm.memory.get_ref());
         if window_bytes != 0 {
@@ -82,7 +84,8 @@ impl Layout {
         }
         let left =
             format!("the largest piece of RAM left on {} is {}", self.board.name, Size(largest));
-        self.system.source.at(&vm.memory, format!("{message}, but {left}"))
+        let taken = format!("seL4 and the boot image take {}", Size(reserved));
+        self.system.source.at(&vm.memory, format!("{message}, but {left}; {taken}"))
     }
 
     fn machine(&self, index: usize) -> VmConfig {

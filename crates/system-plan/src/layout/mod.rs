@@ -1,5 +1,6 @@
 //! A system fitted to a board: who owns which device, and where everything is.
 
+mod capacity;
 mod hardware;
 mod hypervisor;
 mod links;
@@ -7,10 +8,12 @@ mod memory;
 pub(crate) mod networks;
 pub(crate) mod placement;
 
+use std::collections::BTreeSet;
+
 pub use hypervisor::Hypervisor;
 use placement::LARGE_PAGE;
 use vm_config::PhysicalAddress;
-use vm_config::{BootLayout, PhysicalRange, VmConfig, device_tree};
+use vm_config::{PhysicalRange, VmConfig};
 
 use crate::board::{self, Board, Interrupt, KernelMemory};
 use crate::system::{Device, System};
@@ -56,31 +59,19 @@ pub struct PlacedVm {
 impl Layout {
     pub fn new(system: System, board: Board, hypervisor: Hypervisor) -> Result<Self, Error> {
         let own = system.vms.iter().filter_map(|vm| vm.own.as_ref());
-        let own_bytes: usize = own.map(|own| own.kernel.len() + own.initrd.len()).sum();
-        Self::with_images(system, board, hypervisor, TYPICAL_IMAGES + own_bytes as u64)
+        let own: BTreeSet<&Vec<u8>> = own.flat_map(|own| [&own.kernel, &own.initrd]).collect();
+        let image_bytes = TYPICAL_IMAGES + own.iter().map(|it| it.len() as u64).sum::<u64>();
+        Self::with_images(system, board, hypervisor, image_bytes, KERNEL_RESERVE)
     }
 
-    /// The same system laid out anew, for kernels and initrds of these sizes and for this seL4.
-    pub fn for_build(
-        &self,
-        image_lens: impl Iterator<Item = usize>,
-        memory: &KernelMemory,
-    ) -> Result<Self, Error> {
-        let image_bytes = image_lens.map(|len| (len as u64).next_multiple_of(LARGE_PAGE)).sum();
+    /// The same system laid out anew, for this many bytes of kernels and initrds and for this seL4.
+    pub fn for_build(&self, image_bytes: u64, memory: &KernelMemory) -> Result<Self, Error> {
         let board = self.board.under(memory).map_err(|why| self.system.source.error(None, why))?;
-        Self::with_images(self.system.clone(), board, self.hypervisor, image_bytes)
-    }
-
-    /// Checks that a VM can boot from these.
-    pub fn check_images(&self, index: usize, kernel: &[u8], initrd_len: u64) -> Result<(), Error> {
-        let (vm, config) = (&self.system.vms[index], &self.vms[index].config);
-        // Linux copies the built-in initramfs to a tmpfs, which may fill half of the free memory.
-        let copies = if vm.own.is_some() { 1 } else { 3 };
-        let refuse = |problem| self.system.source.at(&vm.memory, problem);
-        let boot_layout =
-            BootLayout::new(config.ram, kernel, kernel.len() as u64, copies * initrd_len);
-        let boot_layout = boot_layout.map_err(|error| refuse(error.to_string()))?;
-        device_tree(config, &boot_layout, None).map(drop).map_err(|error| refuse(error.to_string()))
+        let fit = |reserve| {
+            Self::with_images(self.system.clone(), board.clone(), self.hypervisor, image_bytes, reserve)
+        };
+        // The first has a margin. Without that, Microkit says whether the system fits.
+        fit(self.safe_reserve()).or_else(|_| fit(KERNEL_RESERVE))
     }
 
     fn with_images(
@@ -88,6 +79,7 @@ impl Layout {
         board: Board,
         hypervisor: Hypervisor,
         image_bytes: u64,
+        reserve: u64,
     ) -> Result<Self, Error> {
         hypervisor.check(&system, &board)?;
         let components = system.components.iter();
@@ -114,7 +106,7 @@ impl Layout {
         };
         layout.assign_hardware()?;
         // An image is in memory twice: in the initial task, and in the region filled from it.
-        layout.place_memory(KERNEL_RESERVE + 2 * image_bytes)?;
+        layout.place_memory(reserve + 2 * image_bytes)?;
         layout.link_devices()?;
         layout.link_managers();
         layout.link_regions()?;

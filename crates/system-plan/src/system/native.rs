@@ -19,6 +19,8 @@ const MAX_STACK: Size = Size(16 << 20);
 pub struct Component {
     pub name: Spanned<String>,
     pub program: Vec<u8>,
+    /// What its segments take in memory, zeroed variables included.
+    pub loaded_bytes: u64,
     pub core: Spanned<u8>,
     pub schedule: Schedule,
     pub stack_bytes: u64,
@@ -53,6 +55,10 @@ impl System {
         let (source, attachments) = (&self.source, || table.regions.iter().chain(&table.devices));
         let program = read_file(source, &table.program, folder)?;
         let elf = elf::ElfBytes::<elf::endian::LittleEndian>::minimal_parse(&program).ok();
+        let segments = elf.iter().flat_map(|elf| elf.segments()).flatten();
+        let loaded = segments.filter(|it| it.p_type == elf::abi::PT_LOAD).map(|it| it.p_memsz);
+        // More than any board has, and little enough to add up.
+        let loaded_bytes = loaded.map(|bytes| bytes.min(1 << 40).next_multiple_of(PAGE)).sum();
         let symbols = elf
             .filter(|elf| elf.ehdr.e_machine == elf::abi::EM_AARCH64)
             .and_then(|elf| elf.symbol_table().ok()?);
@@ -100,6 +106,7 @@ impl System {
             regions: table.regions,
             devices: table.devices,
             program,
+            loaded_bytes,
             name,
         })
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use system_plan::system::Profile;
 use system_plan::{Board, Software};
 
 use super::inputs::Input;
@@ -49,6 +50,13 @@ enum Kind {
 impl Linux {
     pub fn get(cache: &Cache) -> Result<Self> {
         Self::with_lines(cache, &BTreeSet::new())
+    }
+
+    pub fn for_software(cache: &Cache, software: &Software) -> Result<Self> {
+        match software.profile {
+            Profile::Standard => Self::with_lines(cache, &software.kernel_config),
+            Profile::Minimal => Self::minimal(cache, software),
+        }
     }
 
     /// The built-in kernel, with these lines added to its configuration.

@@ -6,6 +6,7 @@ pub mod card;
 pub mod crates;
 pub mod debian;
 mod excerpt;
+pub mod forecast;
 pub mod initramfs;
 pub mod inputs;
 pub mod linux;
@@ -23,7 +24,6 @@ use inputs::Input;
 use linux::Linux;
 use programs::Programs;
 use system_plan::Software;
-use system_plan::system::Profile;
 use tempfile::TempDir;
 
 use crate::host::cache::{Cache, key};
@@ -60,10 +60,7 @@ impl Builder {
 
     /// The kernel that `software` runs on.
     pub fn linux_for(&self, software: &Software) -> Result<Linux> {
-        match software.profile {
-            Profile::Standard => Linux::with_lines(&self.cache, &software.kernel_config),
-            Profile::Minimal => Linux::minimal(&self.cache, software),
-        }
+        Linux::for_software(&self.cache, software)
     }
 
     pub fn output(&self) -> Result<Output> {

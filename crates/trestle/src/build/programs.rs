@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 
@@ -42,10 +43,11 @@ pub struct Programs(PathBuf);
 
 impl Programs {
     fn entry_name() -> String {
+        static NAME: OnceLock<String> = OnceLock::new();
         let inputs = sources::under("").filter(|(path, _)| {
             !path.contains("/tests/") && !HOST_ONLY.iter().any(|folder| path.starts_with(folder))
         });
-        key("programs", sources::hash_inputs(inputs))
+        NAME.get_or_init(|| key("programs", sources::hash_inputs(inputs))).clone()
     }
 
     /// A release archive has them beside the tool.

@@ -1,11 +1,10 @@
 //! The seL4 boot image.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Result, ensure};
 use system_plan::emit;
-use system_plan::emit::microkit::{ImageFile, Region, VmImages};
+use system_plan::emit::microkit::{ImageStore, Region, check_capabilities};
 use system_plan::{Access, Layout};
 
 use super::loader::LoaderImage;
@@ -31,15 +30,26 @@ impl Builder {
         access: Access,
         output: &mut Output,
     ) -> Result<[Vec<u8>; 2]> {
-        let images = match (&layout.system.vms[vm].own, emit::root::software(layout, vm, access)) {
-            (Some(own), _) => [own.kernel.clone(), own.initrd.clone()],
-            (None, software) => {
-                let software = software.unwrap_or_default();
-                [fs::read(self.linux_for(&software)?.image)?, self.initramfs(&software, output)?]
+        let (kernel, initrd) = self.vm_image_parts(layout, vm, access, output)?;
+        Ok([kernel, initrd.concat()])
+    }
+
+    fn vm_image_parts(
+        &self,
+        layout: &Layout,
+        vm: usize,
+        access: Access,
+        output: &mut Output,
+    ) -> Result<(Vec<u8>, Vec<Vec<u8>>)> {
+        let (kernel, initrd) = match &layout.system.vms[vm].own {
+            Some(own) => (own.kernel.clone(), vec![own.initrd.clone()]),
+            None => {
+                let software = emit::root::software(layout, vm, access).unwrap_or_default();
+                (fs::read(self.linux_for(&software)?.image)?, self.initramfs_archives(&software, output)?)
             }
         };
-        layout.check_images(vm, &images[0], images[1].len() as u64)?;
-        Ok(images)
+        layout.check_images(vm, &kernel, initrd.iter().map(|part| part.len() as u64).sum())?;
+        Ok((kernel, initrd))
     }
 
     /// Writes [`Output::SEL4_IMAGE`].
@@ -50,20 +60,22 @@ impl Builder {
         let mut output = self.output()?;
         output.inputs.insert(kernel.input()?);
 
-        // VMs with the same kernel share one copy of it.
-        let mut files: BTreeMap<Vec<u8>, ImageFile> = BTreeMap::new();
-        let mut images = Vec::new();
+        let (mut store, mut images) = (ImageStore::default(), Vec::new());
         for vm in 0..layout.vms.len() {
-            let [kernel, initrd] = self.vm_images(layout, vm, access, &mut output)?.map(|bytes| {
-                let file = ImageFile { name: format!("image-{}", files.len()), len: bytes.len() };
-                files.entry(bytes).or_insert(file).clone()
-            });
-            images.push(VmImages { kernel, initrd });
+            let (kernel, initrd) = self.vm_image_parts(layout, vm, access, &mut output)?;
+            let with_len = |bytes: Vec<u8>| {
+                let len = bytes.len();
+                (bytes, len)
+            };
+            images.push(store.add(with_len(kernel), initrd.into_iter().map(with_len)));
         }
-        let layout = layout.for_build(files.values().map(|file| file.len), &kernel.memory()?)?;
+        let layout = layout.for_build(store.bytes(), &kernel.memory()?)?;
         let mut description = emit::microkit::describe(&layout, &images, numbers, access);
-        let setups = description.files.iter().map(|(name, bytes)| (name, bytes));
-        for (name, bytes) in files.iter().map(|(bytes, file)| (&file.name, bytes)).chain(setups) {
+        check_capabilities(&layout, &description, false)?;
+        for (bytes, file) in store.files() {
+            write(output.path(&file.name), &bytes[file.offset..][..file.len])?;
+        }
+        for (name, bytes) in &description.files {
             write(output.path(name), bytes)?;
         }
         // The tool takes only a file that reaches its region's last page.

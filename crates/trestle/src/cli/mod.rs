@@ -1,6 +1,7 @@
 //! The commands that both `trestle` and `cargo xtask` have.
 
 mod build_image;
+mod check;
 mod debian_guest;
 mod disks;
 mod housekeeping;
@@ -9,13 +10,12 @@ mod self_test;
 mod signing;
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write, stdout};
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Error, Result};
 use clap::builder::PossibleValuesParser;
-use system_plan::emit::report::Report;
 use system_plan::{Board, DEFAULT_SYSTEM, Hypervisor, Layout, System};
 
 use crate::build::lock::Lock;
@@ -40,14 +40,7 @@ pub enum Command {
     /// Make a Debian guest's kernel, initrd, U-Boot and root disk
     DebianGuest(debian_guest::Arguments),
     /// Validate a system, and draw its VMs, windows and devices, and who trusts whom
-    Check {
-        #[command(flatten)]
-        system: SystemArgument,
-        #[command(flatten)]
-        board: BoardArgument,
-        #[command(flatten)]
-        model: ModelArgument,
-    },
+    Check(check::Arguments),
     /// Report which of a running board's devices work
     SelfTest(self_test::Arguments),
     /// List the disks and folders that the emulated board keeps
@@ -118,10 +111,14 @@ impl SystemArgument {
         self.file().map(Lock::beside)
     }
 
+    fn pins(&self) -> Result<Lock> {
+        self.lock_file().map_or(Ok(Lock::default()), |file| Lock::read(&file))
+    }
+
     /// The cache, made to obey the system's lock file if it has one.
     fn pinned_cache(&self) -> Result<Cache> {
         let mut cache = Cache::open()?;
-        cache.pins = self.lock_file().map_or(Ok(Lock::default()), |file| Lock::read(&file))?;
+        cache.pins = self.pins()?;
         Ok(cache)
     }
 
@@ -158,10 +155,7 @@ impl Command {
             Self::BuildImage(arguments) => arguments.run()?,
             Self::DebianGuest(arguments) => arguments.run()?,
             Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
-            Self::Check { system, board, model } => {
-                let layout = system.layout(model.board(&board.board)?)?;
-                print(stdout(), Report { layout: &layout })?
-            }
+            Self::Check(arguments) => arguments.run()?,
             Self::Disks(arguments) => arguments.run()?,
             Self::Export(arguments) => arguments.run()?,
             Self::Remove(arguments) => arguments.run()?,

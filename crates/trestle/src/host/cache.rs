@@ -5,7 +5,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::build::lock::Lock;
@@ -17,6 +17,8 @@ pub struct Cache {
     users: File,
     /// The versions that it is to fetch.
     pub pins: Lock,
+    /// If not, an entry that is missing is an error.
+    pub may_fill: bool,
 }
 
 /// `kind`, and a hash of `inputs`.
@@ -39,7 +41,7 @@ impl Cache {
             .with_context(|| format!("cannot create the cache {}", root.display()))?;
         let users = File::create(root.join("locks/users"))?;
         users.lock_shared()?;
-        Ok(Self { root: root.canonicalize()?, users, pins: Lock::default() })
+        Ok(Self { root: root.canonicalize()?, users, pins: Lock::default(), may_fill: true })
     }
 
     /// Keeps everyone else out.
@@ -57,6 +59,7 @@ impl Cache {
         if entry.exists() {
             return Ok(entry);
         }
+        ensure!(self.may_fill, "{name} has not been built");
         let _lock = self.lock(name)?;
         if !entry.exists() {
             let partial = self.root.join(format!("{name}.partial"));

@@ -1,16 +1,19 @@
 //! The layout in Microkit's terms.
 
+mod capabilities;
 mod description;
+mod images;
 mod native;
 mod priority;
 
+pub use capabilities::check_capabilities;
 pub use description::*;
+pub use images::{ImageFile, ImageStore, VmImages};
 use serde::Serialize;
 use vm_config::PhysicalAddress;
 use vm_config::pd::{self, Alarm, Entropy, KernelNumbers, Rtc, Uart, address, channel};
 use vm_config::{PAGE, PhysicalRange, Trigger};
 
-use crate::layout::placement::LARGE_PAGE;
 use crate::system::OwnGuest;
 use crate::{Access, Layout};
 
@@ -24,19 +27,6 @@ const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
 
 pub const PROGRAMS: [&str; 6] =
     ["components-pd", "console-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
-
-/// A file in the folder that the Microkit tool searches.
-#[derive(Clone, Debug)]
-pub struct ImageFile {
-    pub name: String,
-    pub len: usize,
-}
-
-#[derive(Clone, Debug)]
-pub struct VmImages {
-    pub kernel: ImageFile,
-    pub initrd: ImageFile,
-}
 
 struct Builder<'a> {
     layout: &'a Layout,
@@ -286,7 +276,7 @@ impl Builder<'_> {
         let setup = pd::VmmSetup {
             vm: super::vmm::config(self.layout, index, access),
             kernel_len: images.kernel.len,
-            initrd_len: images.initrd.len,
+            initrd_len: images.initrd.iter().map(|piece| piece.len).sum(),
             stop_sequence: self
                 .layout
                 .hardware(index)
@@ -324,13 +314,13 @@ impl Builder<'_> {
         }
         pd.maps.push(self.map(self.stub(index), address::STUB, Permissions::Write));
 
-        for (file, address) in
-            [(&images.kernel, address::KERNEL), (&images.initrd, address::INITRD)]
+        for (pieces, mut address) in
+            [(std::slice::from_ref(&images.kernel), address::KERNEL), (&images.initrd, address::INITRD)]
         {
-            if file.len != 0 {
-                let region =
-                    Region::file(&file.name, (file.len as u64).next_multiple_of(LARGE_PAGE));
+            for piece in pieces {
+                let region = Region::file(&piece.name, piece.region_bytes);
                 pd.maps.push(self.map(region, address, Permissions::Read));
+                address += piece.region_bytes;
             }
         }
         pd.maps.push(self.map(self.ram(index), address::RAM, Permissions::Write));
