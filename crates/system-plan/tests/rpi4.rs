@@ -123,8 +123,7 @@ fn vms_get_only_ram_that_the_sdks_kernel_has() {
             kernel_base: PhysicalAddress(start),
             loader_base: start + (256 << 20),
         };
-        let layout =
-            layout("4", "[vm.a]\nmemory = '64M'").unwrap().for_build(0, &memory);
+        let layout = layout("4", "[vm.a]\nmemory = '64M'").unwrap().for_build(0, &memory);
         layout.map(|layout| (layout.board.ram[0].base.0, layout.vms[0].ram.end().0))
     };
     assert_eq!(refit(2 << 20, 512 << 20).unwrap(), (16 << 20, 496 << 20));

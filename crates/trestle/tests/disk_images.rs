@@ -57,7 +57,8 @@ impl Bench {
 
     #[track_caller]
     fn sh(&self, script: &str) {
-        let output = Command::new("sh").args(["-ec", script]).current_dir(&self.0).output().unwrap();
+        let output =
+            Command::new("sh").args(["-ec", script]).current_dir(&self.0).output().unwrap();
         assert!(output.status.success(), "{script}: {output:?}");
     }
 
@@ -103,7 +104,8 @@ fn allocated(file: &Path) -> u64 {
 #[test]
 fn a_raw_disk_is_used_where_it_is() {
     let bench = Bench::new();
-    bench.sh("cp disk disk-flat.vmdk; qemu-img convert -O qcow2 disk inner.raw; tar -cf a.tar disk");
+    bench
+        .sh("cp disk disk-flat.vmdk; qemu-img convert -O qcow2 disk inner.raw; tar -cf a.tar disk");
     for name in ["disk", "disk-flat.vmdk", "inner.raw", "a.tar"] {
         assert_eq!(bench.import(name).unwrap(), bench.path(name));
     }
@@ -179,7 +181,16 @@ fn an_image_that_names_other_files_is_refused_before_they_are_opened() {
         cp parent no-capacity; gzip -k backed; rm disk data parent flat-flat*");
     bench.patch("no-capacity", 12, &[0; 8]);
     // Had qemu-img been asked, it would have said that those files are missing.
-    for name in ["backed", "backed.gz", "with-data", "child", "flat", "split.vmdk", "split-s001.vmdk", "no-capacity"] {
+    for name in [
+        "backed",
+        "backed.gz",
+        "with-data",
+        "child",
+        "flat",
+        "split.vmdk",
+        "split-s001.vmdk",
+        "no-capacity",
+    ] {
         bench.assert_refused(name, "flatten it with `qemu-img convert -f ");
     }
 }
@@ -204,7 +215,8 @@ fn a_file_that_is_cut_short_is_refused() {
         let name = format!("{index}.{}", if format.contains("vpc") { "vhd" } else { "img" });
         bench.sh(&format!("qemu-img convert -f raw -O {format} disk whole"));
         let whole = fs::read(bench.path("whole")).unwrap();
-        let last_data = whole.chunks(512).rposition(|it| it.iter().filter(|&&byte| byte != 0).count() > 400);
+        let last_data =
+            whole.chunks(512).rposition(|it| it.iter().filter(|&&byte| byte != 0).count() > 400);
         for len in [512, whole.len() / 1024 * 512, last_data.unwrap() * 512] {
             fs::write(bench.path(&name), &whole[..len]).unwrap();
             assert!(bench.import(&name).is_err(), "{format}, cut to {len}");

@@ -89,7 +89,10 @@ fn the_most_vms_boot_with_all_the_memory_that_check_accepts(lab: &Lab) -> Result
     let memory = greatest(128, 512, |memory| fits(lab, "qemu-virt", &system(guests, memory)));
     let mut machine = lab.boot(&system(guests, memory))?;
     for guest in (0..guests).map(|number| format!("g{number}")) {
-        assert_eq!(machine.run(&guest, "hostname; wc -c </dev/vda")?, format!("{guest}\n4194304\n"));
+        assert_eq!(
+            machine.run(&guest, "hostname; wc -c </dev/vda")?,
+            format!("{guest}\n4194304\n")
+        );
     }
     machine.shut_down()
 }
@@ -110,10 +113,18 @@ fn no_example_outgrows_what_check_assumes_before_a_build(lab: &Lab) -> Result<()
         let layout = lab.layout(Lab::example(name)?)?;
         let forecast = Forecast::check(&layout, None)?;
         for vm in 0..layout.vms.len() {
-            let built = lab.builder.vm_images(&layout, vm, Access::Open, &mut lab.builder.output()?)?;
+            let built =
+                lab.builder.vm_images(&layout, vm, Access::Open, &mut lab.builder.output()?)?;
             let (built, assumed) = (built.map(|image| image.len() as u64), forecast.lens[vm]);
-            let has_more = layout.system.vms[vm].contents.packages.iter().any(|it| forecast.uncounted.contains(it));
-            assert!(built[0] <= assumed[0] && (has_more || built[1] <= assumed[1]), "{name}: {built:?} > {assumed:?}");
+            let has_more = layout.system.vms[vm]
+                .contents
+                .packages
+                .iter()
+                .any(|it| forecast.uncounted.contains(it));
+            assert!(
+                built[0] <= assumed[0] && (has_more || built[1] <= assumed[1]),
+                "{name}: {built:?} > {assumed:?}"
+            );
         }
     }
     Ok(())

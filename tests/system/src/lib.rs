@@ -15,6 +15,8 @@ mod lab;
 mod load;
 mod management;
 mod many;
+mod migration;
+mod model;
 mod network;
 mod power_loss;
 mod processor;
@@ -119,6 +121,8 @@ fn tests() -> Vec<Test> {
         rpi4_tree::tests,
         storage::tests,
         volumes::tests,
+        migration::tests,
+        model::tests,
         folders::tests,
         geometry::tests,
         backend_failures::tests,

@@ -143,7 +143,7 @@ fn a_migration_survives_cuts(lab: &Lab, step: u64) -> Result<()> {
         if !disk.is_cut() {
             outcome?;
             assert!(cuts >= 2);
-            disk.cut(machine)?;
+            disk.cut(machine);
             break;
         }
     }

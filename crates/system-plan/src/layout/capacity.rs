@@ -38,7 +38,12 @@ impl Layout {
     }
 
     /// For a built-in VM, whose kernel takes `kernel_bytes` once it is loaded.
-    pub fn check_room_in_vm(&self, index: usize, kernel_bytes: u64, initramfs_bytes: u64) -> Result<(), Error> {
+    pub fn check_room_in_vm(
+        &self,
+        index: usize,
+        kernel_bytes: u64,
+        initramfs_bytes: u64,
+    ) -> Result<(), Error> {
         let (vm, placed) = (&self.system.vms[index], &self.vms[index]);
         let config = &placed.config;
         let windows = config.virtio.iter().filter_map(|device| device.own_window);
@@ -69,7 +74,8 @@ impl Layout {
     /// For seL4, the PDs and their page tables, however many there are.
     pub(super) fn safe_reserve(&self) -> u64 {
         let components = self.system.components.iter();
-        let components = components.map(|it| BYTES_PER_COMPONENT + it.loaded_bytes + it.stack_bytes);
+        let components =
+            components.map(|it| BYTES_PER_COMPONENT + it.loaded_bytes + it.stack_bytes);
         let bytes = FIXED_BYTES + BYTES_PER_VM * self.vms.len() as u64 + components.sum::<u64>();
         bytes.next_multiple_of(LARGE_PAGE).max(KERNEL_RESERVE)
     }

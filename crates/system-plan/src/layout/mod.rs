@@ -68,7 +68,13 @@ impl Layout {
     pub fn for_build(&self, image_bytes: u64, memory: &KernelMemory) -> Result<Self, Error> {
         let board = self.board.under(memory).map_err(|why| self.system.source.error(None, why))?;
         let fit = |reserve| {
-            Self::with_images(self.system.clone(), board.clone(), self.hypervisor, image_bytes, reserve)
+            Self::with_images(
+                self.system.clone(),
+                board.clone(),
+                self.hypervisor,
+                image_bytes,
+                reserve,
+            )
         };
         // The first has a margin. Without that, Microkit says whether the system fits.
         fit(self.safe_reserve()).or_else(|_| fit(KERNEL_RESERVE))

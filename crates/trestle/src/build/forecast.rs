@@ -61,7 +61,8 @@ impl<'a> Forecast<'a> {
     /// Refuses a system that might not boot.
     pub fn check(layout: &Layout, cache: Option<&'a Cache>) -> Result<Self> {
         assert!(cache.is_none_or(|cache| !cache.may_fill));
-        let mut forecast = Self { cache, has_used_bounds: false, lens: Vec::new(), uncounted: BTreeSet::new() };
+        let mut forecast =
+            Self { cache, has_used_bounds: false, lens: Vec::new(), uncounted: BTreeSet::new() };
         match forecast.fit(layout) {
             Err(error) if forecast.has_used_bounds => {
                 Err(error).context("going by the most that its unbuilt parts can take")
@@ -75,7 +76,8 @@ impl<'a> Forecast<'a> {
         for (index, vm) in layout.system.vms.iter().enumerate() {
             if let Some(own) = &vm.own {
                 layout.check_images(index, &own.kernel, own.initrd.len() as u64)?;
-                let [kernel, initrd] = [&own.kernel, &own.initrd].map(|it| (Image::Own(it), it.len()));
+                let [kernel, initrd] =
+                    [&own.kernel, &own.initrd].map(|it| (Image::Own(it), it.len()));
                 self.lens.push([kernel.1 as u64, initrd.1 as u64]);
                 images.push(store.add(kernel, [initrd]));
             } else if let Some(software) = software(layout, index, Access::Open) {
@@ -95,7 +97,8 @@ impl<'a> Forecast<'a> {
         let layout = layout.check_room_on_board(store.bytes())?;
         for (vm, &[kernel, initramfs]) in self.lens.iter().enumerate() {
             if layout.system.vms[vm].own.is_none() {
-            layout.check_room_in_vm(vm, kernel + KERNEL_EXTRA_BYTES, initramfs)?; }
+                layout.check_room_in_vm(vm, kernel + KERNEL_EXTRA_BYTES, initramfs)?;
+            }
         }
         let description = describe(&layout, &images, Default::default(), Access::Open);
         Ok(check_capabilities(&layout, &description, true)?)
@@ -120,7 +123,8 @@ impl<'a> Forecast<'a> {
         let files = recipe.files.iter().map(|(path, contents)| (path, contents.len() as u64));
         let built = recipe.ingredients.iter().map(|(path, it)| (path, self.len_of(it, software)));
         // Each folder on the way to a file may have an entry too.
-        let headers = |path: &str| path.matches('/').count() as u64 * (ENTRY_BYTES + path.len() as u64);
+        let headers =
+            |path: &str| path.matches('/').count() as u64 * (ENTRY_BYTES + path.len() as u64);
         let entries: u64 = files.chain(built).map(|(path, len)| headers(path) + len).sum();
         (entries + 2 * ENTRY_BYTES).next_multiple_of(PAGE)
     }
@@ -143,7 +147,9 @@ impl<'a> Forecast<'a> {
             Ingredient::Program(_) => PROGRAM_BOUND,
             Ingredient::Crate(_) => CRATE_BOUND,
             Ingredient::Module(_) | Ingredient::StockModules(_) => MODULES_BOUND,
-            Ingredient::Packages(names) => LAYER_BOUND + names.iter().map(package_bound).sum::<u64>(),
+            Ingredient::Packages(names) => {
+                LAYER_BOUND + names.iter().map(package_bound).sum::<u64>()
+            }
         }
     }
 }

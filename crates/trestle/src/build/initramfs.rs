@@ -60,7 +60,8 @@ pub(super) fn recipes(software: &Software) -> Result<[Recipe; 2]> {
         ingredients.push((in_layer(program.path()), ingredient));
     }
     for name in &software.backends {
-        ingredients.push((in_layer(&format!("/usr/bin/{name}")), Ingredient::Program(name.clone())));
+        ingredients
+            .push((in_layer(&format!("/usr/bin/{name}")), Ingredient::Program(name.clone())));
     }
     if !options.is_empty() {
         ingredients.push((in_layer(MODULES), Ingredient::StockModules(options.clone())));
@@ -83,10 +84,16 @@ impl Ingredient {
     pub(super) fn get(&self, cache: &Cache, software: &Software) -> Result<(PathBuf, Vec<Input>)> {
         Ok(match self {
             Self::Program(name) => (Programs::get(cache)?.folder().join(name), Vec::new()),
-            Self::Packages(packages) => Layer::get(cache, packages).map(|it| (it.image, it.inputs))?,
-            Self::Crate(wanted) => (crates::programs(cache, wanted)?, crates::inputs(cache, wanted)?),
+            Self::Packages(packages) => {
+                Layer::get(cache, packages).map(|it| (it.image, it.inputs))?
+            }
+            Self::Crate(wanted) => {
+                (crates::programs(cache, wanted)?, crates::inputs(cache, wanted)?)
+            }
             Self::Module(_) => (Linux::for_software(cache, software)?.module, Vec::new()),
-            Self::StockModules(_) => (Linux::for_software(cache, software)?.stock_modules, Vec::new()),
+            Self::StockModules(_) => {
+                (Linux::for_software(cache, software)?.stock_modules, Vec::new())
+            }
         })
     }
 }
@@ -97,7 +104,11 @@ impl Builder {
     }
 
     /// Each is a whole number of pages.
-    pub(super) fn initramfs_archives(&self, software: &Software, output: &mut Output) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn initramfs_archives(
+        &self,
+        software: &Software,
+        output: &mut Output,
+    ) -> Result<Vec<Vec<u8>>> {
         output.inputs.extend(self.linux_for(software)?.inputs);
         if software.kernel_config.contains(can_driver::OPTION) {
             output.inputs.extend(can_driver::source(&self.cache)?.1);
@@ -131,7 +142,9 @@ impl Archive {
         }
         let names = fs::read_dir(source)?.map(|file| Ok(file?.file_name()));
         let names = names.collect::<Result<BTreeSet<_>>>()?;
-        names.iter().try_for_each(|name| self.add_from(&format!("{path}/{}", name.display()), &source.join(name)))
+        names.iter().try_for_each(|name| {
+            self.add_from(&format!("{path}/{}", name.display()), &source.join(name))
+        })
     }
 
     fn add(&mut self, path: &str, contents: &[u8]) -> Result<()> {

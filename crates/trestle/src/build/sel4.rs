@@ -45,7 +45,10 @@ impl Builder {
             Some(own) => (own.kernel.clone(), vec![own.initrd.clone()]),
             None => {
                 let software = emit::root::software(layout, vm, access).unwrap_or_default();
-                (fs::read(self.linux_for(&software)?.image)?, self.initramfs_archives(&software, output)?)
+                (
+                    fs::read(self.linux_for(&software)?.image)?,
+                    self.initramfs_archives(&software, output)?,
+                )
             }
         };
         layout.check_images(vm, &kernel, initrd.iter().map(|part| part.len() as u64).sum())?;

@@ -38,7 +38,8 @@ impl Arguments {
             );
         }
         if let Err(error) = check_emulated(layout, self.board.emulated()?, cache.as_ref()) {
-            text += &format!("\n`run-qemu` cannot run it on the board that QEMU emulates: {error:#}\n");
+            text +=
+                &format!("\n`run-qemu` cannot run it on the board that QEMU emulates: {error:#}\n");
         }
         print(stdout(), text)
     }

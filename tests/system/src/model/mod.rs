@@ -113,7 +113,7 @@ impl<'a> Trial<'a> {
         self.check(&mut machine)?;
         if self.rng.bool() {
             self.history.push("cut".into());
-            disk.cut(machine)?;
+            disk.cut(machine);
         } else {
             machine.shut_down()?;
         }
@@ -166,7 +166,8 @@ impl<'a> Trial<'a> {
             outcome => self.world = outcome.map(|_| after)?,
         }
         if cut.is_some() {
-            return disk.cut(machine).map(|()| None);
+            disk.cut(machine);
+            return Ok(None);
         }
         if let Some(guest) = &stopped {
             machine.run("io", &format!("trestlectl start {guest}"))?;

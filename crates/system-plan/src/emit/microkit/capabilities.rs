@@ -17,10 +17,15 @@ fn pages(region: &Region) -> u64 {
 }
 
 /// Without a margin, it counts only those that the system is certain to need.
-pub fn check_capabilities(layout: &Layout, description: &Description, with_margin: bool) -> Result<(), Error> {
+pub fn check_capabilities(
+    layout: &Layout,
+    description: &Description,
+    with_margin: bool,
+) -> Result<(), Error> {
     let Description { regions, pds, .. } = description;
     let maps = pds.iter().flat_map(|pd| pd.maps.iter().chain(pd.vm.iter().flat_map(|vm| &vm.maps)));
-    let mut needed: u64 = regions.iter().chain(maps.map(|map| &regions[map.region])).map(pages).sum();
+    let mut needed: u64 =
+        regions.iter().chain(maps.map(|map| &regions[map.region])).map(pages).sum();
     let components = layout.system.components.iter();
     needed += components.map(|it| 2 * (it.loaded_bytes + it.stack_bytes) / PAGE).sum::<u64>();
     if with_margin {

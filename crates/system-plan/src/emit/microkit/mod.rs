@@ -314,9 +314,10 @@ impl Builder<'_> {
         }
         pd.maps.push(self.map(self.stub(index), address::STUB, Permissions::Write));
 
-        for (pieces, mut address) in
-            [(std::slice::from_ref(&images.kernel), address::KERNEL), (&images.initrd, address::INITRD)]
-        {
+        for (pieces, mut address) in [
+            (std::slice::from_ref(&images.kernel), address::KERNEL),
+            (&images.initrd, address::INITRD),
+        ] {
             for piece in pieces {
                 let region = Region::file(&piece.name, piece.region_bytes);
                 pd.maps.push(self.map(region, address, Permissions::Read));
