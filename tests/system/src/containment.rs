@@ -183,7 +183,7 @@ fn backends_have_their_own_limits_and_are_killed_first(lab: &Lab) -> Result<()> 
     for program in ["trestle-block", "trestle-relay", "trestle-folder"] {
         let process = format!("/proc/$(pidof {program})");
         let files = number(&format!("awk '/open files/ {{ print $5 }}' {process}/limits"))?;
-        assert_eq!(files, ServedDevice::OPEN_FILES.into());
+        assert_eq!(files, u64::from(ServedDevice::OPEN_FILES));
         assert!(number(&format!("cat {process}/oom_score"))? > bridges_score);
         all_files += files;
     }

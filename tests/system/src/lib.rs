@@ -96,7 +96,7 @@ use case;
 macro_rules! script {
     ($name:literal $(, $argument:expr)*) => {
         $crate::with_arguments(
-            include_str!(concat!("../scripts/", $name, ".sh")),
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/", $name, ".sh")),
             &[$($argument.to_string()),*],
         )
     };
