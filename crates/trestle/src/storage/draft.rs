@@ -263,10 +263,12 @@ impl Draft {
         fs::write(self.folder.join("script"), format!("{script}\n"))?;
         let output = self.tool("debugfs").args(["-w", "-f", "script", DISK]).output()?;
         let errors = String::from_utf8_lossy(&output.stderr);
-        match errors.lines().find(|line| !line.starts_with("debugfs ") && !line.is_empty()) {
-            Some(complaint) => bail!("cannot write the board's disk: {complaint}"),
-            None => Ok(ensure!(output.status.success(), "debugfs ended with {}", output.status)),
+        let is_complaint = |line: &&str| !line.starts_with("debugfs ") && !line.is_empty();
+        if let Some(complaint) = errors.lines().find(is_complaint) {
+            bail!("cannot write the board's disk: {complaint}");
         }
+        ensure!(output.status.success(), "debugfs ended with {}", output.status);
+        Ok(())
     }
 
     /// Makes it last, once it is sure that there is room to finish.

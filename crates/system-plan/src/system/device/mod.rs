@@ -133,10 +133,8 @@ fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
 fn choose_backend(table: &Table, description: &DeviceType) -> Result<Backend, Error> {
     let able = description.backends.iter();
     let Some(wanted) = table.get::<String>("backend")? else {
-        return able
-            .cloned()
-            .next()
-            .ok_or_else(|| table.error("this type of device has no backend"));
+        let default = description.backends.first().cloned();
+        return default.ok_or_else(|| table.error("this type of device has no backend"));
     };
     able.clone().find(|backend| backend.name == *wanted.get_ref()).cloned().ok_or_else(|| {
         let hint = choices(wanted.get_ref(), able.map(|backend| backend.name.as_str()));
