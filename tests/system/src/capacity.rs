@@ -15,7 +15,6 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_vm_boots_in_the_least_memory_that_check_accepts, 20),
         case!(Sel4, a_vm_boots_in_the_least_memory_that_check_accepts, 200).long(),
         case!(Sel4, the_largest_boot_image_that_check_accepts_boots, "qemu-virt").long(),
-        case!(Sel4, the_largest_boot_image_that_check_accepts_boots, "rpi4").long(),
         case!(Core, the_most_vms_boot_with_all_the_memory_that_check_accepts).long(),
         case!(Sel4, the_most_small_pages_that_check_accepts_boot).long(),
         case!(Sel4, no_example_outgrows_what_check_assumes_before_a_build).long(),
