@@ -152,9 +152,23 @@ impl DataDisk {
         // e2fsprogs takes what follows a `?` in a path for options.
         let scratch = Scratch::beside(&self.file)?;
         symlink(std::path::absolute(&self.file)?, scratch.path(DISK))?;
-        let mut e2fsck = command("e2fsck");
-        e2fsck.current_dir(scratch.folder()).args(["-p", &format!("{DISK}?offset={}", self.start)]);
-        check(&mut e2fsck, &self.file)
+        let tool = |name: &str, options: &[&str]| {
+            let mut tool = command(name);
+            tool.current_dir(scratch.folder()).env("LC_ALL", "C").args(options);
+            tool.arg(format!("{DISK}?offset={}", self.start));
+            tool
+        };
+        let outcome = check(&mut tool("e2fsck", &["-p"]), &self.file);
+        if outcome.is_ok() || self.start == 0 {
+            return outcome;
+        }
+        // After a replay e2fsck opens the file again without the offset, and so cannot finish.
+        let facts = tool("dumpe2fs", &["-h"]).read().unwrap_or_default();
+        if !facts.lines().any(|line| line.split_whitespace().eq(["Journal", "start:", "0"])) {
+            return outcome;
+        }
+        tool("debugfs", &["-w", "-R", "feature -needs_recovery"]).read()?;
+        check(&mut tool("e2fsck", &["-f", "-p"]), &self.file)
     }
 }
 
