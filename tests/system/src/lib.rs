@@ -10,6 +10,7 @@ mod failures;
 mod folders;
 mod geometry;
 mod guests;
+mod host_full;
 mod isolation;
 mod lab;
 mod load;
@@ -29,6 +30,7 @@ mod rpi4;
 mod rpi4_tree;
 mod runner;
 mod serial_line;
+mod small_disk;
 mod storage;
 mod time;
 mod volatile_disk;
@@ -63,6 +65,8 @@ struct Test {
     tier: Tier,
     /// It runs only with `--long`, or when it is named.
     is_long: bool,
+    /// Fails, with the reason, on a machine where the test has to be skipped.
+    requirement: fn() -> Result<()>,
     body: Body,
 }
 
@@ -72,7 +76,17 @@ impl Test {
         name: impl Into<String>,
         body: impl Fn(&Lab) -> Result<()> + Send + 'static,
     ) -> Self {
-        Self { name: name.into(), tier, is_long: false, body: Box::new(body) }
+        Self {
+            name: name.into(),
+            tier,
+            is_long: false,
+            requirement: || Ok(()),
+            body: Box::new(body),
+        }
+    }
+
+    fn requiring(self, requirement: fn() -> Result<()>) -> Self {
+        Self { requirement, ..self }
     }
 
     fn long(self) -> Self {
@@ -138,6 +152,7 @@ fn tests() -> Vec<Test> {
         recovery::tests,
         failures::tests,
         power_loss::tests,
+        host_full::tests,
         containment::tests,
         registers::tests,
         addresses::tests,

@@ -42,6 +42,9 @@ pub fn run(cache: Cache, sdk: Result<Sdk>, choice: &Choice) -> Result<bool> {
             .collect();
         tallies.push((tally.clone(), chosen.len()));
         for (name, test) in chosen {
+            let is_possible = (test.requirement)()
+                .inspect_err(|reason| println!("{name} is skipped, because {reason:#}"))
+                .is_ok();
             let (builder, tally, usable) =
                 (builder.clone(), tally.clone(), platform.as_ref().ok().cloned());
             let trial = Trial::test(name, move || {
@@ -51,7 +54,7 @@ pub fn run(cache: Cache, sdk: Result<Sdk>, choice: &Choice) -> Result<bool> {
                 tally.passed.fetch_add(1, Ordering::Relaxed);
                 Ok(())
             });
-            trials.push(trial.with_ignored_flag(platform.is_err()));
+            trials.push(trial.with_ignored_flag(platform.is_err() || !is_possible));
         }
     }
     ensure!(!trials.is_empty(), "no system test has such a name");
