@@ -93,7 +93,7 @@ fn a_full_host_disk_ends_the_run_and_keeps_what_was_flushed(lab: &Lab, board: &s
     // This finds a journal to replay, and no room to do it in.
     let too_early = host.output("true")?;
     assert_ended(&too_early, 1, "");
-    assert!(text(&too_early.stderr).contains("No space left"), "{}", text(&too_early.stderr));
+    assert!(text(&too_early.stderr).contains(" is full"), "{}", text(&too_early.stderr));
     host.check_records_with_room(flushed)
 }
 

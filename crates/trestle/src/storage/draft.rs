@@ -29,6 +29,7 @@ const UUID: &str = "74726573-746c-4520-a461-746120646973";
 const DISK: &str = "disk";
 const KEPT: &str = "kept.json";
 const MIB: u64 = 1 << 20;
+const JOURNAL_MIB: u64 = 32;
 
 /// What is to be different.
 pub(super) struct Edit {
@@ -149,6 +150,14 @@ impl DataDisk {
 
     /// In place, as Linux would. That too can be cut short and repeated.
     pub(super) fn replay_journal(&self) -> Result<()> {
+        // e2fsck would take a full disk for a damaged file system.
+        let host = statvfs(&self.file)?;
+        ensure!(
+            host.blocks_available() * host.fragment_size() >= JOURNAL_MIB * MIB,
+            "this machine's disk that holds {} is full: recovery from the last stop needs {} free",
+            self.file.display(),
+            Size(JOURNAL_MIB * MIB)
+        );
         // e2fsprogs takes what follows a `?` in a path for options.
         let scratch = Scratch::beside(&self.file)?;
         symlink(std::path::absolute(&self.file)?, scratch.path(DISK))?;
@@ -230,7 +239,8 @@ impl Draft {
         let extended =
             format!("lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0,hash_seed={UUID}");
         let mut mke2fs = self.tool("mke2fs");
-        mke2fs.args("-t ext4 -b 4096 -i 262144 -m 0 -J size=32 -L trestle-data".split(' '));
+        mke2fs.args("-t ext4 -b 4096 -i 262144 -m 0 -L trestle-data".split(' '));
+        mke2fs.args(["-J", &format!("size={JOURNAL_MIB}")]);
         mke2fs.args(["-U", UUID, "-E", &extended, DISK]).run_in(step)
     }
 
