@@ -115,9 +115,10 @@ fn released_data_exports_the_same_before_and_after_its_migration(lab: &Lab) -> R
     Ok(())
 }
 
-/// As on a card, which cannot grow. There is less room than either conversion has data.
+/// As on a card, which cannot grow. Without what ext4 keeps for itself, there is less room than
+/// either conversion has data.
 fn a_nearly_full_disk_is_migrated_in_place(lab: &Lab) -> Result<()> {
-    const ROOM: u64 = 56 << 20;
+    const ROOM: u64 = 50 << 20;
     let system = unpack(lab, USED)?;
     let disk = File::options().write(true).open(lab.path(DISK))?;
     let len = disk.metadata()?.len();
@@ -130,7 +131,7 @@ fn a_nearly_full_disk_is_migrated_in_place(lab: &Lab) -> Result<()> {
     disk.set_len(len)?;
     let mut machine = lab.start(launch)?;
     assert_is_whole(&mut machine)?;
-    assert_eq!(lab.count("its room is not reserved"), 2);
+    assert_eq!(lab.count("team/share: its room is not reserved"), 1);
     machine.shut_down()
 }
 
