@@ -150,7 +150,7 @@ fn an_archive_cannot_lead_out_of_the_target() {
         place.shell("ln -s ../.. source/link; tar -C source -cf - link | head -c 512 >seed");
         let mut header = tar::Header::new_gnu();
         // An absolute path that is inside this test's own folder.
-        let path = if path.starts_with('/') { place.path(&path[1..]) } else { path.into() };
+        let path = path.strip_prefix('/').map_or(path.into(), |name| place.path(name));
         let path = path.as_os_str().as_bytes();
         header.as_old_mut().name[..path.len()].copy_from_slice(path);
         header.set_entry_type(kind);
