@@ -192,14 +192,14 @@ fn a_stopped_guests_disk_gets_an_image_and_a_running_ones_grows(lab: &Lab) -> Re
     let first_line = "dd if=/dev/vda count=1 iflag=direct | head -n 1";
     machine.run("slot", &await_sectors(32768))?;
     machine.run("io", "yes update | head -c 1m | trestlectl put new.img")?;
+    assert_refused(&mut machine, "attach slot.0 new.img", "stop the guest first")?;
+    control(&mut machine, "stop slot")?;
     assert_refused(&mut machine, "attach slot.0 /data/disks/guest.img", "belongs to guest.img")?;
     assert_refused(&mut machine, "attach slot.0 /etc/passwd", "service VM's disk")?;
     assert_refused(&mut machine, "attach slot.1 new.img", "not a block device")?;
     assert_refused(&mut machine, "resize guest.0 1G", "does not manage")?;
-    assert_refused(&mut machine, "attach slot.0 new.img", "stop the guest first")?;
-    for order in ["stop slot", "attach slot.0 new.img", "start slot"] {
-        control(&mut machine, order)?;
-    }
+    control(&mut machine, "attach slot.0 new.img")?;
+    control(&mut machine, "start slot")?;
     assert_eq!(machine.run("slot", &format!("{}; {first_line}", await_sectors(2048)))?, "update\n");
     assert_refused(&mut machine, "remove new.img", "belongs to the disk slot.img")?;
     control(&mut machine, "resize slot.0 3M")?;
