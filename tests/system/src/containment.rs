@@ -123,7 +123,8 @@ fn no_call_on_a_window_hangs_the_service_vm(lab: &Lab) -> Result<()> {
 }
 
 fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
-    let devices = "device = [{ type = 'block', image = 'a.img', size = '1M' }, { type = 'block', image = 'b.qcow2', size = '1M' },
+    let devices = "device = [{ type = 'block', image = 'a.img', size = '1M' },
+        { type = 'block', image = 'b.img', size = '1M', backend = 'qemu-storage-daemon' },
         { type = 'net', backend = 'trestle-net' }, { type = 'fs', folder = 'f', mount = '/mnt' },
         { type = 'fs', folder = 'f', tag = 'ro', read_only = true }]";
     let mut machine = lab.boot(&Lab::system("window", devices))?;
@@ -154,9 +155,9 @@ fn a_backend_reaches_only_its_own_files(lab: &Lab) -> Result<()> {
     let shared = machine.run("io", "realpath /data/disks/f/file")?;
     for (file, may) in [
         ("/run/trestle/guest.0.files/a.img", true),
-        ("/run/trestle/guest.1.files/b.qcow2", false),
+        ("/run/trestle/guest.1.files/b.img", false),
         (shared.trim(), false),
-        ("/data/disks/b.qcow2", false),
+        ("/data/disks/b.img", false),
         ("/dev/sel4-virt/guest.1/window", false),
         ("/dev/vda", false),
         ("/dev/mem", false),

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_full_folder_leaves_its_neighbour_room),
         case!(Sel4, a_neighbour_does_not_notice_many_files, 30_000),
         case!(Sel4, a_neighbour_does_not_notice_many_files, 500_000).long(),
+        case!(Sel4, a_slow_request_is_not_taken_for_a_hang),
         case!(Sel4, a_custom_daemon_serves_a_folder),
     ]
 }
@@ -121,6 +122,17 @@ fn a_neighbour_does_not_notice_many_files(lab: &Lab, count: u32) -> Result<()> {
     // A release that the guest has not waited for may be outstanding.
     assert!(descriptors(&mut machine)? <= before + 4);
     assert_eq!((lab.count("booting"), lab.count("Out of memory")), (3, 0));
+    machine.shut_down()
+}
+
+fn a_slow_request_is_not_taken_for_a_hang(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(&system(&[], "size = '16M'", ""))?;
+    machine.run("guest", "ls /mnt")?;
+    // Well beyond the time that the backend has to answer a ping.
+    let thaw = "sleep 20; fsfreeze --unfreeze /data/disks/share";
+    machine.run("io", &format!("fsfreeze --freeze /data/disks/share || exit; ({thaw}) &"))?;
+    assert_eq!(machine.run("guest", "echo late >/mnt/file; cat /mnt/file")?, "late\n");
+    assert_eq!((lab.count("does not answer"), lab.count("guest: booting")), (0, 1));
     machine.shut_down()
 }
 
