@@ -62,7 +62,10 @@ impl Store {
         let root = self.mount_point(file);
         let (usage, device) = (statvfs(&root)?, minor(root.metadata()?.dev()));
         if (usage.f_blocks - usage.f_bfree) * BLOCK > size {
-            eprintln!("{}: it holds more than its `size`, so it is full", declared.name);
+            crate::say(format_args!(
+                "{}: it holds more than its `size`, so it is full",
+                declared.name
+            ));
         }
         let withheld = usage.f_blocks.saturating_sub(size.div_ceil(BLOCK));
         let setting = format!("/sys/fs/ext4/loop{device}/reserved_clusters");

@@ -16,6 +16,7 @@ mod upload;
 pub mod zeroing;
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -53,4 +54,9 @@ impl Store {
     pub fn path(&self, file: impl AsRef<Path>) -> PathBuf {
         self.root.join(file)
     }
+}
+
+/// On the console, in one write, so that no other thread's words land in the line.
+pub fn say(message: impl std::fmt::Display) {
+    _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
 }

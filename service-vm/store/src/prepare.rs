@@ -48,7 +48,9 @@ impl Change<'_> {
         }
         // A guest is better off with its data and less room than with neither.
         let regret = |what: &str, outcome: Result<()>| {
-            _ = outcome.inspect_err(|error| eprintln!("{}: {what}: {error:#}", declared.name));
+            _ = outcome.inspect_err(|error| {
+                crate::say(format_args!("{}: {what}: {error:#}", declared.name))
+            });
         };
         let path = self.store.path(&volume.file);
         regret("it cannot grow", self.fit_size(&volume, declared));

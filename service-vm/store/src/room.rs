@@ -18,6 +18,8 @@ use crate::change::Change;
 
 /// Stays free, so that the catalog can always be changed.
 const MARGIN: u64 = 8 << 20;
+/// Stays free as well, until every volume in use has been converted.
+const CONVERSION_ROOM: u64 = 64 << 20;
 const MIB: u64 = 1 << 20;
 
 fn allocated(path: &Path) -> Result<u64> {
@@ -51,7 +53,13 @@ impl Change<'_> {
         let promised = self.catalog.volumes.iter().filter(|volume| volume.is_promised);
         // A volume that cannot be read fails its own device, and no other.
         let owed: u64 = promised.map(|volume| self.store.owed_to(volume).unwrap_or(0)).sum();
-        Ok(self.store.free_bytes()?.saturating_sub(owed))
+        Ok(self.reservable_bytes()?.saturating_sub(owed))
+    }
+
+    fn reservable_bytes(&self) -> Result<u64> {
+        let is_waiting = |it: &Volume| it.is_promised && it.form != Form::served(it.form.kind());
+        let kept = if self.catalog.volumes.iter().any(is_waiting) { CONVERSION_ROOM } else { 0 };
+        Ok(self.store.free_bytes()?.saturating_sub(kept))
     }
 
     /// Makes a file longer, with blocks for all that is new. A failure leaves its length alone.
@@ -76,7 +84,7 @@ impl Change<'_> {
             // A power cut has stopped it from being lengthened.
             file.set_len(len)?;
         }
-        check_room(len.saturating_sub(allocated(path)?), self.store.free_bytes()?)?;
+        check_room(len.saturating_sub(allocated(path)?), self.reservable_bytes()?)?;
         Ok(fallocate(&file, FallocateFlags::empty(), 0, len)?)
     }
 }

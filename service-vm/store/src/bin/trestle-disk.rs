@@ -35,9 +35,9 @@ fn main() -> Result<()> {
 
     let system: Vec<Declared> = serde_json::from_slice(&fs::read(VOLUME_MANIFEST)?)?;
     match Store::default().begin(&system) {
-        Ok(notices) => notices.iter().for_each(|notice| eprintln!("{notice}")),
+        Ok(notices) => notices.iter().for_each(store::say),
         // The service VM still starts, so that a person can reach it. Its disks and folders fail.
-        Err(error) => eprintln!("trestle-disk: {error:#}"),
+        Err(error) => store::say(format_args!("trestle-disk: {error:#}")),
     }
     Ok(())
 }

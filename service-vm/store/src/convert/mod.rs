@@ -30,7 +30,7 @@ impl Change<'_> {
         if old.form == form {
             return Ok(old);
         }
-        eprintln!("{id}: converting it, which is done once");
+        crate::say(format_args!("{id}: converting it, which is done once"));
         let successor = match old.successor.clone() {
             Some(successor) => successor,
             None => self.create_successor(&old, declared)?,
