@@ -43,6 +43,13 @@ impl Listed {
     }
 }
 
+impl Listing {
+    pub fn of(mut rows: Vec<Listed>) -> Self {
+        rows.sort_by(|a, b| a.name.cmp(&b.name));
+        Self(rows)
+    }
+}
+
 impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let width = self.0.iter().map(|it| it.name.chars().count()).fold("NAME".len(), usize::max);

@@ -10,6 +10,7 @@ const SERVICE: &str = "[service.io]\nmemory = '128M'\npassthrough = ['net', 'sto
 
 fn layout_in(folder: &Path, text: &str) -> Result<Layout, String> {
     let system = System::parse("s.toml", text, Some(folder)).map_err(|error| error.to_string())?;
+    system.check_sources().map_err(|error| error.to_string())?;
     Layout::new(system, Board::real("qemu-virt", None).unwrap(), Hypervisor::Sel4)
         .map_err(|error| error.to_string())
 }

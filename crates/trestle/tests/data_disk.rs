@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use system_plan::{Board, System};
@@ -89,6 +90,44 @@ fn a_reimport_leaves_the_other_disks_alone() -> Result<()> {
 }
 
 #[test]
+fn a_source_has_changed_only_if_its_contents_have() -> Result<()> {
+    let (mut project, disks) = (Project::on("qemu-virt"), [("p", "")]);
+    let write = |project: &Project, byte, seconds| {
+        fs::write(project.path("p"), [byte; 512])?;
+        File::open(project.path("p"))?.set_modified(UNIX_EPOCH + Duration::from_secs(seconds))
+    };
+    write(&project, 1, 100)?;
+    project.prepare(&disks, &Reimport::Nothing)?;
+    let before = fs::read(project.path("disk"))?;
+    write(&project, 1, 200)?;
+    project.prepare(&disks, &Reimport::Changed)?;
+    assert!(fs::read(project.path("disk"))? == before);
+    write(&project, 2, 300)?;
+    project.prepare(&disks, &Reimport::Nothing)?;
+    project.prepare(&disks, &Reimport::Changed)?;
+    fs::remove_file(project.path("p"))?;
+    project.prepare(&disks, &Reimport::Nothing)?;
+    assert_eq!(project.stored("p"), [2; 512]);
+    Ok(())
+}
+
+#[test]
+fn a_rename_that_came_too_late_can_still_be_made() -> Result<()> {
+    let mut project = Project::on("qemu-virt");
+    for (name, byte) in [("old", 1), ("new", 2)] {
+        fs::write(project.path(name), [byte; 512])?;
+        project.prepare(&[(name, "")], &Reimport::Nothing)?;
+    }
+    project.prepare(&[("new", "renamed_from='old'")], &Reimport::Nothing)?;
+    assert!(
+        ["old", "new"].iter().all(|it| project.disk.remove(&project.system, it, false).is_err())
+    );
+    project.disk.remove(&project.system, "new", true)?;
+    assert_eq!(project.stored("new"), [1; 512]);
+    Ok(())
+}
+
+#[test]
 fn the_disk_grows_with_its_contents_kept_and_never_shrinks() -> Result<()> {
     let mut project = Project::on("qemu-virt");
     fs::write(project.path(NAME), [3; 512])?;
@@ -110,10 +149,17 @@ fn an_import_that_outgrows_the_file_system_keeps_the_other_volumes() -> Result<(
     project.prepare(&[("small", ""), ("large", "")], &Reimport::Nothing)?;
     assert!(project.stored("small") == [4; 8192] && project.stored("large") == vec![5; 300 << 20]);
 
-    assert!(project.disk.remove(&project.system, "large").unwrap_err().to_string().contains("g.1"));
+    assert!(
+        project
+            .disk
+            .remove(&project.system, "large", false)
+            .unwrap_err()
+            .to_string()
+            .contains("g.1")
+    );
     project.prepare(&[("small", "")], &Reimport::Nothing)?;
-    assert_eq!(project.names(), ["small", "large"]);
-    project.disk.remove(&project.system, "large")?;
+    assert_eq!(project.names(), ["large", "small"]);
+    project.disk.remove(&project.system, "large", false)?;
     assert!(project.names() == ["small"] && project.stored("small") == [4; 8192]);
     assert!(project.room_taken() < 20 << 20);
     Ok(())
@@ -151,7 +197,7 @@ fn the_same_imports_give_the_same_disk() -> Result<()> {
         let mut project = Project::on("qemu-virt");
         fs::write(project.path("a"), [7; 4096]).unwrap();
         project.prepare(&[("a", "")], &Reimport::Nothing).unwrap();
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        std::thread::sleep(Duration::from_secs(1));
         fs::read(project.path("disk")).unwrap()
     });
     assert!(first == second);

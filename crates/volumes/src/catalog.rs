@@ -85,6 +85,7 @@ pub enum Error {
 pub enum Notice {
     Renamed { from: Name, to: Name },
     BothExist { from: Name, to: Name },
+    NothingToRename { from: Name, to: Name },
     NewBesideUnused { new: Name, unused: Vec<Name> },
 }
 
@@ -187,7 +188,10 @@ impl Catalog {
 
     /// Fails if the volume has a user, now or once its name is in the system file again.
     pub fn check_unused(&self, id: &Id, system: &[Declared]) -> Result<(), Error> {
-        let declared = system.iter().find(|declared| Id::Named(declared.name.clone()) == *id);
+        let declared = system.iter().find(|declared| {
+            let mut names = [&declared.name].into_iter().chain(&declared.renamed_from);
+            names.any(|name| Id::Named(name.clone()) == *id)
+        });
         let holder = self.volumes.iter().find(|it| it.id != *id && it.served() == *id);
         let user = declared.map(|declared| declared.users.join(" and "));
         let user = user.or_else(|| holder.map(|holder| format!("the disk {}", holder.id)));
@@ -225,6 +229,10 @@ impl Catalog {
             let unused = names.filter(|name| system.iter().all(|it| it.name != **name));
             let unused: Vec<Name> = unused.cloned().collect();
             if !unused.is_empty() {
+                let to = new.name.clone();
+                notices.extend(
+                    new.renamed_from.clone().map(|from| Notice::NothingToRename { from, to }),
+                );
                 notices.push(Notice::NewBesideUnused { new: new.name.clone(), unused });
             }
         }
@@ -270,8 +278,11 @@ impl fmt::Display for Notice {
             Self::BothExist { from, to } => write!(
                 f,
                 "{to} does not get the data of {from}, as it has data of its own; \
-                 remove {to} from the board to let it"
+                 to let it, choose another name, or delete that with `trestle remove --force`"
             ),
+            Self::NothingToRename { from, to } => {
+                write!(f, "the board has no {from}, which {to} is `renamed_from`")
+            }
             Self::NewBesideUnused { new, unused } => {
                 let unused: Vec<&str> = unused.iter().map(Name::as_str).collect();
                 write!(

@@ -43,7 +43,9 @@ impl Declared {
             // `size` is for the disk's own image.
             (Id::Upload(_), _) => len.next_multiple_of(self.sector_bytes),
             (_, Kind::Disk) => self.disk_len(len),
-            (_, Kind::Folder) => self.size.map_or(0, folder::image_len).max(len),
+            (_, Kind::Folder) => {
+                folder::image_len(self.size.unwrap_or(folder::DEFAULT_SIZE)).max(len)
+            }
         }
     }
 }

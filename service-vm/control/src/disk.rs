@@ -53,7 +53,8 @@ pub enum Command {
 pub fn ask(label: &str, request: &DeviceRequest) -> Result<DeviceStatus> {
     let socket = DeviceRequest::socket(Path::new(RUN_DIRECTORY), label);
     let stream = UnixStream::connect(socket)
-        .with_context(|| format!("this service VM is not serving {label}"))?;
+        .ok()
+        .with_context(|| format!("this service VM serves no device {label}"))?;
     serde_json::to_writer(&stream, request)?;
     stream.shutdown(Shutdown::Write)?;
     let reply: Result<DeviceStatus, String> = serde_json::from_reader(stream)?;
@@ -82,7 +83,7 @@ fn list(store: &Store, as_json: bool) -> Result<()> {
     let volumes = volumes.map(|it| Ok(Listed::volume(it, len(&it.file)?, &catalog, &system)));
     let uploads = store.loose_uploads()?.into_iter();
     let uploads = uploads.map(|file| Ok(Listed::upload(&Id::Upload(file.clone()), len(&file)?)));
-    let listing = Listing(volumes.chain(uploads).collect::<Result<_>>()?);
+    let listing = Listing::of(volumes.chain(uploads).collect::<Result<_>>()?);
     if as_json {
         return Ok(writeln!(stdout(), "{}", serde_json::to_string(&listing)?)?);
     }

@@ -93,7 +93,8 @@ fn check_image(path: &Path, root: &Path) -> Result<Form> {
             format == Format::Raw,
             "it is in the {format} format; a board takes raw images, and qcow2 ones named *.qcow2"
         );
-        let is_whole = found.len() > 0 && found.len().is_multiple_of(SECTOR);
+        ensure!(found.len() > 0, "it is empty");
+        let is_whole = found.len().is_multiple_of(SECTOR);
         ensure!(is_whole, "its size, {}, is not a whole number of sectors", Size(found.len()));
     }
     // It may have been written a moment ago.

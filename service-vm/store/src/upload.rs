@@ -78,7 +78,12 @@ impl Store {
         let file = upload_path(name)?;
         let (id, path) = (Id::Upload(file.clone()), self.path(file));
         let change = self.change()?;
-        if change.catalog.get(&id).is_some() || !path.try_exists()? {
+        let is_volume = change.catalog.get(&id).is_some();
+        ensure!(
+            is_volume || path.try_exists()?,
+            "there is no {id}; a disk or folder needs --unused"
+        );
+        if is_volume {
             drop(change);
             return self.remove(&id, &[]);
         }

@@ -46,6 +46,8 @@ fn a_new_name_is_announced_and_a_renamed_disk_keeps_its_data(lab: &Lab) -> Resul
     assert_ended(&run("image = 'c.img', renamed_from = 'a/d.img'", read)?, 0, "kept\n");
 
     assert_ended(&lab.tool("remove")?.arg("c.img").output()?, 1, "");
+    fs::write(lab.path("other.toml"), Lab::system("window", ""))?;
+    assert_ended(&lab.tool("remove")?.args(["c.img", "--system=other.toml"]).output()?, 1, "");
     assert_ended(&lab.tool("remove")?.arg("b/d.img").output()?, 0, "");
     let listing =
         "NAME   KIND              ROOM  USED BY\nc.img  disk             1 MiB  guest.0\n";

@@ -147,9 +147,10 @@ impl Report<'_> {
                 writeln!(f, "\nDisks and folders")?;
             }
             let mut facts = vec![declared.kind.to_string()];
-            facts.extend(declared.size.map(|size| Size(size).to_string()));
-            facts.extend(source.as_ref().map(|_| "imported".into()));
             let is_disk = declared.kind == Kind::Disk;
+            let bound = if is_disk && source.is_some() { "at least " } else { "" };
+            facts.extend(declared.size.map(|size| format!("{bound}{}", Size(size))));
+            facts.extend(source.as_ref().map(|_| "imported".into()));
             facts.extend(is_disk.then(|| format!("serial number {}", declared.name.serial())));
             let uses = system.volume_uses().filter(|(_, it)| *it.name.get_ref() == declared.name);
             let uses = uses.map(|(device, used)| {

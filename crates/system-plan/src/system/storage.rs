@@ -54,10 +54,6 @@ impl VolumeUse {
         let sector_size = read_sector_size(table)?;
         let (size, renamed_from) =
             (read_size(table, sector_size)?, read_name(table, "renamed_from")?);
-        if kind == Kind::Disk && source.is_none() && size.is_none() && renamed_from.is_none() {
-            let message = format!("no file {name}, and no `size` to create it");
-            return Err(table.source.at(&name, message));
-        }
         Ok(Self {
             name,
             kind,
@@ -117,7 +113,8 @@ fn check_source(path: &Path, kind: Kind) -> anyhow::Result<()> {
         Format::Raw if Form::of_disk_named(path) == Form::Qcow2 => {
             anyhow::bail!("it is not a qcow2 image")
         }
-        Format::Raw if found.len() == 0 || !found.len().is_multiple_of(SECTOR) => {
+        Format::Raw if found.len() == 0 => anyhow::bail!("it is empty"),
+        Format::Raw if !found.len().is_multiple_of(SECTOR) => {
             anyhow::bail!("its size, {}, is not a whole number of sectors", Size(found.len()))
         }
         _ => {}
@@ -166,6 +163,18 @@ impl System {
             is_writable: uses.iter().any(|it| !it.read_only),
             users: devices.iter().map(|device| device.label.clone()).collect(),
         }
+    }
+
+    /// Fails if a new board would lack a disk. One that has imported it needs the file no more.
+    pub fn check_sources(&self) -> Result<(), Error> {
+        for (_, used) in self.volume_uses().filter(|(_, used)| used.kind == Kind::Disk) {
+            let Declared { name, size, renamed_from, .. } = self.declared(used);
+            if used.source.is_none() && size.is_none() && renamed_from.is_none() {
+                let message = format!("no file {name}, and no `size` to create it");
+                return Err(self.source.at(&used.name, message));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn check_volumes(&self) -> Result<(), Error> {

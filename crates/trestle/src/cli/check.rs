@@ -23,6 +23,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<()> {
         let layout = self.system.layout(self.model.board(&self.board.board)?)?;
+        layout.system.check_sources()?;
         // Without a cache, bounds stand in for the sizes.
         let mut cache = Cache::open().ok();
         if let Some(cache) = &mut cache {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use system_plan::Layout;
 
 use super::{BoardArgument, StateArgument, SystemArgument, print};
@@ -31,10 +31,15 @@ impl Place {
     /// The state folder is locked for as long as it is kept.
     fn open(&self, from: Option<&PathBuf>) -> Result<(Layout, DataDisk, Option<State>)> {
         let layout = self.system.layout(self.board.emulated()?)?;
+        if self.system.file().is_none() {
+            say("there is no system file here, so the built-in system says who uses what");
+        }
         if let Some(file) = from {
             let disk = DataDisk::of_board(file, &layout.board);
             return Ok((layout, disk, None));
         }
+        let folder = self.state.folder(&self.system);
+        ensure!(folder.exists(), "there is no state folder {}", folder.display());
         let state = self.state.lock(&self.system)?;
         let disk = state.data_disk(&layout);
         Ok((layout, disk, Some(state)))
@@ -89,6 +94,9 @@ impl Export {
 pub struct Remove {
     /// A name that `disks` shows as used by nothing
     name: String,
+    /// Delete it even if a device names it, or did when the board last ran
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     place: Place,
 }
@@ -96,7 +104,7 @@ pub struct Remove {
 impl Remove {
     pub fn run(self) -> Result<()> {
         let (layout, disk, _lock) = self.place.open(None)?;
-        disk.remove(&layout.system, &self.name)?;
+        disk.remove(&layout.system, &self.name, self.force)?;
         say(format_args!("removed {}", self.name));
         Ok(())
     }

@@ -137,8 +137,12 @@ impl SystemArgument {
 
 impl StateArgument {
     fn lock(&self, system: &SystemArgument) -> Result<State> {
+        State::lock(&self.folder(system))
+    }
+
+    fn folder(&self, system: &SystemArgument) -> PathBuf {
         let beside = system.file().and_then(Path::parent).unwrap_or(Path::new(""));
-        State::lock(&self.state_dir.clone().unwrap_or_else(|| beside.join(".trestle")))
+        self.state_dir.clone().unwrap_or_else(|| beside.join(".trestle"))
     }
 }
 

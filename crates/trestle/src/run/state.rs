@@ -20,7 +20,10 @@ impl State {
         let lock = fs::create_dir_all(folder).and_then(|()| File::create(folder.join("lock")));
         let lock = lock.with_context(|| format!("cannot keep state in {}", folder.display()))?;
         lock.try_lock().map_err(|_| {
-            anyhow!("another run is using {}; give this one its own --state-dir", folder.display())
+            anyhow!(
+                "another run is using {}; stop it, or use another --state-dir",
+                folder.display()
+            )
         })?;
         Ok(Self { folder: folder.canonicalize()?, _lock: lock })
     }

@@ -20,6 +20,8 @@ pub(super) struct Contents {
     pub catalog: Catalog,
     pub system: Vec<Declared>,
     pub notices: Vec<Notice>,
+    /// The volumes that guests could write in the board's last boot.
+    pub last_written: Vec<Id>,
 }
 
 impl DataDisk {
@@ -60,7 +62,10 @@ impl DataDisk {
     }
 
     fn file_system(&self) -> Result<FileSystem> {
-        let damaged = || format!("{} is not a board's disk", self.file.display());
+        let damaged = || match self.start {
+            0 => "it is not a disk of this board; a Pi's card needs `--board rpi4`",
+            _ => "it is not a whole card of this board",
+        };
         FileSystem::open(View::of_file(File::open(&self.file)?, self.start)?).with_context(damaged)
     }
 
@@ -77,7 +82,7 @@ impl DataDisk {
         let volumes = volumes.map(|it| Ok(Listed::volume(it, contents.len(it)?, catalog, system)));
         let uploads = contents.loose_uploads()?.into_iter();
         let uploads = uploads.map(|upload| Ok(Listed::upload(&upload.id, contents.len(&upload)?)));
-        volumes.chain(uploads).collect::<Result<_>>().map(Listing)
+        volumes.chain(uploads).collect::<Result<_>>().map(Listing::of)
     }
 }
 
@@ -91,8 +96,10 @@ impl Contents {
             Some(file) => Catalog::parse(&files.content(&file)?.read_all()?)?,
             None => format_1::catalog(format_1_entries(&files)?, &system),
         };
+        let promised = catalog.volumes.iter().filter(|volume| volume.is_promised);
+        let last_written = promised.map(|volume| volume.id.clone()).collect();
         let notices = catalog.follow(&system);
-        Ok(Self { files, catalog, system, notices })
+        Ok(Self { files, catalog, system, notices, last_written })
     }
 
     pub fn inode(&self, file: &Path) -> Result<Inode> {

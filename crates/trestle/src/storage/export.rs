@@ -4,10 +4,14 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use system_plan::System;
-use volumes::Form;
+use volumes::{Form, Kind};
 
 use super::{DataDisk, folder, image};
 use crate::status::{Step, say};
+
+/// A user who gives one of these endings does not expect a folder.
+const NOT_FOR_FOLDERS: [&str; 10] =
+    ["gz", "tgz", "xz", "zst", "bz2", "zip", "img", "raw", "qcow2", "vmdk"];
 
 /// Of a disk that has an upload attached.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +42,11 @@ impl DataDisk {
         ensure!(
             volume.successor.is_none(),
             "the board is converting {name}; boot it to finish that"
+        );
+        let ending = target.extension().unwrap_or_default().to_ascii_lowercase();
+        ensure!(
+            volume.form.kind() == Kind::Disk || !NOT_FOR_FOLDERS.iter().any(|it| ending == *it),
+            "{name} is a folder, and is exported to a folder or to a name that ends in .tar"
         );
         let step = &mut Step::begin(format_args!("exporting {}", volume.id));
         match volume.form {

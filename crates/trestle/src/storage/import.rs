@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use system_plan::system::SystemVolume;
 use system_plan::{Size, System};
 use volumes::folder::{DEFAULT_SIZE, image_len, measure};
@@ -12,7 +12,7 @@ use volumes::{Catalog, Declared, Form, Id, Kind, Name, Volume};
 
 use super::contents::Contents;
 use super::draft::Edit;
-use super::sources::{Fingerprint, Relation, Sources};
+use super::sources::{Relation, Sources};
 use super::{DataDisk, folder, image};
 use crate::host::files::Scratch;
 use crate::status::{Step, say};
@@ -80,12 +80,21 @@ impl DataDisk {
         Ok(len)
     }
 
-    /// Deletes a volume or an upload that nothing uses.
-    pub fn remove(&self, system: &System, name: &str) -> Result<()> {
+    /// Deletes a volume or an upload. Unless `is_forced`, it must be one that nothing uses.
+    pub fn remove(&self, system: &System, name: &str, is_forced: bool) -> Result<()> {
         let old = self.expect(system, true)?;
         let (volume, mut catalog) = (old.find(name)?, old.catalog.clone());
         ensure!(volume.id.to_string() == name, "write its whole name, {}", volume.id);
-        catalog.check_unused(&volume.id, &old.system)?;
+        catalog.check_unused(&volume.id, &[])?;
+        if !is_forced {
+            let advice = "`--force` deletes it all the same";
+            catalog
+                .check_unused(&volume.id, &old.system)
+                .map_err(|it| anyhow!("{it}; {advice}"))?;
+            // The user may have given another system file than the board's.
+            let is_written = old.last_written.contains(&volume.id);
+            ensure!(!is_written, "a guest had {name} when the board last ran; {advice}");
+        }
         if catalog.get(&volume.id).is_none() {
             catalog.insert(volume.clone());
         }
@@ -110,24 +119,28 @@ fn choose<'a>(
     }
     let mut chosen = Vec::new();
     for SystemVolume { declared, source } in volumes {
-        let (name, exists) = (&declared.name, catalog.find(declared)?.is_some());
+        let (name, stored) = (&declared.name, catalog.find(declared)?);
         let Some(source) = source else {
-            let can_be_made = declared.size.is_some() || declared.kind == Kind::Folder;
-            ensure!(exists || can_be_made, "the board has no {name}, which has no `size` either");
-            if !exists {
-                sources.note(declared, None);
+            if stored.is_none() {
+                let can_be_made = declared.size.is_some() || declared.kind == Kind::Folder;
+                ensure!(can_be_made, "there is no file {name}, and no `size` to create it");
+                say(format_args!("there is no {name} to import, so it begins empty"));
+                sources.note(declared, None)?;
             }
             continue;
         };
-        let now = Fingerprint::of(source).with_context(|| format!("cannot read {name}"))?;
-        let relation = sources.compare(declared, &now);
-        let is_asked_for = matches!((reimport, relation), (Reimport::Changed, Relation::Changed));
-        if !exists || is_asked_for || named.contains(name) {
-            sources.note(declared, Some(now));
+        let unreadable = || format!("cannot read {name}");
+        let relation = stored.map(|_| sources.compare(declared, source)).transpose();
+        let relation = relation.with_context(unreadable)?;
+        let is_asked_for =
+            matches!((reimport, relation), (Reimport::Changed, Some(Relation::Changed)));
+        if stored.is_none() || is_asked_for || named.contains(name) {
+            stored.inspect(|stored| say_replaced(stored));
+            sources.note(declared, Some(source)).with_context(unreadable)?;
             chosen.push((declared, source.as_path()));
-        } else if relation != Relation::Same {
+        } else if relation != Some(Relation::Same) {
             let what = match relation {
-                Relation::Changed => "has changed since the board got it",
+                Some(Relation::Changed) => "has changed since the board got it",
                 _ => "is not what the board has under that name",
             };
             let option = shlex::try_quote(name.as_str())?;
@@ -135,6 +148,11 @@ fn choose<'a>(
         }
     }
     Ok(chosen)
+}
+
+fn say_replaced(volume: &Volume) {
+    let detached = volume.attached.as_ref().map(|_| format!(", and detaching {}", volume.served()));
+    say(format_args!("replacing the board's {}{}", volume.id, detached.unwrap_or_default()));
 }
 
 /// Returns `source` itself, or a file that it has made at `scratch`.

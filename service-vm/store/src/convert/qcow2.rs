@@ -96,7 +96,8 @@ fn part(range: &Range<u64>, whole: serde_json::Value) -> String {
 
 fn qemu_img(arguments: &[&str]) -> Result<Vec<u8>> {
     let output = Command::new("qemu-img").args(arguments).output();
-    let output = output.context("that takes qemu-utils in the service VM's `packages`")?;
+    let output =
+        output.ok().context("converting it takes qemu-utils in the service VM's `packages`")?;
     let has_succeeded = matches!(output.status.code(), Some(0 | ONLY_LEAKS));
     ensure!(has_succeeded, "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(output.stdout)
