@@ -18,9 +18,8 @@ fn every_promise_names_a_test() {
     let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/security.md");
     let page = std::fs::read_to_string(page).unwrap();
     let section = page.split("\n## ").find(|section| section.starts_with("Promises")).unwrap();
-    let rows =
-        section.lines().filter(|line| line.starts_with("| ") && *line != "| Promise | Test |");
-    let rows: Vec<&str> = rows.collect();
+    let tables = section.split("\n\n").filter_map(|it| it.strip_prefix("| Promise | Test |\n"));
+    let rows: Vec<&str> = tables.flat_map(str::lines).filter(|it| it.starts_with("| ")).collect();
     assert!(!rows.is_empty());
     for row in rows {
         let tests = row.rsplit('|').nth(1).unwrap();
