@@ -78,12 +78,13 @@ fn system() -> Result<Vec<Declared>> {
 
 fn list(store: &Store, as_json: bool) -> Result<()> {
     let (system, catalog) = (system()?, store.catalog()?);
-    let len = |file: &Path| anyhow::Ok(store.path(file).metadata()?.len());
+    // One whose file is gone is listed too, so that it can be removed.
+    let len = |file: &Path| store.path(file).metadata().map_or(0, |found| found.len());
     let volumes = catalog.volumes.iter();
-    let volumes = volumes.map(|it| Ok(Listed::volume(it, len(&it.file)?, &catalog, &system)));
+    let volumes = volumes.map(|it| Listed::volume(it, len(&it.file), &catalog, &system));
     let uploads = store.loose_uploads()?.into_iter();
-    let uploads = uploads.map(|file| Ok(Listed::upload(&Id::Upload(file.clone()), len(&file)?)));
-    let listing = Listing::of(volumes.chain(uploads).collect::<Result<_>>()?);
+    let uploads = uploads.map(|file| Listed::upload(&Id::Upload(file.clone()), len(&file)));
+    let listing = Listing::of(volumes.chain(uploads).collect());
     if as_json {
         return Ok(writeln!(stdout(), "{}", serde_json::to_string(&listing)?)?);
     }

@@ -53,6 +53,11 @@ impl State {
 
     /// Makes the board's disk ready for `layout`.
     pub fn prepare_disk(&self, layout: &Layout, reimport: &Reimport) -> Result<()> {
+        // Trestle 0.1 had another name for the record of a card's imports.
+        let former = self.path(&format!("{}-data.json", layout.board.name));
+        if former.exists() {
+            std::fs::rename(former, crate::host::files::with_suffix(&self.disk(layout), ".json"))?;
+        }
         self.data_disk(layout).prepare(&layout.system, reimport, Room::ForEverything).map(drop)
     }
 

@@ -79,7 +79,9 @@ impl DataDisk {
         let contents = self.expect(system, is_ours)?;
         let Contents { catalog, system, .. } = &contents;
         let volumes = catalog.volumes.iter();
-        let volumes = volumes.map(|it| Ok(Listed::volume(it, contents.len(it)?, catalog, system)));
+        // One whose file is damaged or gone is listed too, so that it can be removed.
+        let volumes = volumes
+            .map(|it| Ok(Listed::volume(it, contents.len(it).unwrap_or(0), catalog, system)));
         let uploads = contents.loose_uploads()?.into_iter();
         let uploads = uploads.map(|upload| Ok(Listed::upload(&upload.id, contents.len(&upload)?)));
         volumes.chain(uploads).collect::<Result<_>>().map(Listing::of)
