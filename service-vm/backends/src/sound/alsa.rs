@@ -26,6 +26,8 @@ pub struct Alsa {
     pcm: String,
     /// Our end of the newest program's pipe. Closing it ends that program.
     pipe: Option<(OwnedFd, Format)>,
+    /// The other end, if no program has it.
+    silent_end: Option<io::PipeWriter>,
     waiting: VecDeque<Command>,
     running: Option<Child>,
     exit_deadline: Option<Instant>,
@@ -35,7 +37,15 @@ impl Alsa {
     pub fn new(direction: Direction, pcm: &str) -> Self {
         let pcm = if direction == Direction::Capture { without_file(pcm) } else { pcm };
         let (pcm, waiting) = (pcm.into(), VecDeque::new());
-        Self { direction, pcm, pipe: None, waiting, running: None, exit_deadline: None }
+        Self {
+            direction,
+            pcm,
+            pipe: None,
+            silent_end: None,
+            waiting,
+            running: None,
+            exit_deadline: None,
+        }
     }
 
     pub fn pipe(&self) -> Option<&OwnedFd> {
@@ -48,6 +58,12 @@ impl Alsa {
             return Ok(());
         }
         let (reader, writer) = io::pipe()?;
+        if self.direction == Direction::Capture && self.pcm == "null" {
+            // `arecord` would pass on whatever was in its buffer. An empty pipe gives silence.
+            rustix::io::ioctl_fionbio(&reader, true)?;
+            (self.pipe, self.silent_end) = (Some((reader.into(), format)), Some(writer));
+            return Ok(());
+        }
         let mut command;
         let pipe: OwnedFd = match self.direction {
             Direction::Playback => {

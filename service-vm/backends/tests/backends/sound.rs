@@ -137,12 +137,8 @@ fn capture_gives_silence_and_then_what_is_recorded() {
 fn only_playback_opens_a_pcm_that_writes_a_file() {
     let cases = [
         ("hw:1,0", "hw:1,0"),
-        ("file:played,raw", "null"),
-        ("plug:'file:FILE=played'", "null"),
         ("tee:hw:1,played,raw", "hw:1"),
         ("tee:SLAVE='hw:1,0',FILE=played", "hw:1,0"),
-        ("tee:FILE=played,SLAVE=hw:1", "null"),
-        ("tee:'file:played,raw',copy", "null"),
     ];
     for (pcm, captured) in cases {
         let mut card = Card::start(pcm, PATH);
@@ -153,5 +149,23 @@ fn only_playback_opens_a_pcm_that_writes_a_file() {
             let arguments = String::from_utf8(card.file(file)).unwrap();
             assert!(arguments.contains(&format!("--device=plug:\"{expected}\" ")), "{arguments}");
         }
+    }
+}
+
+#[test]
+fn a_pcm_with_nothing_behind_it_captures_only_silence() {
+    let files = ["file:played,raw", "plug:'file:FILE=played'", "tee:'file:played,raw',copy"];
+    for pcm in ["null", "tee:FILE=played,SLAVE=hw:1"].into_iter().chain(files) {
+        let mut card = Card::start(pcm, PATH);
+        card.prepare(CAPTURE);
+        assert_eq!(card.control(&[START, CAPTURE]), OK);
+        let silence = [vec![0; PERIOD_LEN as usize], words(&[OK, 0])].concat();
+        for _period in 0..4 {
+            assert!(
+                card.0.queues[3].ask(&[&words(&[CAPTURE])], PERIOD_LEN + 8) == silence,
+                "{pcm}"
+            );
+        }
+        assert_eq!(card.file("capture-arguments"), b"", "{pcm}");
     }
 }
