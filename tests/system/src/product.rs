@@ -214,14 +214,16 @@ fn copy(lab: &Lab, from: &[&str], to: &str) -> Result<()> {
 
 /// Builds the lab's `system.toml` with `files`, then again in another folder and with no network.
 fn assert_builds_alike(lab: &Lab, board: &str, files: &[&str]) -> Result<()> {
-    lab.tool("build-image")?.args([board, "--lock", "--output", "image"]).read()?;
+    // The copy of an imported folder has other times.
+    let epoch = [("SOURCE_DATE_EPOCH", "1000000000")];
+    lab.tool("build-image")?.args([board, "--lock", "--output", "image"]).envs(epoch).read()?;
     copy(lab, &[files, &["system.toml", "system.lock"]].concat(), "else/where")?;
     let mut offline = command("unshare");
     offline
         .args(["--map-root-user", "--net"])
         .arg(std::env::current_exe()?)
         .current_dir(lab.path("else/where"));
-    offline.args(["build-image", board, "--output", "image"]).read()?;
+    offline.args(["build-image", board, "--output", "image"]).envs(epoch).read()?;
     let outputs = ["image", "image.versions", "image.disk"]
         .into_iter()
         .filter(|name| lab.path(name).exists());
