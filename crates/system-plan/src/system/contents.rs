@@ -28,7 +28,7 @@ pub enum Command {
     Words(Argv),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Contents {
     pub profile: Profile,
     pub packages: Vec<String>,

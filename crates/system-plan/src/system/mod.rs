@@ -122,14 +122,19 @@ impl System {
         let (vms, networks, components, regions) = Default::default();
         let mut system =
             Self { source, has_boot_prompt: file.boot.prompt, vms, networks, components, regions };
-        for (name, table) in services {
-            system.vms.push(system.read_vm(name, true, table, folder)?);
+        for (name, table) in &services {
+            system.vms.push(system.read_vm(name.clone(), true, table, folder)?);
         }
         for (name, table) in file::in_order(file.network) {
             system.networks.push(system.read_network(name, table)?);
         }
-        for (name, table) in guests {
-            system.vms.push(system.read_vm(name, false, table, folder)?);
+        for (name, table) in &guests {
+            system.vms.push(system.read_vm(name.clone(), false, table, folder)?);
+        }
+        // A danger to data is reported before a file that has yet to be built.
+        system.check_volumes()?;
+        for (vm, (_, table)) in system.vms.iter_mut().zip(services.iter().chain(&guests)) {
+            vm.contents = Contents::read(&system.source, table, folder)?;
         }
         for (name, table) in file::in_order(file.pd) {
             system.components.push(system.read_component(name, table, folder)?);
@@ -143,7 +148,6 @@ impl System {
         if self.vms.is_empty() {
             return Err(self.source.error(None, "it has no VM; add a [vm.NAME] table"));
         }
-        self.check_volumes()?;
         device::check_unique(self)?;
         self.check_managers()?;
         self.check_addresses()?;
@@ -166,7 +170,7 @@ impl System {
         &self,
         name: Spanned<String>,
         is_service: bool,
-        table: file::Vm,
+        table: &file::Vm,
         folder: Option<&Path>,
     ) -> Result<Vm, Error> {
         let source = &self.source;
@@ -192,7 +196,7 @@ impl System {
             return Err(source.at(&name, format!("{name} needs `memory`, such as \"256MiB\"")));
         };
         memory.get_mut().0 = memory.get_ref().0.next_multiple_of(LARGE_PAGE);
-        let own = OwnGuest::read(source, &table, *memory.get_ref(), folder)?;
+        let own = OwnGuest::read(source, table, *memory.get_ref(), folder)?;
         if own.is_none() && *memory.get_ref() < MIN_BUILT_IN_MEMORY {
             return Err(
                 source.at(&memory, format!("the built-in Linux needs {MIN_BUILT_IN_MEMORY}"))
@@ -208,12 +212,12 @@ impl System {
         if let Some(device) = table.device.get(MAX_VIRTIO) {
             return Err(source.at(device, format!("a guest has at most {MAX_VIRTIO} devices")));
         }
-        let contents = Contents::read(source, &table, folder)?;
-        let lifecycle = Lifecycle::read(source, &table, is_service, folder)?;
-        let (vcpus, core) = self.read_cores(&name, table.cores)?;
+        let lifecycle = Lifecycle::read(source, table, is_service, folder)?;
+        let (vcpus, core) = self.read_cores(&name, table.cores.clone())?;
         let devices = table
             .device
-            .into_iter()
+            .iter()
+            .cloned()
             .enumerate()
             .map(|(number, keys)| Device::read(self, format!("{name}.{number}"), keys, folder));
         Ok(Vm {
@@ -221,9 +225,12 @@ impl System {
             memory,
             vcpus,
             core,
-            shared_memory: table.shared_memory.map_or(SharedMemory::Window, Spanned::into_inner),
-            passthrough: table.passthrough,
-            regions: table.regions,
+            shared_memory: table
+                .shared_memory
+                .clone()
+                .map_or(SharedMemory::Window, Spanned::into_inner),
+            passthrough: table.passthrough.clone(),
+            regions: table.regions.clone(),
             schedule: Schedule::read(
                 source,
                 &table.priority,
@@ -231,10 +238,10 @@ impl System {
                 vcpus,
             )?,
             lifecycle,
-            contents,
+            contents: Contents::default(),
             shell: table.shell,
-            address: table.address,
-            cmdline: table.cmdline.map(Spanned::into_inner),
+            address: table.address.clone(),
+            cmdline: table.cmdline.clone().map(Spanned::into_inner),
             own,
             devices: devices.collect::<Result<_, _>>()?,
             name,
