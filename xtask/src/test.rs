@@ -7,6 +7,8 @@ use trestle::host::sdk::Sdk;
 use trestle::host::tools::{self, Tool};
 
 const TEST_TOOLS: &[Tool] = &[
+    tools::BZIP2,
+    tools::ZSTD,
     ("ip", "iproute2"),
     ("losetup", "mount"),
     ("strace", "strace"),

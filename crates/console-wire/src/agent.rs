@@ -10,22 +10,43 @@ pub const MAX_COMMAND_BYTES: usize = 128 * 1024 - 1;
 /// The most data in one input or output message.
 pub const CHUNK_BYTES: usize = 2048;
 
+/// Tells apart commands that run at the same time. Each message travels as a pair, after this.
+pub type Session = u32;
+/// Has the run's own commands, and all that concerns the VM as a whole.
+pub const MAIN_SESSION: Session = 0;
+
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     /// Answered by [`Reply::Ready`] once the VM is up.
     Hello,
-    /// Runs `sh -c` on these bytes.
-    Run(Vec<u8>),
-    /// The next may be sent after [`Reply::InputTaken`].
+    Run(Program),
+    /// Each is answered by [`Reply::InputTaken`], and a sender keeps only a few ahead of those.
     Input(Vec<u8>),
     EndOfInput,
+    /// Kills the command, as nobody waits for it any more.
+    Cancel,
+    /// The size of the terminal that shows the console.
+    Resize {
+        rows: u16,
+        columns: u16,
+    },
     PowerOff,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Program {
+    /// For `sh -c`.
+    Shell(Vec<u8>),
+    /// A program and its arguments.
+    Words(Vec<Vec<u8>>),
+    /// The same for one of the built-in BusyBox's, which a container's root need not have.
+    BusyBox(Vec<Vec<u8>>),
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Ready,
-    /// The VM could not finish starting, and says why on its console.
+    /// The VM could not finish starting, and says why on its console. It still runs commands.
     StartFailed,
     /// A shutdown or reboot has begun; no more commands will run.
     GoingDown,

@@ -14,6 +14,7 @@ pub const BRIDGE_MANIFEST: &str = "/etc/trestle/bridge.json";
 pub const VOLUME_MANIFEST: &str = "/etc/trestle/volumes.json";
 /// Where that VM mounts the disk.
 pub const DATA_DIRECTORY: &str = "/data";
+pub const CGROUP_DIRECTORY: &str = "/sys/fs/cgroup";
 
 /// One virtio device that a service VM serves. The bridge's manifest is a list of these.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,6 +38,9 @@ pub struct ServedDevice {
     pub hidden_features: u64,
     /// The user and group that its backend runs as, if not the bridge's own.
     pub user: Option<u32>,
+    /// Set if its guest can make the service VM's kernel hold memory for the backend, as with open
+    /// files. So many backends then divide one allowance.
+    pub memory_sharers: Option<NonZeroU64>,
     /// Its first backend starts once this exists, or after a few seconds without it.
     pub awaited: Option<PathBuf>,
     /// What its backend may open under `/dev`. A `*` at the end stands for anything.

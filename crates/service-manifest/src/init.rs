@@ -2,13 +2,18 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Argv;
+use crate::{Application, Argv, Service};
 
 pub const INIT_MANIFEST: &str = "/etc/trestle/init.json";
 
-/// The initramfs holds Debian's packages as a squashfs, and our files in a folder that overlays it.
+/// The initramfs holds the layers of the built-in root, from the lowest: Debian's packages and what
+/// their install scripts have added, each as a squashfs, and a folder of Trestle's files.
 pub const PACKAGES_LAYER: &str = "/layers/packages.squashfs";
+pub const INSTALLED_LAYER: &str = "/layers/installed.squashfs";
 pub const FILES_LAYER: &str = "/layers/files";
+/// The system file's `files`. As a layer they would hide the links and owners of folders below,
+/// so init moves them into the root.
+pub const USER_FILES: &str = "/layers/user";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Init {
@@ -21,6 +26,10 @@ pub struct Init {
     pub watchdog_seconds: Option<u32>,
     /// Device files that appear late, and that have to be there before anything else.
     pub devices: Vec<String>,
+    /// Kernel modules to load, in order.
+    pub modules: Vec<String>,
+    /// What takes the place of the built-in root.
+    pub application: Option<Application>,
     /// Done in order. The VM fails to start if one does.
     pub setup: Vec<Step>,
     /// Then started, and started again whenever they end.
@@ -29,8 +38,8 @@ pub struct Init {
     pub awaited: Vec<String>,
     /// Then the user's own commands run once, in order,
     pub startup: Vec<Argv>,
-    /// and the user's own daemons start.
-    pub services: Vec<Argv>,
+    /// and the user's own daemons start, each once the one before is ready.
+    pub services: Vec<Service>,
 }
 
 /// Only `Run` needs a program, so that a VM can do without BusyBox.
@@ -41,7 +50,16 @@ pub enum Step {
         file: String,
         value: String,
     },
-    LoadModule(String),
+    Append {
+        file: String,
+        text: String,
+    },
+    /// The ext4 on the disk with this serial number, which is made if the disk is blank.
+    MountDisk {
+        serial: String,
+        target: String,
+        read_only: bool,
+    },
     /// With no `kind`, `source` is a folder. Missing folders are made.
     Mount {
         source: String,
@@ -67,4 +85,5 @@ pub enum Step {
         host: Ipv4Addr,
         prefix: u8,
     },
+    AddDefaultRoute(Ipv4Addr),
 }

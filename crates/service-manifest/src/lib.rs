@@ -1,6 +1,7 @@
 //! What the planner tells the programs inside a built-in VM. Each manifest is a JSON file.
 #![forbid(unsafe_code)]
 
+mod application;
 mod backend;
 mod bridge;
 mod control;
@@ -10,6 +11,7 @@ mod listing;
 mod placeholder;
 mod size;
 
+pub use application::*;
 pub use backend::*;
 pub use bridge::*;
 pub use control::*;

@@ -7,7 +7,7 @@ use include_dir::{Dir, include_dir};
 use serde::Deserialize;
 use service_manifest::{Argv, Carries, Hang, Launch, Recovery};
 
-use crate::Size;
+use crate::{Size, Spanned};
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../images/devices");
 
@@ -33,11 +33,11 @@ pub struct DeviceType {
     pub takes_sector_size: bool,
     #[serde(default)]
     pub keys: BTreeMap<String, Key>,
-    /// For the built-in VMs at both ends.
-    pub kernel: Kernel,
-    /// Options beyond those.
     #[serde(default)]
-    pub kernel_config: Vec<String>,
+    pub drivers: Drivers,
+    /// The system file's own options, for the built-in kernels at both ends.
+    #[serde(skip)]
+    pub kernel_config: Vec<Spanned<String>>,
     pub mock: Option<Mock>,
     /// The first that suits a device is its default.
     #[serde(rename = "backend")]
@@ -88,10 +88,12 @@ impl Storage {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Mount {
-    pub file_system: String,
-    pub source: String,
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Mount {
+    /// The file system on its image, which is made if that is blank.
+    Ext4,
+    /// One that the driver knows by a name.
+    Tag { file_system: String, source: String },
 }
 
 /// A key of the type's own.
@@ -99,6 +101,9 @@ pub struct Mount {
 #[serde(deny_unknown_fields)]
 pub struct Key {
     pub value: ValueType,
+    /// What editors show for it.
+    #[serde(default)]
+    pub help: String,
     /// It may use `{run}`, `{folder_name}` and `{guest_number}`, which counts from 3. Without a
     /// default the key is required.
     pub default: Option<String>,
@@ -120,12 +125,13 @@ pub enum ValueType {
     I2cClients,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Kernel {
-    Base,
-    /// With the options in `kernel.config`. The types share it, so that it is built once.
-    Devices,
+/// Lines of a kernel's configuration for the built-in VM at each end, beyond `linux/base.config`.
+/// The standard kernel gets them as modules, and loads those that are `=y` when it boots.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Drivers {
+    pub guest: Vec<String>,
+    pub service: Vec<String>,
 }
 
 /// What stands in for hardware in the service VM, unless the system file sets `key`.
@@ -151,7 +157,7 @@ pub struct Backend {
     pub launch: Launch,
     pub recovery: Recovery,
     pub hang: Hang,
-    /// Added to the command if that flag is set.
+    /// Added to the command if that flag is set: `read_only`, or `is_on_card`.
     #[serde(default)]
     pub arguments_if: BTreeMap<String, Argv>,
     /// Set if it can do without kicks, and added to the command to make it.
@@ -203,13 +209,6 @@ impl DeviceType {
     pub fn named(name: &str) -> Option<Self> {
         let parsed = toml::from_str(file(&format!("{name}.toml"))?);
         Some(parsed.unwrap_or_else(|error| panic!("{name}.toml is malformed: {error}")))
-    }
-}
-
-impl Kernel {
-    pub fn options(self) -> impl Iterator<Item = String> {
-        let text = file("kernel.config").filter(|_| self == Self::Devices).unwrap_or_default();
-        text.lines().filter(|line| line.starts_with("CONFIG_")).map(String::from)
     }
 }
 

@@ -3,14 +3,24 @@
 use std::fmt;
 use std::ops::Range;
 
-use toml::Spanned;
+use crate::Spanned;
 
 #[derive(Debug)]
-pub struct Error(String);
+pub struct Error {
+    pub file: String,
+    /// Its number, from 1, and its text.
+    pub line: Option<(usize, String)>,
+    pub message: String,
+}
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
+        match &self.line {
+            None => write!(f, "{}: {}", self.file, self.message),
+            Some((number, text)) => {
+                write!(f, "{}:{number}: {}\n    {text}", self.file, self.message)
+            }
+        }
     }
 }
 
@@ -25,12 +35,13 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn error(&self, span: Option<Range<usize>>, message: impl fmt::Display) -> Error {
-        let Some(before) = span.and_then(|span| self.text.get(..span.start)) else {
-            return Error(format!("{}: {message}", self.name));
-        };
-        let index = before.matches('\n').count();
-        let line: String = self.text.lines().nth(index).unwrap_or("").chars().take(200).collect();
-        Error(format!("{}:{}: {message}\n    {}", self.name, index + 1, line.trim()))
+        let line = span.and_then(|span| self.text.get(..span.start)).map(|before| {
+            let index = before.matches('\n').count();
+            let text: String =
+                self.text.lines().nth(index).unwrap_or("").chars().take(200).collect();
+            (index + 1, text.trim().into())
+        });
+        Error { file: self.name.clone(), line, message: message.to_string() }
     }
 
     pub fn at<T>(&self, value: &Spanned<T>, message: impl fmt::Display) -> Error {
@@ -47,6 +58,13 @@ pub(crate) fn choices<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>)
         Some(_) => format!("the choices are `{}`", known.join("`, `")),
         None => "there are none".into(),
     }
+}
+
+/// The same where there are too many to list.
+pub(crate) fn suggestion<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let distances = known.into_iter().map(|name| (strsim::osa_distance(wrong, name), name));
+    let nearest = distances.min().filter(|(distance, _)| *distance <= 2);
+    nearest.map(|(_, name)| format!("; did you mean `{name}`?")).unwrap_or_default()
 }
 
 /// Rewords what serde says of a value of the wrong type, as it uses Rust's names for types.

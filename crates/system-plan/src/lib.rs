@@ -8,6 +8,7 @@ pub mod device_type;
 pub mod emit;
 mod error;
 mod layout;
+mod spanned;
 pub mod system;
 
 pub use board::Board;
@@ -17,6 +18,7 @@ pub use emit::vmm::{Access, BUILT_IN_CMDLINE};
 pub use error::Error;
 pub use layout::{Hypervisor, Layout, PlacedVm};
 pub use service_manifest::Size;
+pub use spanned::Spanned;
 pub use system::System;
 
 /// The system that runs when none is named, and that `init` writes.

@@ -39,6 +39,42 @@ fn complaint(result: Result<Layout, String>) -> String {
 }
 
 #[test]
+fn a_bad_application_is_refused_at_its_line() {
+    let nic = |keys| format!("device = [{{ type = 'net', {keys} }}]");
+    let disk = |name| format!("{{ type = 'block', image = '{name}', size = '8M', mount = '/d/' }}");
+    for (line, cause) in [
+        ("container = { archive = 'a', usr = 'b' }", "unknown field `usr`"),
+        ("root = 'a'\ncontainer = 'b'", "not both"),
+        ("packages = ['fio']\ncontainer = 'a'", "install these in your own"),
+        ("services = ['a']\nroot = 'a'", "its own init"),
+        ("container = 'a'\nkernel = 'text'", "not for a `kernel`"),
+        ("services = [{ command = 'a', ready = 0 }]", "a TCP port's number"),
+        ("services = [{ command = 'a', environment = { 'A=' = '' } }]", "environment variable"),
+        ("services = [{ command = 'a', folder = 'here' }]", "full path"),
+        ("files = { '/a' = 'text', '/a/b' = 'text' }", "the same path"),
+        ("gateway = '10.0.0.1'", "net device's table"),
+        (&nic("gateway = '10.0.0.1'"), "fixed `address`"),
+        (&nic("address = '10.0.1.2/24', gateway = '10.0.0.1'"), "fixed `address`"),
+        (&format!("device = [{}, {}]", disk("a"), disk("b")), "the same `mount`"),
+    ] {
+        assert_refused(&format!("memory = '64M'\n{line}"), 6, cause);
+    }
+    let error = complaint(layout_in(Path::new(""), "[vm.g]\nmemory = '64M'\nroot = 'a'"));
+    assert!(error.contains("needs \"storage\""), "{error}");
+}
+
+#[test]
+fn only_on_a_card_does_a_discard_keep_its_blocks() {
+    for (board, expected) in [("qemu-virt", false), ("rpi4", true)] {
+        let system = System::parse("s", DEFAULT_SYSTEM, None).unwrap();
+        let layout =
+            Layout::new(system, Board::real(board, None).unwrap(), Hypervisor::Sel4).unwrap();
+        let launch = format!("{:?}", bridge::manifest(&layout, 0)[0].launch);
+        assert_eq!(launch.contains("--keep-blocks"), expected);
+    }
+}
+
+#[test]
 fn a_bad_vm_is_refused_at_its_line() {
     assert_refused("memroy = '1G'", 5, "unknown field `memroy`");
     assert_refused("", 4, "needs `memory`");
@@ -51,7 +87,7 @@ fn a_bad_vm_is_refused_at_its_line() {
     assert_refused("memory = '64M'\ncores = [0, 1]", 6, "must share one core");
     assert_refused("memory = '64M'\npackages = ['a; rm']", 6, "not a Debian package");
     assert_refused("memory = '64M'\nfiles = { '/a/../b' = 'text' }", 6, "full path");
-    assert_refused("memory = '64M'\nfiles = { '/tmp/a' = 'text' }", 6, "hidden");
+    assert_refused("memory = '64M'\nfiles = { '/proc/a' = 'text' }", 6, "hidden");
     assert_refused("memory = '64M'\nfiles = { '/a' = 'absent' }", 6, "cannot read");
     assert_refused("memory = '64M'\nkernel = 'absent'", 6, "cannot read");
     assert_refused("memory = '64M'\nkernel = 'text'", 6, "not an arm64 Linux Image");

@@ -1,5 +1,6 @@
 //! The host tool: it sets a machine up, and checks, builds and runs systems.
 
+pub mod application;
 pub mod build;
 pub mod cli;
 pub mod debian_guest;

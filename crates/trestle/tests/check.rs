@@ -15,7 +15,11 @@ fn check(text: &str, ballast: u64, options: &[&str]) -> Result<String, String> {
     tool.env_clear().env("XDG_CACHE_HOME", folder.path()).current_dir(&folder);
     let output = tool.arg("check").args(options).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    if output.status.success() {
+        Ok(text(output.stdout))
+    } else {
+        Err(text(output.stdout) + &text(output.stderr))
+    }
 }
 
 fn crowd(guests: u32, memory: &str, more: impl Fn(u32) -> String) -> String {
@@ -88,4 +92,14 @@ fn packages_of_unknown_size_are_named() {
 fn a_system_for_a_larger_pi_than_qemu_has_is_told_so() {
     let report = check(&crowd(1, "2G", |_| String::new()), 0, &["--board", "rpi4"]).unwrap();
     assert!(report.contains("`run-qemu` cannot run it") && report.contains("g0 needs 2 GiB"));
+}
+
+#[test]
+fn json_has_the_findings_or_the_place_of_the_error() {
+    let parse = |text: String| serde_json::from_str::<serde_json::Value>(&text).unwrap();
+    let found = parse(check(DEFAULT_SYSTEM, 0, &["--json"]).unwrap());
+    assert!(found["ok"] == true && found["vms"][1]["devices"][0]["window"] == 20 << 20, "{found}");
+    assert!(found["volumes"][0]["serial"] == "guest.img" && found["warnings"][0].is_null());
+    let found = parse(check("[vm.a]\nmemroy = '1G'", 0, &["--json"]).unwrap_err());
+    assert!(found["ok"] == false && found["error"]["line"] == 2, "{found}");
 }

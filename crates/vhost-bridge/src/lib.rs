@@ -9,6 +9,7 @@ mod control;
 mod guard;
 mod launch;
 mod memory;
+mod memory_quota;
 mod peer;
 mod port;
 mod process;

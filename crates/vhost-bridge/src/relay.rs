@@ -92,7 +92,7 @@ impl Relay {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(site.settings.exit_deadline))?;
         let mut command = Command::new(&site.settings.relay_program);
-        site.sandbox.limit(&mut command);
+        site.sandbox.limit(&mut command)?;
         site.sandbox.drop_privileges(&mut command);
         // A backend may call for each request, and should finish its batch first.
         sys::never_preempt(&mut command);

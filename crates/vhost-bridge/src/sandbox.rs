@@ -12,7 +12,7 @@ use nix::mount::{MntFlags, umount2};
 use nix::unistd::Gid;
 use service_manifest::ServedDevice;
 
-use crate::{Settings, sys};
+use crate::{Settings, memory_quota, sys};
 
 /// Above every backend's own.
 const FIRST_DEVICE_GROUP: u32 = 1 << 30;
@@ -23,6 +23,8 @@ pub struct Sandbox {
     user: Option<u32>,
     /// A user namespace whose root is `user`.
     namespace: OnceCell<File>,
+    /// Its control group's list of processes, if its memory is limited.
+    quota: Option<File>,
 }
 
 fn make_private(folder: &Path) -> std::io::Result<()> {
@@ -36,7 +38,9 @@ impl Sandbox {
             .and_then(|()| make_private(&folder))
             .and_then(|()| chown(&folder, user, user))
             .with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(Self { folder, user, namespace: OnceCell::new() })
+        let quota = device.memory_sharers.map(|count| memory_quota::create(&device.label, count));
+        let quota = quota.transpose().context("cannot limit its backend's memory")?;
+        Ok(Self { folder, user, namespace: OnceCell::new(), quota })
     }
 
     fn namespace(&self, user: u32) -> Result<&File> {
@@ -66,10 +70,12 @@ impl Sandbox {
     }
 
     /// Keeps `command` from what other backends need. It takes root, so it comes first.
-    pub fn limit(&self, command: &mut Command) {
+    pub fn limit(&self, command: &mut Command) -> Result<()> {
         if self.user.is_some() {
-            sys::limit_resources(command, ServedDevice::OPEN_FILES.into());
+            let quota = self.quota.as_ref().map(File::try_clone).transpose()?;
+            sys::limit_resources(command, ServedDevice::OPEN_FILES.into(), quota);
         }
+        Ok(())
     }
 
     /// Makes `command` run as the backend's user, without its device files.

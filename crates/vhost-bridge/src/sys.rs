@@ -151,9 +151,10 @@ pub fn run_as(command: &mut Command, user: u32, groups: Vec<Gid>, namespace: Opt
 }
 
 /// Limits the command's descriptors, and ends the shelter from the out-of-memory killer that it
-/// would inherit.
-pub fn limit_resources(command: &mut Command, open_files: u64) {
+/// would inherit. `group` is the `cgroup.procs` of a control group for it to join.
+pub fn limit_resources(command: &mut Command, open_files: u64, group: Option<File>) {
     let hook = move || {
+        group.as_ref().map(|processes| rustix::io::write(processes, b"0")).transpose()?;
         let flags = OFlags::WRONLY | OFlags::CLOEXEC;
         let score = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty())?;
         rustix::io::write(score, b"0")?;

@@ -223,9 +223,10 @@ impl Catalog {
     pub fn follow(&mut self, system: &[Declared]) -> Vec<Notice> {
         let mut notices: Vec<Notice> = system.iter().filter_map(|it| self.rename(it)).collect();
         self.promise(system);
-        for new in system.iter().filter(|declared| matches!(self.find(declared), Ok(None))) {
+        let is_new = |it: &&Declared| !it.name.is_root() && matches!(self.find(it), Ok(None));
+        for new in system.iter().filter(is_new) {
             let alike = self.volumes.iter().filter(|volume| volume.form.kind() == new.kind);
-            let names = alike.filter_map(Volume::name);
+            let names = alike.filter_map(Volume::name).filter(|name| !name.is_root());
             let unused = names.filter(|name| system.iter().all(|it| it.name != **name));
             let unused: Vec<Name> = unused.cloned().collect();
             if !unused.is_empty() {

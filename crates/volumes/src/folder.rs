@@ -18,7 +18,8 @@ pub const DEFAULT_SIZE: u64 = 2 << 30;
 const GROUP: u64 = 128 << 20;
 /// Of a group, without its inode table, its bitmaps and a margin for ext4's own reserve.
 const USABLE_IN_GROUP: u64 = 119 << 20;
-const JOURNAL_MIB: u64 = 32;
+pub const JOURNAL_MIB: u64 = 32;
+pub const LEAST_JOURNAL_MIB: u64 = 4;
 /// For the blocks that map a full folder's files.
 const MARGIN: u64 = 16 << 20;
 
@@ -70,21 +71,21 @@ fn data_len(file: &Path) -> io::Result<u64> {
 
 /// For `mke2fs`, on a file that reads as zeroes. Every choice is made here, so that no machine's
 /// `mke2fs.conf` matters. With `meta_bg`, growing moves nothing.
-pub fn mke2fs_options() -> Vec<String> {
-    options_with("")
+pub fn mke2fs_options(journal_mib: u64) -> Vec<String> {
+    options_with(journal_mib, "")
 }
 
 /// As [`mke2fs_options`], with `uuid` in place of all that is random.
 pub fn repeatable_mke2fs_options(uuid: &str) -> Vec<String> {
-    options_with(&format!(",hash_seed={uuid} -U {uuid}"))
+    options_with(JOURNAL_MIB, &format!(",hash_seed={uuid} -U {uuid}"))
 }
 
 /// `more` goes on from the list after `-E`, of which mke2fs heeds only one.
-fn options_with(more: &str) -> Vec<String> {
+fn options_with(journal_mib: u64, more: &str) -> Vec<String> {
     let features = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,meta_bg,64bit,\
                     sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum,large_dir";
     let options = format!(
-        "-q -F -b {BLOCK} -i {BLOCK} -I 256 -G 16 -m 0 -O {features} -J size={JOURNAL_MIB} \
+        "-q -F -b {BLOCK} -i {BLOCK} -I 256 -G 16 -m 0 -O {features} -J size={journal_mib} \
          -E nodiscard,assume_storage_prezeroed=1,root_owner=0:0{more}"
     );
     options.split(' ').map(String::from).collect()

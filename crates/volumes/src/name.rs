@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 const SERIAL_BYTES: usize = 20;
 const SERIAL_HASH_BYTES: usize = 6;
 const MAX_BASE_BYTES: usize = 200;
+const ROOTS: &str = ".trestle-roots/";
 
 /// What the system file calls a disk or a folder: its whole path, so that `alice/data` and
 /// `bob/data` differ, and in one spelling, so that `./data/` and `data` do not.
@@ -29,6 +30,16 @@ impl FromStr for Name {
 }
 
 impl Name {
+    /// Of the disk that the tool builds from a guest's `container` or `root`.
+    pub fn of_root(guest: &str) -> Self {
+        Self(format!("{ROOTS}{guest}.root"))
+    }
+
+    /// Such a disk has nothing that a guest wrote, so the tool replaces and deletes it unasked.
+    pub fn is_root(&self) -> bool {
+        self.0.starts_with(ROOTS)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -1,6 +1,7 @@
 //! Runs the host tool's commands, over a serial port of its own so that their output is not mixed
 //! with the kernel's.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufReader, PipeReader, Read, Write};
@@ -8,34 +9,45 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use anyhow::{Context, Result};
-use console_wire::agent::{self, CHUNK_BYTES, Reader, Reply, Request};
+use anyhow::{Context, Result, ensure};
+use console_wire::agent::{
+    self, CHUNK_BYTES, MAIN_SESSION, Program, Reader, Reply, Request, Session,
+};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::termios::{SetArg, cfmakeraw, tcdrain, tcgetattr, tcsetattr};
 use nix::unistd::Pid;
 
-use crate::children::{self, Children};
+use crate::{Vm, sys};
 
 const CANNOT_RUN: u8 = 126;
+const TERMINATED: u8 = 128 + Signal::SIGTERM as u8;
 
 /// One of a command's outputs, and the message that carries it.
 type Output = (PipeReader, fn(Vec<u8>) -> Reply);
 
+struct Running {
+    group: Pid,
+    input: Option<Sender<Vec<u8>>>,
+    outputs: [Arc<Output>; 2],
+}
+
 pub struct Agent {
     port: File,
-    children: &'static Children,
-    /// The running command's outputs. The lock also keeps messages whole and in order.
-    outputs: Mutex<Vec<Arc<Output>>>,
+    vm: &'static Vm,
+    is_ready: AtomicBool,
+    /// The lock also keeps messages whole and in order.
+    running: Mutex<BTreeMap<Session, Running>>,
 }
 
 impl Agent {
-    pub fn open(path: &str, children: &'static Children) -> Result<Arc<Self>> {
+    pub fn open(path: &str, vm: &'static Vm) -> Result<Arc<Self>> {
         let mut options = File::options();
         options.read(true).write(true).custom_flags(nix::libc::O_NOCTTY);
         let port = options.open(path).with_context(|| path.to_owned())?;
@@ -43,103 +55,148 @@ impl Agent {
             cfmakeraw(&mut settings);
             tcsetattr(&port, SetArg::TCSANOW, &settings)?;
         }
-        Ok(Arc::new(Self { port, children, outputs: Mutex::default() }))
+        Ok(Arc::new(Self { port, vm, is_ready: false.into(), running: Mutex::default() }))
     }
 
-    pub fn serve(self: Arc<Self>, has_started: bool) {
-        let greeting = if has_started { Reply::Ready } else { Reply::StartFailed };
-        self.send(&greeting);
+    pub fn greet(&self, is_ready: bool) {
+        self.is_ready.store(is_ready, Ordering::Relaxed);
+        if !self.vm.children.is_closed() {
+            self.send(MAIN_SESSION, &if is_ready { Reply::Ready } else { Reply::StartFailed });
+        }
+    }
+
+    pub fn serve(self: Arc<Self>) {
         let mut reader = Reader::default();
-        let mut input: Option<Sender<Vec<u8>>> = None;
-        for byte in BufReader::new(&self.port).bytes().map_while(Result::ok) {
-            match reader.feed(byte) {
-                _ if self.children.is_closed() => return,
-                Some(Request::Hello) => self.send(&greeting),
-                Some(Request::Run(script)) => match self.run(&script) {
-                    Ok(sender) => input = Some(sender),
-                    Err(error) => {
-                        self.send(&Reply::Errors(format!("{error:#}\n").into()));
-                        self.send(&Reply::Exited(CANNOT_RUN));
+        let bytes = BufReader::new(&self.port).bytes().map_while(Result::ok);
+        for (session, request) in bytes.filter_map(|byte| reader.feed(byte)) {
+            match request {
+                _ if self.vm.children.is_closed() => return,
+                Request::Hello => self.greet(self.is_ready.load(Ordering::Relaxed)),
+                Request::Run(program) => {
+                    if let Err(error) = self.run(session, &program) {
+                        self.send(session, &Reply::Errors(format!("{error:#}\n").into()));
+                        self.send(session, &Reply::Exited(CANNOT_RUN));
                     }
-                },
-                Some(Request::Input(bytes)) => _ = input.as_ref().map(|input| input.send(bytes)),
-                Some(Request::EndOfInput) => input = None,
-                Some(Request::PowerOff) => _ = kill(Pid::this(), Signal::SIGUSR2),
-                None => {}
+                }
+                Request::Input(bytes) => {
+                    self.with(session, |it| _ = it.input.as_ref().map(|input| input.send(bytes)))
+                }
+                Request::EndOfInput => self.with(session, |it| it.input = None),
+                Request::Cancel => self.with(session, |it| _ = killpg(it.group, Signal::SIGKILL)),
+                Request::Resize { rows, columns } => _ = sys::resize_console(rows, columns),
+                Request::PowerOff => _ = kill(Pid::this(), Signal::SIGUSR2),
             }
         }
     }
 
+    fn with(&self, session: Session, act: impl FnOnce(&mut Running)) {
+        self.running.lock().unwrap().get_mut(&session).map(act);
+    }
+
     pub fn going_down(&self) {
-        self.finish(&Reply::GoingDown);
+        self.finish(MAIN_SESSION, &Reply::GoingDown);
         _ = tcdrain(&self.port);
     }
 
-    fn send(&self, reply: &Reply) {
-        let _order = self.outputs.lock().unwrap();
-        self.write(reply);
+    /// Another init is going down, and it is not known whether a running command has asked for that.
+    pub fn cut_short(&self) {
+        let sessions = Vec::from_iter(self.running.lock().unwrap().keys().copied());
+        sessions.into_iter().for_each(|session| self.finish(session, &Reply::Exited(TERMINATED)));
+        self.going_down();
     }
 
-    fn write(&self, reply: &Reply) {
+    fn send(&self, session: Session, reply: &Reply) {
+        let _order = self.running.lock().unwrap();
+        self.write(session, reply);
+    }
+
+    fn write(&self, session: Session, reply: &Reply) {
         // If nobody is listening, there is nobody to tell.
-        _ = (&self.port).write_all(&agent::encode(reply));
+        _ = (&self.port).write_all(&agent::encode(&(session, reply)));
     }
 
-    /// Returns where to send the command's input.
-    fn run(self: &Arc<Self>, script: &[u8]) -> Result<Sender<Vec<u8>>> {
+    fn command(&self, program: &Program) -> Result<Command> {
+        fn words(all: &[Vec<u8>]) -> Vec<&OsStr> {
+            all.iter().map(|word| OsStr::from_bytes(word)).collect()
+        }
+        let children = &self.vm.children;
+        Ok(match program {
+            Program::Shell(line) => {
+                children.command(&["sh".as_ref(), "-c".as_ref(), OsStr::from_bytes(line)])
+            }
+            Program::Words(argv) => {
+                ensure!(!argv.is_empty(), "the command is empty");
+                children.command(&words(argv))
+            }
+            Program::BusyBox(argv) => children.borrowed_command("/usr/bin/busybox", &words(argv)),
+        })
+    }
+
+    fn run(self: &Arc<Self>, session: Session, program: &Program) -> Result<()> {
         let ((stdout, stdout_end), (stderr, stderr_end)) = (std::io::pipe()?, std::io::pipe()?);
-        let mut command =
-            children::command(&["sh".as_ref(), "-c".as_ref(), OsStr::from_bytes(script)]);
+        let mut command = self.command(program)?;
         command.current_dir("/root").process_group(0);
         command.stdin(Stdio::piped()).stdout(stdout_end).stderr(stderr_end);
-        let outputs: [Output; 2] = [(stdout, Reply::Output), (stderr, Reply::Errors)];
-        let outputs = outputs.map(Arc::new);
-        *self.outputs.lock().unwrap() = outputs.to_vec();
-        let (mut child, status) = self.children.spawn(&mut command)?;
+        let (mut child, status) = self.vm.children.spawn(&mut command)?;
 
+        let outputs: [Output; 2] = [(stdout, Reply::Output), (stderr, Reply::Errors)];
+        let (outputs, (input, chunks)) = (outputs.map(Arc::new), channel::<Vec<u8>>());
+        let group = Pid::from_raw(child.id().cast_signed());
+        let running = Running { group, input: Some(input), outputs: outputs.clone() };
+        self.running.lock().unwrap().insert(session, running);
         for output in outputs {
             let agent = self.clone();
-            thread::spawn(move || agent.forward(&output));
+            thread::spawn(move || agent.forward(session, &output));
         }
         let (agent, mut stdin) = (self.clone(), child.stdin.take().context("no input pipe")?);
-        let (input, chunks) = channel::<Vec<u8>>();
         thread::spawn(move || {
             let taken = chunks.iter().take_while(|chunk| stdin.write_all(chunk).is_ok());
-            taken.for_each(|_| agent.send(&Reply::InputTaken));
+            taken.for_each(|_| agent.send(session, &Reply::InputTaken));
         });
         let agent = self.clone();
-        thread::spawn(move || status.recv().map(|status| agent.finish(&Reply::Exited(status))));
-        Ok(input)
+        thread::spawn(move || status.recv().map(|status| agent.report_end(session, status)));
+        Ok(())
+    }
+
+    fn report_end(&self, session: Session, status: u8) {
+        // The next command must wait for the VM to come back.
+        let own_init = self.vm.own_init.as_ref().filter(|_| session == MAIN_SESSION);
+        if own_init.is_some_and(|it| it.is_stopping(&self.vm.children)) {
+            return self.going_down();
+        }
+        self.finish(session, &Reply::Exited(status));
     }
 
     /// Runs until every writer has closed the pipe. What a background process writes after its
     /// command has ended is dropped, so that it neither blocks nor joins another's output.
-    fn forward(&self, output: &Arc<Output>) {
+    fn forward(&self, session: Session, output: &Arc<Output>) {
         let mut waited = [PollFd::new(output.0.as_fd(), PollFlags::POLLIN)];
         while poll(&mut waited, PollTimeout::NONE).is_ok() {
-            let outputs = self.outputs.lock().unwrap();
-            let is_current = outputs.iter().any(|current| Arc::ptr_eq(current, output));
+            let running = self.running.lock().unwrap();
+            let mut current = running.get(&session).into_iter().flat_map(|it| &it.outputs);
+            let is_current = current.any(|current| Arc::ptr_eq(current, output));
             let is_closed =
                 waited[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP));
-            if self.drain(output, is_current) == 0 && is_closed {
+            if self.drain(is_current.then_some(session), output) == 0 && is_closed {
                 return;
             }
         }
     }
 
-    /// Empties the pipe of what it holds now, and returns how much that was.
-    fn drain(&self, (pipe, message): &Output, is_wanted: bool) -> usize {
-        let mut bytes = vec![0; crate::sys::readable_bytes(pipe.as_fd())];
-        if { pipe }.read_exact(&mut bytes).is_ok() && is_wanted {
-            bytes.chunks(CHUNK_BYTES).for_each(|chunk| self.write(&message(chunk.into())));
+    /// Empties the pipe of what it holds now, for `session` if any, and returns how much that was.
+    fn drain(&self, session: Option<Session>, (pipe, message): &Output) -> usize {
+        let mut bytes = vec![0; sys::readable_bytes(pipe.as_fd())];
+        if let (Ok(()), Some(session)) = ({ pipe }.read_exact(&mut bytes), session) {
+            bytes.chunks(CHUNK_BYTES).for_each(|chunk| self.write(session, &message(chunk.into())));
         }
         bytes.len()
     }
 
-    /// Sends the rest of the running command's output, then `last`.
-    fn finish(&self, last: &Reply) {
-        let mut outputs = self.outputs.lock().unwrap();
-        outputs.drain(..).for_each(|output| _ = self.drain(&output, true));
-        self.write(last);
+    /// Sends the rest of the session's output, then `last`.
+    fn finish(&self, session: Session, last: &Reply) {
+        let mut running = self.running.lock().unwrap();
+        let outputs = running.remove(&session).into_iter().flat_map(|it| it.outputs);
+        outputs.for_each(|output| _ = self.drain(Some(session), &output));
+        self.write(session, last);
     }
 }

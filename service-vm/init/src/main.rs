@@ -1,12 +1,18 @@
 //! Process 1 of a built-in VM. BusyBox's `reboot`, `poweroff` and `halt` signal it.
 
 mod agent;
+mod application;
 mod children;
+mod disk;
+mod identity;
+mod own_init;
 mod root;
+mod service;
 mod steps;
 mod supervision;
 mod sys;
 
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -15,82 +21,132 @@ use std::time::{Duration, Instant};
 use agent::Agent;
 use anyhow::{Context, Result};
 use children::Children;
+use identity::Identity;
 use nix::errno::Errno;
 use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, sethostname, sync};
-use service_manifest::{Argv, INIT_MANIFEST, Init};
+use own_init::OwnInit;
+use service_manifest::{INIT_MANIFEST, Init, Service, Step};
 
 /// How long to wait for a device or a DHCP lease before going on without it.
 const AWAIT_LIMIT: Duration = Duration::from_secs(10);
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
 const RESPAWN_PAUSE: Duration = Duration::from_millis(200);
 
+/// What every thread shares.
+struct Vm {
+    init: Init,
+    container: Option<Service>,
+    children: Children,
+    own_init: Option<OwnInit>,
+}
+
+/// On the console, in one write, so that no other thread's words land in the line.
+fn say(line: impl std::fmt::Display) {
+    _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
 fn main() -> Result<()> {
+    let user_files = root::enter().context("cannot mount the root")?;
+    let init: Init = serde_json::from_slice(&std::fs::read(INIT_MANIFEST)?)?;
+    sethostname(&init.hostname)?;
+    let mut vm = Vm { init, container: None, children: Children::default(), own_init: None };
+    let prepared = prepare_root(&mut vm, user_files);
+
     let signals = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
     let signals = SigSet::from_iter(signals);
     signals.thread_block()?;
-    root::enter().context("cannot mount the root")?;
-    let init: Init = serde_json::from_slice(&std::fs::read(INIT_MANIFEST)?)?;
-    let init = &*Box::leak(Box::new(init));
-    sethostname(&init.hostname)?;
-    init.watchdog_seconds.map(supervision::feed_watchdog).transpose()?;
+    let vm = &*Box::leak(Box::new(vm));
+    vm.init.watchdog_seconds.map(supervision::feed_watchdog).transpose()?;
     supervision::watch_power_button();
-    await_files(&init.devices);
-
-    let children = &*Box::leak(Box::new(Children::default()));
-    let agent = init.agent.as_ref().map(|port| Agent::open(port, children)).transpose()?;
+    await_files(vm.init.devices.iter().map(Path::new));
+    let agent = vm.init.agent.as_ref().map(|port| Agent::open(port, vm)).transpose()?;
     let starting = agent.clone();
-    thread::spawn(move || start(init, children, starting));
+    thread::spawn(move || start(vm, prepared, starting));
 
     // Linux hands over the lowest pending signal first, so the agent hears of a `reboot` before it
     // hears that the command has ended.
     let mode = loop {
-        match signals.wait()? {
-            Signal::SIGCHLD => children.reap(),
-            Signal::SIGTERM => break RebootMode::RB_AUTOBOOT,
-            _ => break RebootMode::RB_POWER_OFF,
+        match (signals.wait()?, vm.own_init.as_ref().filter(|it| it.has_started())) {
+            (Signal::SIGCHLD, _) => vm.children.reap(),
+            // That init is ending every process, and waits for this one too.
+            (Signal::SIGTERM, Some(_)) => {
+                agent.inspect(|agent| agent.cut_short());
+                return Ok(());
+            }
+            (_, Some(own_init)) => own_init.power_off(&vm.children),
+            (Signal::SIGTERM, None) => break RebootMode::RB_AUTOBOOT,
+            (_, None) => break RebootMode::RB_POWER_OFF,
         }
     };
-    children.close();
+    vm.children.close();
     agent.inspect(|agent| agent.going_down());
-    stop(children);
+    stop(&vm.children);
     match reboot(mode)? {}
 }
 
-fn start(init: &'static Init, children: &'static Children, agent: Option<Arc<Agent>>) {
-    let result = set_up(init, children);
+/// Comes before any thread starts, as it may fork.
+fn prepare_root(vm: &mut Vm, user_files: root::UserFiles) -> Result<()> {
+    let application = vm.init.application.as_ref();
+    vm.init.modules.iter().try_for_each(|module| steps::load_module(module))?;
+    if let Some(application) = application {
+        vm.container = application::enter(application, &vm.init.hostname)?;
+        vm.children.use_application(vm.container.as_ref());
+    }
+    identity::write_machine_id(&vm.init.hostname)?;
+    user_files.move_into_root().context("cannot add the `files`")?;
+    if application.is_some_and(|it| it.container.is_none()) {
+        vm.own_init = Some(OwnInit::fork()?);
+    }
+    Ok(())
+}
+
+fn start(vm: &'static Vm, prepared: Result<()>, agent: Option<Arc<Agent>>) {
+    let result = prepared.and_then(|()| set_up(vm));
     if let Err(error) = &result {
-        eprintln!("init: {error:#}");
+        say(format_args!("init: {error:#}"));
     }
-    if init.shell {
-        keep_running(children, sys::console_shell);
+    // A root's own init has the console.
+    if vm.init.shell && (vm.own_init.is_none() || result.is_err()) {
+        keep_running(&vm.children, || sys::console_shell(&vm.children));
     }
-    if let Some(agent) = agent {
-        agent.serve(result.is_ok());
+    let greet = |is_ready| agent.iter().for_each(|agent| agent.greet(is_ready));
+    let services = vm.container.iter().chain(&vm.init.services).filter(|_| result.is_ok());
+    let late = services.filter(|service| !service::start(service, &vm.children));
+    let late: Vec<&Service> = late.collect();
+    greet(result.is_ok() && late.is_empty());
+    if let Some(agent) = agent.clone() {
+        thread::spawn(move || agent.serve());
+    }
+    if !late.is_empty() {
+        late.into_iter().for_each(|service| service::await_late(service, &vm.children));
+        greet(true);
     }
 }
 
-fn await_files(paths: &[String]) {
+fn await_files(paths: impl Iterator<Item = impl AsRef<Path>> + Clone) {
     let begun = Instant::now();
-    while !paths.iter().all(|path| Path::new(path).exists()) && begun.elapsed() < AWAIT_LIMIT {
+    while !paths.clone().all(|path| path.as_ref().exists()) && begun.elapsed() < AWAIT_LIMIT {
         thread::sleep(Duration::from_millis(10));
     }
 }
 
-fn set_up(init: &'static Init, children: &'static Children) -> Result<()> {
-    let keep_all_running = |commands: &'static [Argv]| {
-        commands
-            .iter()
-            .for_each(|argv| keep_running(children, move || Ok(children::command(argv))));
-    };
-    init.setup.iter().try_for_each(|step| steps::take(step, children))?;
-    keep_all_running(&init.daemons);
-    await_files(&init.awaited);
-    init.startup.iter().try_for_each(|argv| steps::run(argv, children))?;
-    keep_all_running(&init.services);
-    Ok(())
+fn set_up(vm: &'static Vm) -> Result<()> {
+    let Vm { init, children, .. } = vm;
+    let user = vm.container.as_ref().and_then(|it| it.process.user.as_deref());
+    let has_disks = init.setup.iter().any(|step| matches!(step, Step::MountDisk { .. }));
+    let owner = user.filter(|_| has_disks).map(Identity::find).transpose()?;
+    init.setup.iter().try_for_each(|step| steps::take(step, children, owner.as_ref()))?;
+    for argv in &init.daemons {
+        keep_running(children, move || Ok(children.built_in_command(argv)));
+    }
+    await_files(init.awaited.iter().map(|path| children.built_in_path(path)));
+    for argv in &init.startup {
+        children.succeed(children.command(argv), argv)?;
+    }
+    vm.own_init.as_ref().map_or(Ok(()), |own_init| own_init.start(children))
 }
 
 fn keep_running(
@@ -101,7 +157,7 @@ fn keep_running(
         while !children.is_closed() {
             let begun = Instant::now();
             if let Err(error) = command().and_then(|mut command| children.run(&mut command)) {
-                return eprintln!("init: {error:#}");
+                return say(format_args!("init: {error:#}"));
             }
             thread::sleep(RESPAWN_PAUSE.saturating_sub(begun.elapsed()));
         }
@@ -109,6 +165,9 @@ fn keep_running(
 }
 
 fn stop(children: &Children) {
+    if children.send_stop_signals() {
+        reap_until(|| !children.has_stop_signals(), children);
+    }
     children.hang_up();
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         // It fails only when no process is left.
@@ -124,4 +183,12 @@ fn stop(children: &Children) {
     }
     root::unmount_disks();
     sync();
+}
+
+fn reap_until(is_done: impl Fn() -> bool, children: &Children) {
+    let begun = Instant::now();
+    while !is_done() && begun.elapsed() < EXIT_LIMIT {
+        thread::sleep(Duration::from_millis(2));
+        children.reap();
+    }
 }

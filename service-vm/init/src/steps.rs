@@ -1,29 +1,43 @@
 //! The steps of a VM's set-up.
 
+use std::ffi::CString;
 use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::MsFlags;
 use service_manifest::Step;
 
-use crate::children::{self, Children};
+use crate::children::Children;
+use crate::disk;
+use crate::identity::Identity;
 use crate::root::mount_new;
 
-pub fn run(argv: &[String], children: &Children) -> Result<()> {
-    let line = argv.join(" ");
-    let status = children.run(&mut children::command(argv));
-    let status = status.with_context(|| format!("cannot run `{line}`"))?;
-    ensure!(status == 0, "`{line}` ended with status {status}");
-    Ok(())
+/// It gets its parameters from the kernel's command line, as if it were built in.
+pub fn load_module(path: &str) -> Result<()> {
+    let name = Path::new(path).file_stem().unwrap_or_default().to_string_lossy().replace('-', "_");
+    let line = fs::read_to_string("/proc/cmdline")?;
+    let words = line.split_whitespace().filter_map(|word| word.split_once('.'));
+    let own = words.filter(|(module, _)| module.replace('-', "_") == name);
+    let parameters = Vec::from_iter(own.map(|(_, parameter)| parameter)).join(" ");
+    finit_module(File::open(path)?, &CString::new(parameters)?, ModuleInitFlags::empty())
+        .with_context(|| format!("cannot load {path}"))
 }
 
-pub fn take(step: &Step, children: &Children) -> Result<()> {
+/// `owner` gets a new disk that is mounted where the root has no folder.
+pub fn take(step: &Step, children: &Children, owner: Option<&Identity>) -> Result<()> {
     match step {
-        Step::Run(argv) => run(argv, children),
+        Step::Run(argv) => children.succeed(children.built_in_command(argv), argv),
         Step::Write { file, value } => fs::write(file, value).context(file.clone()),
-        Step::LoadModule(path) => {
-            finit_module(File::open(path)?, c"", ModuleInitFlags::empty()).context(path.clone())
+        Step::Append { file, text } => {
+            let opened = File::options().append(true).open(file);
+            opened.and_then(|mut it| it.write_all(text.as_bytes())).context(file.clone())
+        }
+        Step::MountDisk { serial, target, read_only } => {
+            disk::mount(serial, target, *read_only, owner, children)
+                .with_context(|| format!("cannot mount the disk {serial} at {target}"))
         }
         Step::Mount { source, target, kind: Some(kind) } => {
             mount_new(source, target, kind, MsFlags::MS_NOATIME | MsFlags::MS_LAZYTIME, "")
@@ -43,5 +57,6 @@ pub fn take(step: &Step, children: &Children) -> Result<()> {
         Step::AddAddress { interface, host, prefix } => {
             interfaces::add_address(interface, *host, *prefix)
         }
+        Step::AddDefaultRoute(gateway) => interfaces::add_default_route(*gateway),
     }
 }

@@ -15,6 +15,9 @@ use netlink_packet_route::link::{
 use netlink_packet_route::neighbour::{
     NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
+};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -104,4 +107,13 @@ pub fn add_address(name: &str, host: Ipv4Addr, prefix: u8) -> Result<()> {
     address.header.index = index(name)?;
     address.attributes.push(AddressAttribute::Local(host.into()));
     ask(Message::NewAddress(address), NLM_F_CREATE).with_context(|| format!("interface {name}"))
+}
+
+pub fn add_default_route(gateway: Ipv4Addr) -> Result<()> {
+    let mut route = RouteMessage::default();
+    (route.header.address_family, route.header.table) =
+        (AddressFamily::Inet, RouteHeader::RT_TABLE_MAIN);
+    (route.header.protocol, route.header.kind) = (RouteProtocol::Static, RouteType::Unicast);
+    route.attributes.push(RouteAttribute::Gateway(RouteAddress::Inet(gateway)));
+    ask(Message::NewRoute(route), NLM_F_CREATE).with_context(|| format!("gateway {gateway}"))
 }

@@ -17,6 +17,7 @@ impl Store {
         let mut change = self.change_from(|| {
             if has_catalog { self.catalog() } else { self.first_catalog(system) }
         })?;
+        let _loan = self.borrow_if_nearly_full()?;
         self.delete_strays(&change.catalog)?;
         let before = change.catalog.clone();
         let notices = change.catalog.follow(system);

@@ -25,9 +25,9 @@ impl Store {
     }
 
     /// `file` must read as zeroes.
-    pub(crate) fn format_folder(&self, file: &Path) -> Result<()> {
+    pub(crate) fn format_folder(&self, file: &Path, journal_mib: u64) -> Result<()> {
         let mut mke2fs = Command::new("mke2fs");
-        let output = mke2fs.args(folder::mke2fs_options()).arg(self.path(file)).output();
+        let output = mke2fs.args(folder::mke2fs_options(journal_mib)).arg(self.path(file)).output();
         let output = output.context("cannot run mke2fs")?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
         let root = self.mount_folder(file)?;

@@ -10,6 +10,7 @@ mod change;
 mod convert;
 mod folder;
 mod prepare;
+mod reserve;
 mod room;
 pub mod sys;
 mod upload;

@@ -100,7 +100,7 @@ impl Change<'_> {
         let (file, created) = self.create_file(&id)?;
         let made = self.lengthen(&created, len).and_then(|()| match declared.kind {
             Kind::Disk => Ok(()),
-            Kind::Folder => self.store.format_folder(&file),
+            Kind::Folder => self.store.format_folder(&file, folder::JOURNAL_MIB),
         });
         if made.is_err() {
             delete(&self.store.path(&file))?;

@@ -15,6 +15,7 @@ use volumes::{Form, Volume, qcow2};
 
 use crate::Store;
 use crate::change::Change;
+use crate::reserve::Loan;
 
 /// Stays free, so that the catalog can always be changed.
 const MARGIN: u64 = 8 << 20;
@@ -28,8 +29,21 @@ fn allocated(path: &Path) -> Result<u64> {
 
 impl Store {
     pub(crate) fn free_bytes(&self) -> Result<u64> {
+        Ok(self.unused_bytes()?.saturating_sub(MARGIN))
+    }
+
+    /// With the margin.
+    pub(crate) fn unused_bytes(&self) -> Result<u64> {
         let disk = statvfs(&self.root)?;
-        Ok((disk.f_bavail * disk.f_frsize).saturating_sub(MARGIN))
+        Ok(disk.f_bavail * disk.f_frsize)
+    }
+
+    pub(crate) fn is_nearly_full(&self) -> Result<bool> {
+        Ok(self.unused_bytes()? < CONVERSION_ROOM)
+    }
+
+    pub(crate) fn borrow_if_nearly_full(&self) -> Result<Option<Loan>> {
+        Ok(self.is_nearly_full()?.then(|| Loan::take(&self.root)).flatten())
     }
 
     /// The bytes that are free and owed to no volume.

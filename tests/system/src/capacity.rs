@@ -119,7 +119,7 @@ fn no_example_outgrows_what_check_assumes_before_a_build(lab: &Lab) -> Result<()
                 .contents
                 .packages
                 .iter()
-                .any(|it| forecast.uncounted.contains(it));
+                .any(|it| forecast.uncounted.contains(it.get_ref()));
             assert!(
                 built[0] <= assumed[0] && (has_more || built[1] <= assumed[1]),
                 "{name}: {built:?} > {assumed:?}"

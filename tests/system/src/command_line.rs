@@ -116,7 +116,8 @@ fn killing_the_tool_ends_qemu(lab: &Lab) -> Result<()> {
 }
 
 fn the_terminal_switches_vms_and_quits(lab: &Lab) -> Result<()> {
-    let terminal = nix::pty::openpty(None, None)?;
+    let size = nix::pty::Winsize { ws_row: 43, ws_col: 132, ws_xpixel: 0, ws_ypixel: 0 };
+    let terminal = nix::pty::openpty(&size, None)?;
     let mut tool = lab.run_qemu(&[])?;
     tool.args(["--timeout", "600"]).stdin(terminal.slave.try_clone()?).stdout(terminal.slave);
     let mut run = tool.stderr(File::create(lab.path("console"))?).spawn()?;
@@ -125,7 +126,8 @@ fn the_terminal_switches_vms_and_quits(lab: &Lab) -> Result<()> {
     for (expected, typed) in [
         ("guest:~# ", "sleep 600\r"),
         ("sleep 600\r\n", "\x03echo $(hostname)-$((6 * 7))\r"),
-        ("guest-42", "\x1dn"),
+        ("guest-42", "stty size\r"),
+        ("43 132", "\x1dn"),
         ("io:~# ", "echo $(hostname)-$((6 * 7))\r"),
         ("io-42", "\x1dq"),
         ("io: powered off", ""),

@@ -13,6 +13,8 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_full_folder_leaves_its_neighbour_room),
         case!(Sel4, a_neighbour_does_not_notice_many_files, 30_000),
         case!(Sel4, a_neighbour_does_not_notice_many_files, 500_000).long(),
+        case!(Sel4, a_folders_backend_keeps_to_its_share_of_memory),
+        case!(Sel4, deep_open_folders_cost_only_their_own_guest).long(),
         case!(Sel4, a_slow_request_is_not_taken_for_a_hang),
         case!(Sel4, a_custom_daemon_serves_a_folder),
     ]
@@ -122,6 +124,36 @@ fn a_neighbour_does_not_notice_many_files(lab: &Lab, count: u32) -> Result<()> {
     // A release that the guest has not waited for may be outstanding.
     assert!(descriptors(&mut machine)? <= before + 4);
     assert_eq!((lab.count("booting"), lab.count("Out of memory")), (3, 0));
+    machine.shut_down()
+}
+
+fn a_folders_backend_keeps_to_its_share_of_memory(lab: &Lab) -> Result<()> {
+    let mut machine =
+        lab.boot(&system(&[], "size = '128M'", NEIGHBOUR).replacen("192M", "80M", 1))?;
+    machine.run("guest", "dd if=/dev/zero of=/mnt/large bs=1M count=96 conv=fsync")?;
+    let usage = machine.run("io", "cd /sys/fs/cgroup/guest.0; cat memory.peak memory.max")?;
+    let usage = usage.lines().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
+    assert!(
+        usage[0] > usage[1] / 2 && usage[0] < usage[1] + (1 << 20) && usage[1] < 20 << 20,
+        "{usage:?}"
+    );
+    use_neighbours_storage(&mut machine)?;
+    assert_eq!(lab.count("booting"), 3);
+    machine.shut_down()
+}
+
+/// Linux keeps each folder above an open file in memory, and these are more than the service VM has.
+fn deep_open_folders_cost_only_their_own_guest(lab: &Lab) -> Result<()> {
+    let system = system(&["perl-base"], "size = '256M'", NEIGHBOUR).replacen("192M", "80M", 1);
+    let mut machine = lab.boot(&system)?;
+    let nest = "perl -e 'chdir q(/mnt); for (1..60000) { mkdir q(d) and chdir q(d) or die; \
+                open $held[$_], q(>file) or die unless $_ % 100 }'";
+    assert!(machine.run("guest", nest).is_err());
+    use_neighbours_storage(&mut machine)?;
+    assert_eq!(
+        (lab.count("neighbour: booting"), lab.count("io: booting"), lab.count("neighbour.")),
+        (1, 1, 0)
+    );
     machine.shut_down()
 }
 

@@ -1,6 +1,7 @@
 //! What a system test has to work with.
 
 use std::fs::{self, File};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use trestle::build::{Builder, sources};
 use trestle::host::process::{Background, CommandOutcome, command};
 use trestle::host::sdk::Sdk;
 use trestle::host::tools::{LINUX_TARGET, PD_TARGET};
+use trestle::run::forward::{Forward, Forwarder};
 use trestle::run::qemu::option_value;
 use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
@@ -113,6 +115,26 @@ impl Lab {
 
     pub fn boot_on(&self, platform: &Platform, layout: &Layout) -> Result<Machine> {
         self.start(self.launch(platform, layout)?)
+    }
+
+    /// Also returns the port of this machine that leads to each of `ports` in `vm`.
+    pub fn boot_forwarding<const N: usize>(
+        &self,
+        text: &str,
+        vm: &str,
+        ports: [u16; N],
+    ) -> Result<(Machine, [u16; N])> {
+        let layout = self.layout(text)?;
+        let mut launch = self.launch(&self.platform, &layout)?;
+        let free = ports.map(|_| TcpListener::bind("127.0.0.1:0").expect("a port is free"));
+        let outside = free.map(|listener| listener.local_addr().expect("it is bound").port());
+        let forwards =
+            outside.iter().zip(ports).map(|(from, to)| format!("{from}:{vm}:{to}").parse());
+        let forwards: Vec<Forward> = forwards.collect::<Result<_, _>>().map_err(Error::msg)?;
+        let mac = State::lock(&self.path("state"))?.board_mac()?;
+        let _qemus_sockets = Forwarder::new(&forwards, &layout, &mac)?.attach(&mut launch.qemu)?;
+        let mut machine = self.start(launch)?;
+        machine.wait_until_up(vm).map(|()| (machine, outside))
     }
 
     /// On a processor whose clock counts its instructions, at two nanoseconds each.

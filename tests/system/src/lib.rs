@@ -1,10 +1,12 @@
 //! System tests. Each boots a real system on QEMU.
 
 mod addresses;
+mod applications;
 mod backend_failures;
 mod capacity;
 mod command_line;
 mod containment;
+mod daily_loop;
 mod devices;
 mod failures;
 mod folders;
@@ -12,12 +14,14 @@ mod geometry;
 mod guests;
 mod host_full;
 mod isolation;
+mod kernel;
 mod lab;
 mod load;
 mod management;
 mod many;
 mod migration;
 mod model;
+mod mounts;
 mod network;
 mod power_loss;
 mod processor;
@@ -30,6 +34,7 @@ mod rpi4;
 mod rpi4_tree;
 mod runner;
 mod serial_line;
+mod services;
 mod small_disk;
 mod storage;
 mod time;
@@ -133,6 +138,11 @@ fn tests() -> Vec<Test> {
     let areas = [
         rpi4::tests,
         rpi4_tree::tests,
+        applications::tests,
+        services::tests,
+        mounts::tests,
+        kernel::tests,
+        daily_loop::tests,
         storage::tests,
         volumes::tests,
         migration::tests,

@@ -19,7 +19,7 @@ pub fn tests() -> Vec<Test> {
         case!(Core, a_released_state_folder_opens_whole),
         case!(Sel4, a_released_card_opens_whole),
         case!(Sel4, released_data_exports_the_same_before_and_after_its_migration),
-        case!(Sel4, a_nearly_full_disk_is_migrated_in_place),
+        case!(Sel4, a_full_disk_is_migrated_in_place),
         case!(Sel4, a_migration_survives_cuts, 11),
         case!(Sel4, a_migration_survives_cuts, 1).long(),
     ]
@@ -115,10 +115,9 @@ fn released_data_exports_the_same_before_and_after_its_migration(lab: &Lab) -> R
     Ok(())
 }
 
-/// As on a card, which cannot grow. Without what ext4 keeps for itself, there is less room than
-/// either conversion has data.
-fn a_nearly_full_disk_is_migrated_in_place(lab: &Lab) -> Result<()> {
-    const ROOM: u64 = 50 << 20;
+/// As on a card, which cannot grow. A guest has left only what ext4 keeps for itself.
+fn a_full_disk_is_migrated_in_place(lab: &Lab) -> Result<()> {
+    const ROOM: u64 = 16 << 20;
     let system = unpack(lab, USED)?;
     let disk = File::options().write(true).open(lab.path(DISK))?;
     let len = disk.metadata()?.len();

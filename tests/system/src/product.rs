@@ -11,8 +11,6 @@ use ed25519_dalek::{Signer, SigningKey};
 use trestle::host::process::{CommandOutcome, command};
 use trestle::host::tools;
 use trestle::run::Machine;
-use trestle::run::forward::Forwarder;
-use trestle::run::state::State;
 
 use crate::command_line::text;
 use crate::network::LOOPBACK;
@@ -26,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, networks_keep_guests_apart),
         case!(Sel4, trestlectl_takes_ssh_only_with_a_key),
         case!(Sel4, a_locked_build_repeats_without_a_network),
+        case!(Sel4, one_lock_file_serves_every_board),
         case!(Sel4, the_gateway_signs_and_gets_out_only_through_wan).long(),
         case!(Sel4, the_gateway_builds_twice_alike_for_the_pi).long(),
     ]
@@ -130,14 +129,7 @@ fn networks_keep_guests_apart(lab: &Lab) -> Result<()> {
 
 /// Boots a system whose `io` takes the key `admin`, and returns the port that leads to its ssh.
 fn boot_with_ssh(lab: &Lab, system: &str) -> Result<(Machine, u16)> {
-    let (layout, port) =
-        (lab.layout(system)?, TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
-    let mut launch = lab.launch(&lab.platform, &layout)?;
-    let forward = format!("{port}:io:22").parse().map_err(anyhow::Error::msg)?;
-    let mac = State::lock(&lab.path("state"))?.board_mac()?;
-    let _qemus_sockets = Forwarder::new(&[forward], &layout, &mac)?.attach(&mut launch.qemu)?;
-    let mut machine = lab.start(launch)?;
-    machine.wait_until_up("io").map(|()| (machine, port))
+    lab.boot_forwarding(system, "io", [22]).map(|(machine, [port])| (machine, port))
 }
 
 fn make_ssh_key(lab: &Lab, name: &str) -> Result<()> {
@@ -266,6 +258,18 @@ fn a_locked_build_repeats_without_a_network(lab: &Lab) -> Result<()> {
     fs::write(lab.path("system.toml"), Lab::system("window", ""))?;
     assert!(refusal()?.contains("system.lock pins rust 0."));
     Ok(())
+}
+
+fn one_lock_file_serves_every_board(lab: &Lab) -> Result<()> {
+    fs::write(lab.path("system.toml"), "[vm.guest]\nmemory = '128M'")?;
+    let lock_for = |board| {
+        _ = fs::remove_file(lab.path("system.lock"));
+        lab.tool("build-image")?.args([board, "--lock"]).read()?;
+        anyhow::Ok(fs::read_to_string(lab.path("system.lock"))?)
+    };
+    assert_eq!(lock_for("qemu-virt")?, lock_for("rpi4")?);
+    assert_eq!(lab.run_qemu(&["guest:hostname"])?.read()?, "guest\n");
+    lab.tool("build-image")?.args(["rpi4", "--model=2gb"]).read().map(drop)
 }
 
 /// Follows the example's README, and returns its system.

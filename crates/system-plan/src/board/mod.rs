@@ -152,6 +152,16 @@ impl Board {
         Self::load(name, model, Table::new())
     }
 
+    /// Every model of every board.
+    pub fn all() -> impl Iterator<Item = Self> {
+        BOARDS.iter().flat_map(|(name, text)| {
+            let table: Table = toml::from_str(text).unwrap_or_default();
+            let models = table.get("models").and_then(Value::as_table).into_iter().flatten();
+            let models = models.map(|(model, _)| Some(model.as_str())).chain([None]);
+            Vec::from_iter(models.filter_map(|model| Self::real(name, model).ok()))
+        })
+    }
+
     /// The board as QEMU has it.
     pub fn emulated(name: &str) -> Result<Self, String> {
         let real = Self::real(name, None)?;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use service_manifest::{Launch, Mac, Net, Protocol, Queue, ServedDevice, Storage};
+use service_manifest::{Launch, Mac, Net, Protocol, Queue, ServedDevice, Storage, Values};
 
 use crate::layout::networks::{bridge_name, lease_file};
 use crate::system::{Device, Nic};
@@ -22,7 +22,12 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
     let mut values = device.values.clone();
     values
         .extend(device.nic.as_ref().map(|nic| ("mtu".into(), layout.mtu(nic.network).to_string())));
+    values.insert("is_on_card".into(), layout.board.card.is_some().to_string());
+    let is_folder =
+        |device: &&Device| device.description.storage == Some(device_type::Storage::Folder);
+    let folders = layout.served_devices(device.service).filter(is_folder).count() as u64;
     ServedDevice {
+        memory_sharers: folders.try_into().ok().filter(|_| is_folder(&device)),
         label: device.label.clone(),
         window_base: window.base.0,
         window_size: window.size,
@@ -37,7 +42,7 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
         },
         storage: storage(layout, device),
         limits: device.limits,
-        launch: launch(device, virtio.is_polled),
+        launch: launch(device, &values, virtio.is_polled),
         values,
         recovery: backend.recovery,
         hang: backend.hang,
@@ -64,10 +69,10 @@ fn storage(layout: &Layout, device: &Device) -> Option<Storage> {
     })
 }
 
-fn launch(device: &Device, is_polled: bool) -> Launch {
+fn launch(device: &Device, values: &Values, is_polled: bool) -> Launch {
     let mut launch = device.backend.launch.clone();
     if let Launch::Daemon(daemon) = &mut launch {
-        let is_set = |flag: &String| device.values.get(flag).is_some_and(|value| value == "true");
+        let is_set = |flag: &String| values.get(flag).is_some_and(|value| value == "true");
         let for_flags = device.backend.arguments_if.iter().filter(|(flag, _)| is_set(flag));
         let for_polling = device.backend.polling_arguments.iter().filter(|_| is_polled);
         let added = for_flags.map(|(_, arguments)| arguments).chain(for_polling);

@@ -61,7 +61,10 @@ fn schedule_row(schedule: &Schedule) -> Option<Row> {
 
 impl Report<'_> {
     fn describe(&self, device: &Device) -> String {
-        let storage = device.storage.as_ref().map(|disk| format!(" {}", disk.name));
+        let storage = device.storage.as_ref().map(|disk| match disk.name.get_ref() {
+            name if name.is_root() => " (its root)".into(),
+            name => format!(" {name}"),
+        });
         let network = device.nic.as_ref().and_then(|nic| nic.network);
         let network =
             network.map(|index| format!(" on {}", self.layout.system.networks[index].name));
@@ -142,7 +145,8 @@ impl Report<'_> {
 
     fn write_volumes(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let system = &self.layout.system;
-        for (index, SystemVolume { declared, source }) in system.volumes().iter().enumerate() {
+        let volumes = system.volumes().into_iter().filter(|it| !it.declared.name.is_root());
+        for (index, SystemVolume { declared, source }) in volumes.enumerate() {
             if index == 0 {
                 writeln!(f, "\nDisks and folders")?;
             }
@@ -199,6 +203,13 @@ impl Report<'_> {
     }
 
     fn write_trust(&self, f: &mut fmt::Formatter, index: usize) -> fmt::Result {
+        let (name, lines) = (self.layout.name(index), self.exposure(index));
+        writeln!(f, "  {name}{}", if lines.is_empty() { " trusts no other VM" } else { "" })?;
+        lines.iter().try_for_each(|line| writeln!(f, "    {line}"))
+    }
+
+    /// A sentence for each thing that another can do to this VM.
+    pub(super) fn exposure(&self, index: usize) -> Vec<String> {
         let (vm, name) = (&self.layout.system.vms[index], self.layout.name(index));
         let mut lines = Vec::new();
         for other in (0..self.layout.vms.len()).filter(|&other| other != index) {
@@ -255,8 +266,7 @@ impl Report<'_> {
                 vm.core
             ));
         }
-        writeln!(f, "  {name}{}", if lines.is_empty() { " trusts no other VM" } else { "" })?;
-        lines.iter().try_for_each(|line| writeln!(f, "    {line}"))
+        lines
     }
 
     fn write_dma<'a>(

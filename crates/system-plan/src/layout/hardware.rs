@@ -1,10 +1,8 @@
 //! Giving the board's devices to VMs. A page or an interrupt has one owner.
 
-use toml::Spanned;
-
 use crate::board::Hardware;
 use crate::error::choices;
-use crate::{Error, Layout};
+use crate::{Error, Layout, Spanned};
 
 /// Every service VM gets this device, on boards that have it.
 const IDENTITY: &str = "identity";

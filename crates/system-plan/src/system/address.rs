@@ -2,9 +2,13 @@
 
 use std::net::Ipv4Addr;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+use crate::error::Source;
+use crate::{Error, Spanned};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub enum Address {
     #[default]
@@ -36,5 +40,36 @@ impl TryFrom<String> for Address {
                 )
             }),
         }
+    }
+}
+
+/// How a built-in VM reaches beyond its own network. DHCP supplies what this leaves open.
+#[derive(Clone, Debug, Default)]
+pub struct Routing {
+    pub gateway: Option<Ipv4Addr>,
+    pub dns: Vec<Ipv4Addr>,
+}
+
+impl Routing {
+    /// `addresses` are the VM's own.
+    pub(super) fn read(
+        source: &Source,
+        gateway: Option<&Spanned<Ipv4Addr>>,
+        dns: Vec<Ipv4Addr>,
+        mut addresses: impl Iterator<Item = Address>,
+    ) -> Result<Self, Error> {
+        let Some(gateway) = gateway else { return Ok(Self { gateway: None, dns }) };
+        let is_neighbour = |address| match address {
+            Address::Static(host, prefix) => {
+                let differing = host.to_bits() ^ gateway.get_ref().to_bits();
+                differing != 0 && differing.leading_zeros() >= prefix.into()
+            }
+            _ => false,
+        };
+        if !addresses.any(is_neighbour) {
+            let message = "`gateway` must be another machine in the network of a fixed `address`";
+            return Err(source.at(gateway, message));
+        }
+        Ok(Self { gateway: Some(*gateway.get_ref()), dns })
     }
 }

@@ -1,43 +1,80 @@
 //! What the user adds to a built-in VM.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use service_manifest::Argv;
-use toml::Spanned;
+use service_manifest::{Argv, Service};
 
-use super::own_guest::{read_file, read_files};
-use super::{check_packages, file};
-use crate::Error;
-use crate::error::Source;
+use super::own_guest::read_file;
+use super::user_files::{self, UserFiles};
+use super::{System, check_packages, file};
+use crate::error::{Source, suggestion};
+use crate::{Error, Spanned};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
+    /// BusyBox, and the standard kernel.
     #[default]
     Standard,
     /// No BusyBox, and a small kernel without modules.
     Minimal,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(untagged, expecting = "a line for the shell, or a list of a program and its arguments")]
-pub enum Command {
-    Shell(String),
-    Words(Argv),
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct Contents {
     pub profile: Profile,
-    pub packages: Vec<String>,
-    pub files: BTreeMap<String, Vec<u8>>,
-    pub kernel_config: Vec<String>,
+    pub packages: Vec<Spanned<String>>,
+    pub files: UserFiles,
+    /// Lines of the form `CONFIG_NAME=VALUE`.
+    pub kernel_config: Vec<Spanned<String>>,
     pub startup: Vec<Argv>,
-    pub services: Vec<Argv>,
+    pub services: Vec<Service>,
     /// The lines of an `authorized_keys` file.
     pub ssh_keys: Vec<String>,
+}
+
+impl System {
+    /// Those that the file itself names.
+    pub fn packages(&self) -> impl Iterator<Item = &Spanned<String>> {
+        let of_devices = self.vms.iter().flat_map(|vm| &vm.devices).flat_map(|it| &it.packages);
+        self.vms.iter().flat_map(|vm| &vm.contents.packages).chain(of_devices)
+    }
+
+    pub fn kernel_options(&self) -> impl Iterator<Item = &Spanned<String>> {
+        let devices = self.vms.iter().flat_map(|vm| &vm.devices);
+        let of_devices = devices.flat_map(|device| &device.description.kernel_config);
+        self.vms.iter().flat_map(|vm| &vm.contents.kernel_config).chain(of_devices)
+    }
+
+    pub fn check_packages_are_in(&self, known: &BTreeSet<&str>) -> Result<(), Error> {
+        self.packages()
+            .try_for_each(|it| self.check_known(it, it.get_ref(), "Debian has no package", known))
+    }
+
+    /// A whole configuration from another version of Linux may turn off what this one lacks.
+    pub fn check_kernel_options_are_in(&self, known: &BTreeSet<&str>) -> Result<(), Error> {
+        self.kernel_options().try_for_each(|line| match line.get_ref().split_once('=') {
+            Some((_, "n")) | None => Ok(()),
+            Some((name, _)) => self.check_known(line, name, "Linux has no option", known),
+        })
+    }
+
+    fn check_known(
+        &self,
+        place: &Spanned<String>,
+        name: &str,
+        refusal: &str,
+        known: &BTreeSet<&str>,
+    ) -> Result<(), Error> {
+        if known.contains(name) {
+            return Ok(());
+        }
+        let hint = suggestion(name, known.iter().copied());
+        Err(self.source.at(place, format!("{refusal} `{name}`{hint}")))
+    }
 }
 
 impl Contents {
@@ -55,31 +92,23 @@ impl Contents {
             return Err(source.at(key, "`ssh_keys` lead to trestlectl, which needs `manages`"));
         }
         check_packages(source, &table.packages)?;
-        let command = |command: &Spanned<Command>| match command.get_ref() {
-            Command::Shell(_) if profile == Profile::Minimal => {
-                Err(source.at(command, "a minimal VM has no shell; write a list of words"))
-            }
-            Command::Shell(line) => Ok(vec!["sh".into(), "-c".into(), line.clone()]),
-            Command::Words(words) if words.is_empty() => {
-                Err(source.at(command, "this command is empty"))
-            }
-            Command::Words(words) => Ok(words.clone()),
-        };
+        let startup = table.startup.iter();
+        let startup =
+            startup.map(|it| it.get_ref().argv(profile).map_err(|why| source.at(it, why)));
+        let services = table.services.iter();
+        let services =
+            services.map(|it| it.get_ref().service(profile).map_err(|why| source.at(it, why)));
         let firmware = table.firmware.iter().map(|(name, path)| {
-            (Spanned::new(name.span(), format!("/usr/lib/firmware/{name}")), path.clone())
+            (Spanned::new(name.span(), format!("/lib/firmware/{name}")), path.clone())
         });
-        let files = file::Vm {
-            files: firmware.chain(table.files.clone()).collect(),
-            ..file::Vm::default()
-        };
         let ssh_keys = table.ssh_keys.iter().map(|path| ssh_keys(source, path, folder));
         Ok(Self {
             profile,
-            packages: table.packages.iter().map(Spanned::to_string).collect(),
-            files: read_files(source, &files, folder)?,
+            packages: table.packages.clone(),
+            files: user_files::read(source, firmware.chain(table.files.clone()), folder)?,
             kernel_config: kernel_options(source, &table.kernel_config, folder)?,
-            startup: table.startup.iter().map(command).collect::<Result<_, _>>()?,
-            services: table.services.iter().map(command).collect::<Result<_, _>>()?,
+            startup: startup.collect::<Result<_, _>>()?,
+            services: services.collect::<Result<_, _>>()?,
             ssh_keys: ssh_keys.collect::<Result<Vec<_>, _>>()?.concat(),
         })
     }
@@ -117,7 +146,7 @@ pub(super) fn kernel_options(
     source: &Source,
     entries: &[Spanned<String>],
     folder: Option<&Path>,
-) -> Result<Vec<String>, Error> {
+) -> Result<Vec<Spanned<String>>, Error> {
     let mut options = Vec::new();
     for entry in entries {
         let lines = match entry.get_ref().trim() {
@@ -128,7 +157,8 @@ pub(super) fn kernel_options(
             let unset = line.strip_prefix("# ").and_then(|rest| rest.strip_suffix(" is not set"));
             match unset.map(|name| (name, "n")).or(line.split_once('=')) {
                 Some((name, value)) if name.starts_with("CONFIG_") && !line.contains('\n') => {
-                    options.push(format!("{}={}", name.trim(), value.trim()));
+                    let line = format!("{}={}", name.trim(), value.trim());
+                    options.push(Spanned::new(entry.span(), line));
                 }
                 _ if line.starts_with('#') => {}
                 _ => {

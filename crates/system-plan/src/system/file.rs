@@ -1,114 +1,184 @@
-//! The system file's keys, with the place of each value.
+//! The system file's keys, with the place of each value. Their comments are the help that editors
+//! show, through `trestle schema`.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
-
 use vm_config::Restart;
 
-use super::contents::Command;
+use super::schema::{self, SizeText};
+use super::service::{Command, ContainerKeys, ServiceKeys, ShortOrTable};
 use super::time::Time;
 use super::{Address, Profile, SharedMemory};
-use crate::Size;
+use crate::{Size, Spanned};
 
 type Text = Spanned<String>;
 
-#[derive(Default, Deserialize)]
+/// A Trestle system.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct System {
+    /// How the board starts.
     pub boot: Boot,
+    /// Service VMs, by name. They drive the board's devices and run the guests' backends.
     pub service: BTreeMap<Text, Vm>,
+    /// Guests, by name.
     pub vm: BTreeMap<Text, Vm>,
+    /// Networks, by name. They replace their service VM's one default network.
     pub network: BTreeMap<Text, Network>,
+    /// Native seL4 components, by name.
     pub pd: BTreeMap<Text, Component>,
+    /// Memory that two VMs or components share, by name.
     pub region: BTreeMap<Text, Region>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "the table [boot]")]
 pub struct Boot {
+    /// Whether a key stops U-Boot at its prompt.
     pub prompt: bool,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table such as [vm.NAME]")]
 pub struct Vm {
+    /// Its RAM, such as "256MiB". Every VM needs this key.
+    #[schemars(with = "Option<SizeText>")]
     pub memory: Option<Spanned<Size>>,
+    /// One vCPU for each entry, all on the same core. The default is `[0]`.
     pub cores: Option<Spanned<Vec<u8>>>,
+    /// From 0 to 20, by default 10. The highest on a core runs.
     pub priority: Option<Spanned<u8>>,
+    /// How long it may run in each `period`, such as "2ms".
     pub budget: Option<Spanned<Time>>,
+    /// The period of its `budget`, by default "10ms".
     pub period: Option<Spanned<Time>>,
+    /// The board's devices that it owns, such as "net" and "storage".
     pub passthrough: Vec<Text>,
+    /// The regions that it shares.
     pub regions: Vec<Text>,
+    /// How long it may hang before it is restarted: 2 to 120 seconds, or "off".
     pub watchdog: Option<Spanned<Time>>,
+    /// When it is started again. The default is "on-failure".
+    #[schemars(schema_with = "schema::restart")]
     pub restart: Restart,
+    /// Added to the built-in kernel's command line. With `kernel`, the whole line.
     pub cmdline: Option<Text>,
 
+    /// Debian 13 packages to install.
     pub packages: Vec<Text>,
+    /// Files and folders to add: from the path in the VM to the one beside this file.
     pub files: BTreeMap<Text, Text>,
+    /// Files for its drivers, by their names under /lib/firmware.
     pub firmware: BTreeMap<Text, Text>,
+    /// Lines such as "CONFIG_DUMMY=y", or files of them, for its built-in kernel.
     pub kernel_config: Vec<Text>,
+    /// Commands that run once, in order, as it starts.
     pub startup: Vec<Spanned<Command>>,
-    pub services: Vec<Spanned<Command>>,
+    /// Commands that stay in the foreground, and are started again if they end.
+    pub services: Vec<Spanned<ShortOrTable<Command, ServiceKeys>>>,
+    /// Whether an image from `build-image` has a root shell on its console.
     pub shell: bool,
 
+    /// A service VM's own: "dhcp", "none", or one such as "192.168.1.2/24".
     pub address: Option<Spanned<Address>>,
+    /// A service VM's default route, with a fixed `address`.
+    pub gateway: Option<Spanned<Ipv4Addr>>,
+    /// A service VM's name servers.
+    pub dns: Vec<Spanned<Ipv4Addr>>,
+    /// How much a service VM has.
     pub profile: Option<Spanned<Profile>>,
+    /// The guests that this service VM's `trestlectl` controls.
     pub manages: Vec<Text>,
+    /// Files of public keys that may reach `trestlectl` over ssh.
     pub ssh_keys: Vec<Text>,
 
+    /// A Docker or OCI archive, whose entry point runs as this guest's service.
+    pub container: Option<Spanned<ShortOrTable<String, ContainerKeys>>>,
+    /// A root file system, as a tar archive or a folder, whose /sbin/init runs.
+    pub root: Option<Text>,
+    /// What service VMs map of this guest's memory.
     pub shared_memory: Option<Spanned<SharedMemory>>,
+    /// Your own kernel or U-Boot, in place of the built-in Linux.
     pub kernel: Option<Text>,
+    /// Goes with `kernel`.
     pub initrd: Option<Text>,
+    /// With false, the guest waits for its manager to start it.
     pub autostart: Option<Spanned<bool>>,
+    /// Lets its manager load images that are signed with this key.
     pub public_key: Option<Text>,
+    /// Lets its manager load any image.
     pub load_unsigned: Option<Spanned<bool>>,
+    /// The most that a loaded kernel and initrd take, by default "64MiB".
+    #[schemars(with = "Option<SizeText>")]
     pub image_room: Option<Spanned<Size>>,
+    /// The guest's virtio devices, in the order in which it finds them.
+    #[schemars(schema_with = "super::device::list_schema")]
     pub device: Vec<Spanned<DeviceKeys>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as [network.NAME]")]
 pub struct Network {
+    /// The service VM that holds it, if there are several.
     pub service: Option<Text>,
+    /// A NIC in that VM's `passthrough`. Without one, the network is isolated.
     pub port: Option<Text>,
+    /// The 802.1Q tag that its frames have on `port`.
     pub vlan: Option<Spanned<u16>>,
+    /// Its largest packet, by default 1500 bytes.
     pub mtu: Option<Spanned<u16>>,
+    /// The service VM's own, by default "none".
     pub address: Option<Spanned<Address>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as [pd.NAME]")]
 pub struct Component {
+    /// Its Microkit program, an ELF file.
     pub program: Text,
+    /// The core that it runs on, by default 0.
     pub core: Option<Spanned<u8>>,
+    /// From 0 to 20, by default 10. The highest on a core runs.
     pub priority: Option<Spanned<u8>>,
+    /// How long it may run in each `period`, such as "2ms".
     pub budget: Option<Spanned<Time>>,
+    /// The period of its `budget`, by default "10ms".
     pub period: Option<Spanned<Time>>,
+    /// The size of its stack.
+    #[schemars(with = "Option<SizeText>")]
     pub stack: Option<Spanned<Size>>,
+    /// Gives it a log on the serial line.
     pub log: Option<Log>,
+    /// The regions that it shares.
     #[serde(default)]
     pub regions: Vec<Attachment>,
+    /// The board's devices that it owns.
     #[serde(default)]
     pub devices: Vec<Attachment>,
+    /// Files to map: from the variable that gets the address to the file.
     #[serde(default)]
     pub data: BTreeMap<Text, Text>,
 }
 
 /// How a component's program knows its log.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `symbol` and `channel`")]
 pub struct Log {
+    /// The variable that gets its address.
     pub symbol: Text,
+    /// The channel to notify after a write.
     pub channel: Spanned<u8>,
 }
 
 /// How a component's program knows a region or a device.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `name`, `symbol` and `channel`")]
 pub struct Attachment {
+    /// The region's or the device's.
     pub name: Text,
     /// The variable that gets its address.
     pub symbol: Text,
@@ -116,9 +186,11 @@ pub struct Attachment {
     pub channel: Spanned<u8>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as [region.NAME]")]
 pub struct Region {
+    /// Such as "4KiB".
+    #[schemars(with = "SizeText")]
     pub size: Spanned<Size>,
 }
 
@@ -146,6 +218,8 @@ fn key<T>(name: &'static str, value: Option<&Spanned<T>>) -> Option<Key> {
 impl Vm {
     pub fn guest_only_key(&self) -> Option<Key> {
         key("shared_memory", self.shared_memory.as_ref())
+            .or(key("container", self.container.as_ref()))
+            .or(key("root", self.root.as_ref()))
             .or(key("kernel", self.kernel.as_ref()))
             .or(key("initrd", self.initrd.as_ref()))
             .or(key("autostart", self.autostart.as_ref()))
@@ -161,9 +235,18 @@ impl Vm {
             .or(key("ssh_keys", self.ssh_keys.first()))
     }
 
+    /// A guest has these in its NIC's table.
+    pub fn address_key(&self) -> Option<Key> {
+        key("address", self.address.as_ref())
+            .or(key("gateway", self.gateway.as_ref()))
+            .or(key("dns", self.dns.first()))
+    }
+
     pub fn built_in_only_key(&self) -> Option<Key> {
         key("firmware", self.firmware.keys().next())
             .or(key("kernel_config", self.kernel_config.first()))
+            .or(key("container", self.container.as_ref()))
+            .or(key("root", self.root.as_ref()))
             .or(key("startup", self.startup.first()))
             .or(key("services", self.services.first()))
     }

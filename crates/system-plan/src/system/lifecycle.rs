@@ -4,13 +4,12 @@ use std::path::Path;
 
 use ed25519_dalek::VerifyingKey;
 use ed25519_dalek::pkcs8::DecodePublicKey;
-use toml::Spanned;
 use vm_config::Restart;
 
 use super::{SharedMemory, System, file, own_guest};
-use crate::Error;
 use crate::error::{Source, choices};
 use crate::layout::placement::LARGE_PAGE;
+use crate::{Error, Spanned};
 
 /// The driver's register holds half of this at the fastest counter that a board has.
 const LONGEST_WATCHDOG_SECONDS: u64 = 120;

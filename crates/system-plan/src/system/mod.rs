@@ -1,6 +1,7 @@
 //! A system file, read and checked as far as that is possible without a board.
 
 mod address;
+mod application;
 mod contents;
 mod device;
 mod file;
@@ -8,28 +9,34 @@ mod lifecycle;
 mod native;
 mod network;
 mod own_guest;
+mod schema;
+mod service;
 mod storage;
 mod time;
+mod user_files;
 
 use std::io::Read;
 use std::path::Path;
 
-pub use address::Address;
+pub use address::{Address, Routing};
+pub use application::Application;
 pub use contents::{Contents, Profile};
 pub use device::{Device, Nic};
 pub use lifecycle::Lifecycle;
 pub use native::{Component, Member, Region};
 pub use network::{DEFAULT_MTU, Network};
 pub use own_guest::OwnGuest;
+pub use schema::schema;
+use schemars::JsonSchema;
 use serde::Deserialize;
 pub use storage::{SystemVolume, VolumeUse};
 pub use time::Schedule;
-use toml::Spanned;
+pub use user_files::{UserFile, UserFiles};
 use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
 
 use crate::error::{Source, in_plain_words};
 use crate::layout::placement::LARGE_PAGE;
-use crate::{Error, Size};
+use crate::{Error, Size, Spanned};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 24;
@@ -52,10 +59,12 @@ pub struct System {
     pub regions: Vec<Region>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SharedMemory {
+    /// A piece of memory for each device, through which the guest copies its I/O.
     Window,
+    /// All of its RAM, with no copy.
     All,
 }
 
@@ -75,6 +84,9 @@ pub struct Vm {
     pub shell: bool,
     /// A service VM's own, on its default network, if the file sets it.
     pub address: Option<Spanned<Address>>,
+    /// A service VM's. A guest's is in its NICs.
+    pub routing: Routing,
+    pub application: Option<Application>,
     pub cmdline: Option<String>,
     /// None for the built-in Linux.
     pub own: Option<OwnGuest>,
@@ -127,6 +139,9 @@ impl System {
         }
         for (name, table) in file::in_order(file.network) {
             system.networks.push(system.read_network(name, table)?);
+        }
+        for (index, (_, table)) in services.iter().enumerate() {
+            system.vms[index].routing = system.read_routing(index, table)?;
         }
         for (name, table) in &guests {
             system.vms.push(system.read_vm(name.clone(), false, table, folder)?);
@@ -189,8 +204,9 @@ impl System {
                 format!("`{key}` is for the built-in guest, not for a `kernel`"),
             ));
         }
-        if let Some(address) = table.address.as_ref().filter(|_| !is_service) {
-            return Err(source.at(address, "a guest's `address` goes in its net device's table"));
+        if !is_service && let Some((key, span)) = table.address_key() {
+            let message = format!("a guest's `{key}` goes in its net device's table");
+            return Err(source.error(Some(span), message));
         }
         let Some(mut memory) = table.memory.clone() else {
             return Err(source.at(&name, format!("{name} needs `memory`, such as \"256MiB\"")));
@@ -209,8 +225,10 @@ impl System {
                 format!("a command line has at most {MAX_CMDLINE_BYTES} bytes and no NUL");
             return Err(source.at(cmdline, message));
         }
-        if let Some(device) = table.device.get(MAX_VIRTIO) {
-            return Err(source.at(device, format!("a guest has at most {MAX_VIRTIO} devices")));
+        let application = Application::read(self, name.get_ref(), table, folder)?;
+        let most_devices = MAX_VIRTIO - application.iter().count();
+        if let Some(device) = table.device.get(most_devices) {
+            return Err(source.at(device, format!("a guest has at most {most_devices} devices")));
         }
         let lifecycle = Lifecycle::read(source, table, is_service, folder)?;
         let (vcpus, core) = self.read_cores(&name, table.cores.clone())?;
@@ -220,7 +238,13 @@ impl System {
             .cloned()
             .enumerate()
             .map(|(number, keys)| Device::read(self, format!("{name}.{number}"), keys, folder));
+        let mut devices: Vec<Device> = devices.collect::<Result<_, _>>()?;
+        device::check_one_guests(source, &devices)?;
+        let root_label = format!("{name}.{}", devices.len());
+        devices.extend(application.as_ref().map(|it| it.device(self, root_label)).transpose()?);
         Ok(Vm {
+            routing: Routing::default(),
+            application,
             is_service,
             memory,
             vcpus,
@@ -243,9 +267,16 @@ impl System {
             address: table.address.clone(),
             cmdline: table.cmdline.clone().map(Spanned::into_inner),
             own,
-            devices: devices.collect::<Result<_, _>>()?,
+            devices,
             name,
         })
+    }
+
+    fn read_routing(&self, service: usize, table: &file::Vm) -> Result<Routing, Error> {
+        let networks = self.networks.iter().filter(|network| network.service == service);
+        let addresses = networks.map(|network| &network.address).chain(&table.address);
+        let dns = table.dns.iter().map(|server| *server.get_ref()).collect();
+        Routing::read(&self.source, table.gateway.as_ref(), dns, addresses.map(|it| *it.get_ref()))
     }
 
     /// Names go into XML, device trees, host names and paths, so they are plain.

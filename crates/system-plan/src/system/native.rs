@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
-use toml::Spanned;
 use vm_config::{MAX_REGIONS, PAGE};
 
 use super::own_guest::read_file;
 use super::{Schedule, System, file};
 use crate::error::choices;
-use crate::{Error, Size};
+use crate::{Error, Size, Spanned};
 
 const CHANNELS: u8 = 62;
 const MAX_REGION: Size = Size(256 << 20);

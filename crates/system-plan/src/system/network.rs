@@ -1,10 +1,8 @@
 //! Named networks. Each is a Linux bridge in one service VM.
 
-use toml::Spanned;
-
 use super::{Address, Profile, System, device, file};
-use crate::Error;
 use crate::error::choices;
+use crate::{Error, Spanned};
 
 /// Ethernet's, and all that the boards' NICs carry.
 pub const DEFAULT_MTU: u16 = 1500;

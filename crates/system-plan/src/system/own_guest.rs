@@ -1,21 +1,19 @@
-//! What the user brings: a kernel and initrd, or files for the built-in Linux.
+//! A kernel and an initrd that the user brings.
 
 mod kernel;
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 use vm_config::GuestAddress;
 
-use toml::Spanned;
 use vm_config::{BootLayout, GuestRange};
 
 use super::{SharedMemory, file};
 use crate::error::Source;
-use crate::{Error, Size};
+use crate::{Error, Size, Spanned};
 
-const MAX_BYTES: Size = Size(256 << 20);
+pub(super) const MAX_BYTES: Size = Size(256 << 20);
 
 #[derive(Clone)]
 pub struct OwnGuest {
@@ -91,33 +89,6 @@ fn check_suits(source: &Source, table: &file::Vm, kernel: &kernel::Kernel) -> Re
     }
 }
 
-/// The contents of `files`, by their paths in the VM.
-pub(super) fn read_files(
-    source: &Source,
-    table: &file::Vm,
-    folder: Option<&Path>,
-) -> Result<BTreeMap<String, Vec<u8>>, Error> {
-    let files = table.files.iter().map(|(target, path)| {
-        let is_name = |part: &str| !["", ".", ".."].contains(&part) && !part.contains('\0');
-        let inside = target.get_ref().strip_prefix('/').filter(|rest| rest.split('/').all(is_name));
-        let inside =
-            inside.ok_or_else(|| source.at(target, "write a file's full path in the VM"))?;
-        if ["dev/", "proc/", "run/", "sys/", "tmp/"].iter().any(|folder| inside.starts_with(folder))
-        {
-            return Err(
-                source.at(target, "a file there would be hidden by what is mounted at boot")
-            );
-        }
-        // These are links, which a folder of the same name would hide.
-        let is_merged = ["bin/", "lib/", "sbin/"].iter().any(|folder| inside.starts_with(folder));
-        Ok((
-            format!("{}/{inside}", if is_merged { "/usr" } else { "" }),
-            read_file(source, path, folder)?,
-        ))
-    });
-    files.collect()
-}
-
 pub(super) fn read_file(
     source: &Source,
     path: &Spanned<String>,
@@ -128,7 +99,7 @@ pub(super) fn read_file(
     bytes.map_err(|error| source.at(path, format!("cannot read {}: {error}", file.display())))
 }
 
-fn read_bounded(reader: impl Read) -> io::Result<Vec<u8>> {
+pub(super) fn read_bounded(reader: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if reader.take(MAX_BYTES.0 + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES.0 {
         return Err(io::Error::other(format!("it is larger than {MAX_BYTES}")));

@@ -3,13 +3,12 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use toml::Spanned;
 use volumes::{Declared, Form, Format, Kind, Name, SECTOR, qcow2};
 
 use super::System;
 use super::device::{Device, Table};
 use crate::device_type::ValueType;
-use crate::{Error, Size};
+use crate::{Error, Size, Spanned};
 
 const LARGE_SECTOR: u64 = 4096;
 pub(super) const WITHOUT_LOCKS: &str = "allow_writers_without_locks";
@@ -169,7 +168,8 @@ impl System {
     pub fn check_sources(&self) -> Result<(), Error> {
         for (_, used) in self.volume_uses().filter(|(_, used)| used.kind == Kind::Disk) {
             let Declared { name, size, renamed_from, .. } = self.declared(used);
-            if used.source.is_none() && size.is_none() && renamed_from.is_none() {
+            let has_origin = used.source.is_some() || size.is_some() || renamed_from.is_some();
+            if !has_origin && !name.is_root() {
                 let message = format!("no file {name}, and no `size` to create it");
                 return Err(self.source.at(&used.name, message));
             }

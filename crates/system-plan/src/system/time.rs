@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
-use crate::Error;
 use crate::error::Source;
+use crate::{Error, Spanned};
 
 const DEFAULT_PRIORITY: u8 = 10;
 const HIGHEST_PRIORITY: u8 = 20;
@@ -16,7 +16,8 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(10);
 const LEAST_BUDGET: Duration = Duration::from_micros(100);
 
 /// A time with its unit, or zero for "off".
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[schemars(description = "A time with its unit, such as \"500us\", \"2ms\" or \"10s\".")]
 #[serde(try_from = "String")]
 pub struct Time(pub Duration);
 

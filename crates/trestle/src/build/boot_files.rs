@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use system_plan::Layout;
-use system_plan::board::TreeEdits;
+use system_plan::board::{Card, TreeEdits};
 use system_plan::emit;
 
+use super::inputs::Input;
 use super::{Builder, Output, debian};
 use crate::host::cache::{key, remove_folder};
 use crate::host::files::{copy, write};
@@ -34,16 +35,10 @@ pub fn edit_tree(file: &Path, edits: &TreeEdits) -> Result<()> {
 }
 
 impl Builder {
-    /// Moves the seL4 image in `output` to a folder there, with all else that a boot needs.
-    pub fn boot_files(&self, layout: &Layout, output: &mut Output) -> Result<BootFiles> {
-        let card = layout
-            .board
-            .card
-            .as_ref()
-            .with_context(|| format!("{} has no card", layout.board.name))?;
-        tools::install(&self.cache, &[CARD_TOOLS])?;
+    /// A folder with the card's files that come from Debian, and their packages.
+    pub fn firmware(&self, card: &Card) -> Result<(PathBuf, Vec<Input>)> {
         let wanted: Vec<&String> = card.files.iter().chain([&card.u_boot]).collect();
-        let (packaged, inputs) = self.cache.pinned_entry(
+        self.cache.pinned_entry(
             &key("firmware", card.packages.iter().chain(wanted.clone())),
             |entry| {
                 let packages: Vec<&str> = card.packages.iter().map(String::as_str).collect();
@@ -63,14 +58,25 @@ impl Builder {
                 })?;
                 remove_folder(&root).map(|()| inputs)
             },
-        )?;
+        )
+    }
+
+    /// Moves the seL4 image in `output` to a folder there, with all else that a boot needs.
+    pub fn boot_files(&self, layout: &Layout, output: &mut Output) -> Result<BootFiles> {
+        let card = layout
+            .board
+            .card
+            .as_ref()
+            .with_context(|| format!("{} has no card", layout.board.name))?;
+        tools::install(&self.cache, &[CARD_TOOLS])?;
+        let (packaged, inputs) = self.firmware(card)?;
         output.inputs.extend(inputs);
 
         self.cache.pins.check(&output.inputs)?;
 
         let folder = output.path("boot");
         fs::create_dir(&folder)?;
-        for name in wanted.iter().map(|path| file_name(path)) {
+        for name in card.files.iter().chain([&card.u_boot]).map(|path| file_name(path)) {
             copy(packaged.join(name), folder.join(name))?;
         }
         let device_tree = folder.join(file_name(&card.device_tree));

@@ -3,7 +3,6 @@
 //! What is in the cache is measured. The rest of Trestle's own parts have upper bounds.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use system_plan::emit::microkit::{ImageStore, check_capabilities, describe};
@@ -12,7 +11,7 @@ use system_plan::system::Profile;
 use system_plan::{Access, Layout, Software};
 use vm_config::PAGE;
 
-use super::initramfs::{Ingredient, Recipe, recipes};
+use super::initramfs::{Built, Ingredient, Recipe, recipes};
 use super::linux::Linux;
 use crate::host::cache::Cache;
 
@@ -24,9 +23,15 @@ const ENTRY_BYTES: u64 = 120;
 const KERNEL_EXTRA_BYTES: u64 = 4 * MIB;
 const PROGRAM_BOUND: u64 = 2 * MIB;
 const CRATE_BOUND: u64 = 5 * MIB;
-const MODULES_BOUND: u64 = 128 * KIB;
-/// The C library, which every package needs.
-const LAYER_BOUND: u64 = 2 * MIB;
+const MODULE_BOUND: u64 = 128 * KIB;
+/// For each option of a stock driver, with the modules that it selects.
+const DRIVER_BOUND: u64 = 320 * KIB;
+/// For the list of those modules in init's manifest.
+const MODULE_LIST_BOUND: u64 = PAGE;
+/// The C library, which every package needs, and the licences.
+const LAYER_BOUND: u64 = 2560 * KIB;
+/// The character sets and translations of the C library, which come with any of the user's packages.
+const USERS_LAYER_BOUND: u64 = 3 * MIB;
 /// What each package that Trestle itself asks for adds to that, with its dependencies.
 const PACKAGE_BOUNDS: [(&str, u64); 9] = [
     ("alsa-utils", 10 * MIB),
@@ -43,7 +48,7 @@ const PACKAGE_BOUNDS: [(&str, u64); 9] = [
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Image<'a> {
     Own(&'a [u8]),
-    Kernel { is_minimal: bool, options: BTreeSet<String> },
+    Kernel { is_minimal: bool, options: Vec<String> },
     Archive(Recipe),
 }
 
@@ -81,16 +86,19 @@ impl<'a> Forecast<'a> {
                 self.lens.push([kernel.1 as u64, initrd.1 as u64]);
                 images.push(store.add(kernel, [initrd]));
             } else if let Some(software) = software(layout, index, Access::Open) {
-                let kernel_len = self.kernel_len(&software, &vm.contents.kernel_config);
+                let kernel_len = self.kernel_len(&software);
                 let (mut archives, mut initramfs_len) = (Vec::new(), 0);
-                for recipe in recipes(&software)? {
+                for recipe in recipes(&software, &[])? {
                     let len = self.archive_len(&recipe, &software);
                     initramfs_len += len;
                     archives.push((Image::Archive(recipe), len.try_into()?));
                 }
                 self.lens.push([kernel_len, initramfs_len]);
                 let is_minimal = software.profile == Profile::Minimal;
-                let kernel = Image::Kernel { is_minimal, options: software.kernel_config };
+                // Trestle's own options never change the standard kernel.
+                let may_differ = is_minimal || !software.kernel_config.is_empty();
+                let options = if may_differ { software.kernel_options() } else { Vec::new() };
+                let kernel = Image::Kernel { is_minimal, options };
                 images.push(store.add((kernel, kernel_len.try_into()?), archives));
             }
         }
@@ -104,23 +112,23 @@ impl<'a> Forecast<'a> {
         Ok(check_capabilities(&layout, &description, true)?)
     }
 
-    fn kernel_len(&mut self, software: &Software, users_options: &[String]) -> u64 {
+    fn kernel_len(&mut self, software: &Software) -> u64 {
         let linux = self.cache.and_then(|cache| Linux::for_software(cache, software).ok());
-        linux.and_then(|linux| Some(linux.image.metadata().ok()?.len())).unwrap_or_else(|| {
+        linux.and_then(|(linux, _)| Some(linux.image.metadata().ok()?.len())).unwrap_or_else(|| {
             self.has_used_bounds = true;
-            if !users_options.is_empty() {
+            if !software.kernel_config.is_empty() {
                 self.uncounted.insert("`kernel_config`".into());
             }
-            match (software.profile, software.kernel_config.is_empty()) {
+            match (software.profile, software.kernel_options().is_empty()) {
                 (Profile::Minimal, true) => 8 * MIB,
-                (_, true) => 12 * MIB,
-                (_, false) => 14 * MIB,
+                _ => 14 * MIB,
             }
         })
     }
 
     fn archive_len(&mut self, recipe: &Recipe, software: &Software) -> u64 {
-        let files = recipe.files.iter().map(|(path, contents)| (path, contents.len() as u64));
+        let files =
+            recipe.files.iter().map(|(path, contents)| (path, contents.bytes().len() as u64));
         let built = recipe.ingredients.iter().map(|(path, it)| (path, self.len_of(it, software)));
         // Each folder on the way to a file may have an entry too.
         let headers =
@@ -131,7 +139,8 @@ impl<'a> Forecast<'a> {
 
     fn len_of(&mut self, ingredient: &Ingredient, software: &Software) -> u64 {
         let built = self.cache.and_then(|cache| ingredient.get(cache, software).ok());
-        built.and_then(|(path, _)| measure(&path)).unwrap_or_else(|| self.bound(ingredient))
+        let list = if matches!(ingredient, Ingredient::Drivers(_)) { MODULE_LIST_BOUND } else { 0 };
+        list + built.and_then(|(built, _)| measure(built)).unwrap_or_else(|| self.bound(ingredient))
     }
 
     fn bound(&mut self, ingredient: &Ingredient) -> u64 {
@@ -146,16 +155,22 @@ impl<'a> Forecast<'a> {
         match ingredient {
             Ingredient::Program(_) => PROGRAM_BOUND,
             Ingredient::Crate(_) => CRATE_BOUND,
-            Ingredient::Module(_) | Ingredient::StockModules(_) => MODULES_BOUND,
-            Ingredient::Packages(names) => {
-                LAYER_BOUND + names.iter().map(package_bound).sum::<u64>()
+            Ingredient::Module(_) => MODULE_BOUND,
+            Ingredient::Drivers(options) => DRIVER_BOUND * options.len() as u64,
+            Ingredient::Packages { names, has_users } => {
+                let common = LAYER_BOUND + if *has_users { USERS_LAYER_BOUND } else { 0 };
+                common + names.iter().map(package_bound).sum::<u64>()
+            }
+            Ingredient::Installed(names) => {
+                self.uncounted.extend(names.iter().cloned());
+                0
             }
         }
     }
 }
 
-/// A file, or a folder's files with their entries.
-fn measure(path: &Path) -> Option<u64> {
-    let files = walkdir::WalkDir::new(path).into_iter().map(|entry| entry.ok()?.metadata().ok());
-    files.map(|found| Some(found?.len() + 2 * ENTRY_BYTES)).sum()
+/// With its files' entries.
+fn measure(built: Built) -> Option<u64> {
+    let files = built.files("").into_values();
+    files.map(|file| Some(file.metadata().ok()?.len() + 2 * ENTRY_BYTES)).sum()
 }

@@ -95,9 +95,9 @@ impl Cache {
         let differs = |input: &Input| {
             self.pins.pins.get(&input.name).is_some_and(|pin| *pin != input.version)
         };
-        let usual = self.root().join(name);
-        let is_other = usual.exists()
-            && !inputs::recorded(&usual).is_ok_and(|inputs| !inputs.iter().any(differs));
+        let has_other_versions =
+            |usual: PathBuf| !inputs::recorded(&usual).is_ok_and(|all| !all.iter().any(differs));
+        let is_other = self.find(name).is_some_and(has_other_versions);
         let name = if is_other { key(name, [self.pins.apt_preferences()]) } else { name.into() };
         let entry = self.entry(&name, |entry| inputs::record(entry, &fill(entry)?))?;
         inputs::recorded(&entry).map(|inputs| (entry, inputs))

@@ -1,7 +1,6 @@
 //! From a layout to something that boots.
 
 pub mod boot_files;
-mod can_driver;
 pub mod card;
 pub mod crates;
 pub mod debian;
@@ -9,6 +8,8 @@ mod excerpt;
 pub mod forecast;
 pub mod initramfs;
 pub mod inputs;
+mod installed;
+pub mod installer;
 pub mod linux;
 pub mod loader;
 pub mod lock;
@@ -23,6 +24,7 @@ use anyhow::Result;
 use inputs::Input;
 use linux::Linux;
 use programs::Programs;
+pub use sel4::KERNEL_CONFIGS;
 use system_plan::Software;
 use tempfile::TempDir;
 
@@ -60,7 +62,7 @@ impl Builder {
 
     /// The kernel that `software` runs on.
     pub fn linux_for(&self, software: &Software) -> Result<Linux> {
-        Linux::for_software(&self.cache, software)
+        Ok(Linux::for_software(&self.cache, software)?.0)
     }
 
     pub fn output(&self) -> Result<Output> {

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::inputs::{self, Input};
 use super::sources;
-use crate::host::cache::{Cache, key};
+use crate::host::cache::{Cache, key, shipped};
 use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, LINUX_TARGET, PD_TARGET};
 use crate::status::Step;
@@ -52,14 +52,10 @@ impl Programs {
 
     /// A release archive has them beside the tool.
     pub fn shipped() -> Option<Self> {
-        let folder = std::env::current_exe().ok()?.with_file_name(Self::entry_name());
-        folder.exists().then_some(Self(folder))
+        shipped(&Self::entry_name()).map(Self)
     }
 
     pub fn get(cache: &Cache) -> Result<Self> {
-        if let Some(programs) = Self::shipped() {
-            return Ok(programs);
-        }
         let entry = cache.entry(&Self::entry_name(), |entry| {
             let (workshop, _lock) = cache.workshop("board-build")?;
             // Cargo goes by the files' times, so no other sources may be built into this target.

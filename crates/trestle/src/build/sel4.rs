@@ -13,6 +13,8 @@ use crate::host::files::write;
 use crate::host::process::CommandOutcome;
 use crate::host::sdk::Sdk;
 
+/// Microkit's names of the kernel for one core, and of that for several.
+pub const KERNEL_CONFIGS: [&str; 2] = ["release", "smp-release"];
 const LINKED: &str = "linked.img";
 /// Not zeroes, which would take no room.
 const PADDING: &[u8] = &[0xa5; 64 << 10];
@@ -57,7 +59,7 @@ impl Builder {
 
     /// Writes [`Output::SEL4_IMAGE`].
     pub fn sel4_image(&self, sdk: &Sdk, layout: &Layout, access: Access) -> Result<Output> {
-        let config = if layout.is_smp() { "smp-release" } else { "release" };
+        let config = KERNEL_CONFIGS[usize::from(layout.is_smp())];
         let kernel = sdk.kernel(&layout.board.sdk_board, config)?;
         let numbers = kernel.numbers()?;
         let mut output = self.output()?;

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -6,8 +7,10 @@ use clap::builder::PossibleValuesParser;
 use system_plan::{Access, Board, Layout, Size};
 
 use super::{ModelArgument, SystemArgument};
+use crate::application;
+use crate::build::inputs::Input;
 use crate::build::lock::Lock;
-use crate::build::{Builder, Output, card};
+use crate::build::{Builder, KERNEL_CONFIGS, Output, card};
 use crate::host::cache::Cache;
 use crate::host::files::{copy_all, replace, with_suffix};
 use crate::host::sdk::Sdk;
@@ -47,13 +50,16 @@ impl Arguments {
             self.lock.then(|| self.system.lock_file().context("--lock needs a system file"));
         let new_lock = new_lock.transpose()?;
         let cache = if self.lock { Cache::open() } else { self.system.pinned_cache() }?;
+        application::check(&layout.system)?;
         let sdk = Sdk::get(&cache)?;
         let builder = Builder::new(cache)?;
         let mut built = builder.sel4_image(&sdk, &layout, Access::AsDeclared)?;
         let boot = has_card.then(|| builder.boot_files(&layout, &mut built)).transpose()?;
 
         if let Some(file) = new_lock {
-            Lock::update(&file, &built.inputs)?;
+            let mut inputs = inputs_of_every_board(&builder, &sdk)?;
+            inputs.extend(built.inputs.iter().cloned());
+            Lock::update(&file, &inputs)?;
             say(format_args!("wrote {}", file.display()));
         }
 
@@ -70,6 +76,12 @@ impl Arguments {
                 copy_files(&boot.folder, &folder)
                     .with_context(|| format!("cannot write in {}", folder.display()))?;
                 say(format_args!("wrote the boot files to {}", folder.display()));
+                for application in layout.system.applications() {
+                    let source = application.source.get_ref().display();
+                    say(format_args!(
+                        "{source} is not among them: a card keeps the copy that it has"
+                    ));
+                }
                 folder.join("versions.txt")
             }
             (Some(boot), None) => {
@@ -82,6 +94,22 @@ impl Arguments {
         warn_of_open_doors(&layout);
         Ok(())
     }
+}
+
+/// All else that a system is built from is the same on each board.
+fn inputs_of_every_board(builder: &Builder, sdk: &Sdk) -> Result<BTreeSet<Input>> {
+    let mut inputs = BTreeSet::new();
+    for board in Board::all() {
+        // An SDK that was built by hand may lack some kernels.
+        for kernel in KERNEL_CONFIGS.iter().flat_map(|config| sdk.kernel(&board.sdk_board, config))
+        {
+            inputs.insert(kernel.input()?);
+        }
+        if let Some(card) = &board.card {
+            inputs.extend(builder.firmware(card)?.1);
+        }
+    }
+    Ok(inputs)
 }
 
 fn versions_of(image: &Path) -> PathBuf {

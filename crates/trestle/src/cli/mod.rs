@@ -2,8 +2,10 @@
 
 mod build_image;
 mod check;
+mod copy;
 mod debian_guest;
 mod disks;
+mod exec;
 mod housekeeping;
 mod run_qemu;
 mod self_test;
@@ -35,12 +37,18 @@ pub enum Command {
     },
     /// Build a system and boot it on QEMU
     RunQemu(run_qemu::Arguments),
+    /// Run a command in a VM of the system that is running
+    Exec(exec::Arguments),
+    /// Copy a file or a folder to or from a VM of the system that is running
+    Cp(copy::Arguments),
     /// Build a system's boot image for a board
     BuildImage(build_image::Arguments),
     /// Make a Debian guest's kernel, initrd, U-Boot and root disk
     DebianGuest(debian_guest::Arguments),
     /// Validate a system, and draw its VMs, windows and devices, and who trusts whom
     Check(check::Arguments),
+    /// Print the system file's JSON Schema, for editors
+    Schema,
     /// Report which of a running board's devices work
     SelfTest(self_test::Arguments),
     /// List the disks and folders that the emulated board keeps
@@ -159,7 +167,12 @@ impl Command {
             Self::BuildImage(arguments) => arguments.run()?,
             Self::DebianGuest(arguments) => arguments.run()?,
             Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
-            Self::Check(arguments) => arguments.run()?,
+            Self::Exec(arguments) => return arguments.run(),
+            Self::Cp(arguments) => arguments.run()?,
+            Self::Check(arguments) => return arguments.run(),
+            Self::Schema => {
+                print(std::io::stdout(), format_args!("{:#}\n", system_plan::system::schema()))?
+            }
             Self::Disks(arguments) => arguments.run()?,
             Self::Export(arguments) => arguments.run()?,
             Self::Remove(arguments) => arguments.run()?,

@@ -11,6 +11,7 @@ use crate::host::cache::Cache;
 use crate::host::files::replace;
 use crate::host::sdk::Sdk;
 use crate::host::tools;
+use crate::run::control::Listener;
 use crate::run::forward::{Forward, Forwarder};
 use crate::run::{DiskFault, Launch, Machine, Platform, Screen, Stopped, attach_terminal, gdb};
 use crate::status::say;
@@ -35,6 +36,9 @@ pub struct Arguments {
     /// Run a shell command in a VM once it is up; stop at the first that fails, and exit with its status
     #[arg(long, value_name = "VM:COMMAND", value_parser = split_exec)]
     exec: Vec<(String, String)>,
+    /// Go on running after the commands, or with no terminal, for `trestle exec` and `trestle cp`
+    #[arg(long)]
+    keep_running: bool,
     /// Forward a TCP port of 127.0.0.1 (by default, any free one) to a VM
     #[arg(long, value_name = "[HOST_PORT:]VM:PORT")]
     forward: Vec<Forward>,
@@ -70,6 +74,7 @@ impl Arguments {
         let mut layout = self.system.layout_on(self.board.emulated()?, wanted)?;
         self.check_commands(&layout)?;
         let state = self.state.lock(&self.system)?;
+        let listener = Listener::bind(&state.path(""))?;
         let forwarder = Forwarder::new(&self.forward, &layout, &state.board_mac()?)?;
         ensure!(
             self.gdb.is_none() || wanted == Hypervisor::Sel4,
@@ -103,7 +108,8 @@ impl Arguments {
 
         let first = layout.first_guest();
         let has_agent = launch.members[first].has_agent;
-        let is_attached = self.exec.is_empty() && (stdin().is_terminal() || !has_agent);
+        let is_attached =
+            self.exec.is_empty() && !self.keep_running && (stdin().is_terminal() || !has_agent);
         let mut machine = launch.start(if is_attached {
             Screen::new(stdout())
         } else {
@@ -111,6 +117,7 @@ impl Arguments {
         })?;
         drop(qemus_sockets);
         machine.catch_signals()?;
+        machine.serve_clients(listener);
         machine.deadline =
             self.timeout.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
         let result = match is_attached {
@@ -176,7 +183,7 @@ impl Arguments {
     }
 
     fn run_commands(&self, machine: &mut Machine, first_guest: &str) -> Result<u8> {
-        if self.exec.is_empty() {
+        if self.exec.is_empty() && !self.keep_running {
             machine.take_input_from(stdin());
             return machine.exec((first_guest, b"exec sh"), true, &mut stdout(), &mut stderr());
         }
@@ -187,6 +194,9 @@ impl Arguments {
                 say(format_args!("{vm}: `{command}` ended with status {status}"));
                 return Ok(status);
             }
+        }
+        while self.keep_running && !machine.has_ended() {
+            machine.step()?;
         }
         Ok(0)
     }

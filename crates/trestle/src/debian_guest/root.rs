@@ -5,16 +5,14 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use mbrman::{BOOT_ACTIVE, CHS, MBR, MBRPartitionEntry};
 
 use super::ROOT_DISK;
 use super::boot::{BootFiles, INITRD, KERNEL};
-use crate::build::{Builder, debian};
+use crate::build::{Builder, debian, installer};
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
-use crate::host::tools;
-use crate::run::qemu::{self, Peripherals, option_value};
 use crate::status::Step;
 
 /// Debian's essential packages, and then what a server needs.
@@ -24,8 +22,6 @@ const BASE_SYSTEM: &str = "base-files base-passwd bash bsdutils coreutils dash d
     apt dbus e2fsprogs iproute2 kmod login mawk mount openssh-server passwd systemd-resolved \
     systemd-sysv udev";
 const CONFIGURE: &str = include_str!("configure.sh");
-/// The script's last words.
-const INSTALLED: &str = "Debian is installed";
 
 const SECTOR: u32 = 512;
 const DISK_SECTORS: u32 = (2 << 30) / SECTOR;
@@ -45,13 +41,12 @@ pub fn disk(builder: &Builder, boot: &BootFiles, added: &[String]) -> Result<Pat
     let name =
         key("debian-root", [&packages[..], &[CONFIGURE, &boot_menu(), &boot.name()]].concat());
     let entry = builder.cache.entry(&name, |entry| {
-        tools::install(&builder.cache, &[tools::RUN_TOOLS])?;
         let mut step = Step::begin("installing Debian, which takes a few minutes the first time");
         let (tree, disk) = (entry.join("tree"), entry.join(ROOT_DISK));
         unpack(&builder.cache, &packages, boot, &tree, &mut step)?;
         format(&tree, &disk, &mut step)?;
         remove_folder(&tree)?;
-        configure(builder, &disk, &entry.join("log"), &mut step)
+        installer::run(&builder.cache, &disk, "/dev/vda1", &mut step)
     })?;
     Ok(entry.join(ROOT_DISK))
 }
@@ -64,13 +59,14 @@ fn unpack(
     step: &mut Step,
 ) -> Result<()> {
     debian::extract(cache, debian::BOARD_ARCHITECTURE, packages, tree, step)?;
+    remove_folder(&tree.join("var/lib/apt/lists"))?;
     fs::create_dir_all(tree.join("boot/extlinux"))?;
     fs::write(tree.join("boot/extlinux/extlinux.conf"), boot_menu())?;
     fs::copy(boot.kernel(), tree.join("boot").join(KERNEL))?;
     fs::copy(boot.initrd(), tree.join("boot").join(INITRD))?;
     command("cp").arg("--archive").arg(boot.modules()).arg(tree.join("usr/lib")).run_in(step)?;
-    fs::write(tree.join("configure"), CONFIGURE)?;
-    Ok(fs::set_permissions(tree.join("configure"), fs::Permissions::from_mode(0o755))?)
+    fs::write(tree.join(installer::SCRIPT), CONFIGURE)?;
+    Ok(fs::set_permissions(tree.join(installer::SCRIPT), fs::Permissions::from_mode(0o755))?)
 }
 
 fn format(tree: &Path, disk: &Path, step: &mut Step) -> Result<()> {
@@ -91,22 +87,4 @@ fn format(tree: &Path, disk: &Path, step: &mut Step) -> Result<()> {
     let mut mke2fs = command("mke2fs");
     mke2fs.args(["-F", "-t", "ext4", "-b", "4096", "-L", "debian", "-E", &options, "-d"]);
     mke2fs.arg(tree).arg(disk).arg(format!("{}k", sectors * SECTOR / 1024)).run_in(step)
-}
-
-/// On the built-in kernel and no hypervisor, which is the least to emulate.
-fn configure(builder: &Builder, disk: &Path, log: &Path, step: &mut Step) -> Result<()> {
-    let mut peripherals = Peripherals::new(disk, "52:54:00:00:00:01".into());
-    // Nothing watches this QEMU, so an error of the disk must not pause it.
-    peripherals.drive += ",cache=unsafe,werror=report,rerror=report";
-    peripherals.network += ",restrict=on";
-    let mut qemu = qemu::virt(&peripherals, 1);
-    qemu.arg("-no-reboot").arg("-kernel").arg(&builder.linux.image);
-    qemu.args(["-append", "console=ttyAMA0 quiet panic=-1 root=/dev/vda1 rw init=/configure"]);
-    qemu.args(["-chardev", &format!("stdio,id=log,logfile={}", option_value(log))]);
-    qemu.args(["-serial", "chardev:log"]).run_in(step)?;
-    let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
-    let lines: Vec<&str> = log.lines().take_while(|line| !line.contains("Kernel panic")).collect();
-    let last_lines = lines[lines.len().saturating_sub(25)..].join("\n");
-    ensure!(lines.contains(&INSTALLED), "Debian's packages did not install:\n{last_lines}");
-    Ok(())
 }

@@ -29,6 +29,14 @@ pub fn key<T: AsRef<[u8]>>(kind: &str, inputs: impl IntoIterator<Item = T>) -> S
     format!("{kind}-{:.20x}", hash.finalize())
 }
 
+/// A release archive has some entries in this folder, beside the tool.
+pub const SHIPPED_FOLDER: &str = "prebuilt";
+
+pub fn shipped(name: &str) -> Option<PathBuf> {
+    let folder = std::env::current_exe().ok()?.with_file_name(SHIPPED_FOLDER);
+    Some(folder.join(name)).filter(|entry| entry.exists())
+}
+
 impl Cache {
     pub fn open() -> Result<Self> {
         let base = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty());
@@ -53,12 +61,17 @@ impl Cache {
         &self.root
     }
 
+    /// An entry that has been built, or that came with the tool.
+    pub fn find(&self, name: &str) -> Option<PathBuf> {
+        Some(self.root.join(name)).filter(|entry| entry.exists()).or_else(|| shipped(name))
+    }
+
     /// Returns the entry's folder. If there is none yet, `fill` is given an empty one.
     pub fn entry(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let entry = self.root.join(name);
-        if entry.exists() {
+        if let Some(entry) = self.find(name) {
             return Ok(entry);
         }
+        let entry = self.root.join(name);
         ensure!(self.may_fill, "{name} has not been built");
         let _lock = self.lock(name)?;
         if !entry.exists() {

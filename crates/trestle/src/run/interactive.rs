@@ -31,8 +31,8 @@ impl Drop for RawMode {
 /// Returns when the user quits, the terminal closes, or every guest has powered off.
 pub fn attach_terminal(machine: &mut Machine, first: usize) -> Result<()> {
     let vms: Vec<_> = machine.members().filter(|member| member.is_vm).cloned().collect();
-    let has_guests = vms.iter().any(|vm| !vm.is_service);
     let raw = stdin().is_terminal().then(RawMode::enter).transpose()?;
+    machine.follows_terminal = raw.is_some();
     machine.take_input_from(stdin());
     let attach = |machine: &mut Machine, index: usize| {
         machine.screen.attach(None);
@@ -41,7 +41,7 @@ pub fn attach_terminal(machine: &mut Machine, first: usize) -> Result<()> {
     };
     let (mut attached, mut switch_key_down) = (first, false);
     attach(machine, attached);
-    while !vms.iter().all(|vm| vm.is_service && has_guests || machine.is_off(&vm.name)) {
+    while !machine.has_ended() {
         machine.step()?;
         machine.check_window(&vms[attached].name)?;
         let Some(keys) = machine.input.pop_front() else { continue };

@@ -2,6 +2,7 @@
 
 pub mod card_board;
 mod console_shell;
+pub mod control;
 mod disk_watch;
 pub mod forward;
 pub mod gdb;

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use system_plan::system::SystemVolume;
+use system_plan::system::{Application, SystemVolume};
 use system_plan::{Size, System};
 use volumes::folder::{DEFAULT_SIZE, image_len, measure};
 use volumes::{Catalog, Declared, Form, Id, Kind, Name, Volume};
@@ -14,6 +14,7 @@ use super::contents::Contents;
 use super::draft::Edit;
 use super::sources::{Relation, Sources};
 use super::{DataDisk, folder, image};
+use crate::application;
 use crate::host::files::Scratch;
 use crate::status::{Step, say};
 
@@ -50,15 +51,25 @@ impl DataDisk {
     pub fn prepare(&self, system: &System, reimport: &Reimport, room: Room) -> Result<u64> {
         let (volumes, old) = (system.volumes(), self.open(system)?);
         let mut sources = Sources::beside(&self.file)?;
-        let catalog = old.as_ref().map_or_else(Catalog::default, |old| old.catalog.clone());
+        let mut catalog = old.as_ref().map_or_else(Catalog::default, |old| old.catalog.clone());
         let chosen = choose(&volumes, &catalog, reimport, &mut sources)?;
         let mut imports = Vec::new();
-        if old.is_none() || !chosen.is_empty() {
+        let roots = choose_roots(system, &volumes, &catalog, &mut sources)?;
+        let has_dropped_roots = drop_unused_roots(system, &mut catalog);
+        if old.is_none() || !chosen.is_empty() || !roots.is_empty() || has_dropped_roots {
             old.iter().flat_map(|old| &old.notices).for_each(say);
             let scratch = Scratch::beside(&self.file)?;
             for (number, (declared, source)) in chosen.into_iter().enumerate() {
                 let file = convert(declared, source, &scratch.path(&number.to_string()));
                 let file = file.with_context(|| format!("cannot import {}", source.display()))?;
+                imports.push(Import { declared, file });
+            }
+            for (declared, application) in roots {
+                let file = scratch.path(declared.name.base());
+                let source = application.source.get_ref().display();
+                let mut step = Step::begin(format_args!("importing {source}"));
+                application::write_image(application, &file, &mut step)
+                    .map_err(|error| system.error_in(application, format_args!("{error:#}")))?;
                 imports.push(Import { declared, file });
             }
             self.edit(old.as_ref(), &plan_edit(old.as_ref(), catalog, &imports)?, &scratch)?;
@@ -118,7 +129,8 @@ fn choose<'a>(
         ensure!(volume.source.is_some(), "--reimport: there is no {name} to import");
     }
     let mut chosen = Vec::new();
-    for SystemVolume { declared, source } in volumes {
+    for SystemVolume { declared, source } in volumes.iter().filter(|it| !it.declared.name.is_root())
+    {
         let (name, stored) = (&declared.name, catalog.find(declared)?);
         let Some(source) = source else {
             if stored.is_none() {
@@ -150,6 +162,35 @@ fn choose<'a>(
     Ok(chosen)
 }
 
+/// The roots that the board lacks, or whose sources have changed.
+fn choose_roots<'a>(
+    system: &'a System,
+    volumes: &'a [SystemVolume],
+    catalog: &Catalog,
+    sources: &mut Sources,
+) -> Result<Vec<(&'a Declared, &'a Application)>> {
+    let mut chosen = Vec::new();
+    for SystemVolume { declared, .. } in volumes {
+        let Some(application) = system.applications().find(|it| it.disk == declared.name) else {
+            continue;
+        };
+        let has_changed = sources.note_root(application);
+        let has_changed = has_changed.map_err(|error| system.error_in(application, error))?;
+        if has_changed || catalog.named(&declared.name).is_none_or(|it| it.attached.is_some()) {
+            chosen.push((declared, application));
+        }
+    }
+    Ok(chosen)
+}
+
+fn drop_unused_roots(system: &System, catalog: &mut Catalog) -> bool {
+    let roots = catalog.volumes.iter().filter_map(Volume::name).filter(|name| name.is_root());
+    let unused = roots.filter(|name| system.applications().all(|it| it.disk != **name));
+    let unused: Vec<Id> = unused.cloned().map(Id::Named).collect();
+    unused.iter().for_each(|id| catalog.remove(id));
+    !unused.is_empty()
+}
+
 fn say_replaced(volume: &Volume) {
     let detached = volume.attached.as_ref().map(|_| format!(", and detaching {}", volume.served()));
     say(format_args!("replacing the board's {}{}", volume.id, detached.unwrap_or_default()));
@@ -165,7 +206,8 @@ fn convert(declared: &Declared, source: &Path, scratch: &Path) -> Result<PathBuf
     let size = declared.size.unwrap_or(content + DEFAULT_SIZE);
     let least = Size(content.next_multiple_of(MIB));
     ensure!(content <= size, "it takes {least}, which is more than its `size`, {}", Size(size));
-    folder::pack(source, scratch, image_len(size), &mut step).map(|()| scratch.into())
+    folder::pack(source, scratch, image_len(size), folder::Owners::Kept, &mut step)
+        .map(|()| scratch.into())
 }
 
 fn plan_edit(old: Option<&Contents>, mut catalog: Catalog, imports: &[Import]) -> Result<Edit> {

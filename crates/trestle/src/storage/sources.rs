@@ -3,13 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use system_plan::system::Application;
 use volumes::{BLOCK, Declared};
 use walkdir::WalkDir;
 
@@ -136,6 +137,23 @@ impl Sources {
         };
         self.records.insert(volume.name.to_string(), record);
         Ok(())
+    }
+
+    /// Returns whether anything of the source has changed, even an owner or a mode. Importing it
+    /// again loses nothing, so its contents are not compared.
+    pub fn note_root(&mut self, application: &Application) -> Result<bool> {
+        let (source, mut hash) = (application.source.get_ref().canonicalize()?, Sha256::new());
+        let has_command = application.container.as_ref().map(|it| !it.process.command.is_empty());
+        hash.update(format!("{} {has_command:?} {source:?}", env!("CARGO_PKG_VERSION")));
+        for entry in WalkDir::new(source).sort_by_file_name() {
+            let found = entry?.metadata()?;
+            hash.update(format!(
+                "{:?}",
+                (found.ino(), found.len(), found.ctime(), found.ctime_nsec())
+            ));
+        }
+        let record = Record { digest: Some(format!("{:x}", hash.finalize())), ..Record::default() };
+        Ok(self.records.insert(application.disk.to_string(), record.clone()) != Some(record))
     }
 
     pub fn save(&self) -> Result<()> {

@@ -76,7 +76,7 @@ impl Daemon {
             config_len as usize <= CONFIG_BYTES,
             "config space is at most {CONFIG_BYTES} bytes"
         );
-        site.sandbox.limit(&mut command);
+        site.sandbox.limit(&mut command)?;
         if !confines_itself {
             let kind = site.device.storage.as_ref().map(|storage| storage.volume.kind);
             site.sandbox.confine(&mut command, site.device, kind == Some(Kind::Folder))?;

@@ -25,6 +25,9 @@ struct Arguments {
     /// The serial number that the guest sees, of at most 20 letters
     #[arg(long, value_name = "TEXT")]
     serial: Option<Serial>,
+    /// Never free a discarded part's blocks, for a medium that gains nothing by it
+    #[arg(long)]
+    keep_blocks: bool,
     /// Serve virtio-scsi, with one request queue, in place of virtio-blk
     #[arg(long)]
     scsi: bool,
@@ -36,6 +39,7 @@ fn main() -> anyhow::Result<Infallible> {
     let image = Image::open(&arguments.image, arguments.read_only)
         .with_context(|| format!("cannot use {}", arguments.image.display()))?
         .with_serial(arguments.serial.unwrap_or_default())
+        .keeping_blocks(arguments.keep_blocks)
         .with_sector_size(arguments.sector_size);
     if arguments.scsi {
         return serve(Scsi::new(image)?, &arguments.options);

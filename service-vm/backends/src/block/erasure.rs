@@ -24,7 +24,7 @@ impl Image {
     /// need not store them. No other I/O may be running.
     pub(super) fn erase(&mut self, range: Range<u64>, unmap: bool) -> Result<(), Failure> {
         self.written.remove(&range);
-        self.erase_in_pieces(range, unmap).map_err(|error| match error {
+        self.erase_in_pieces(range, unmap && !self.keeps_blocks).map_err(|error| match error {
             // EINVAL is a block device's answer for part of a block.
             Errno::OPNOTSUPP | Errno::INVAL => Failure::Unsupported,
             _ => Failure::Io,

@@ -43,6 +43,8 @@ pub struct Image {
     media_block_size: u32,
     memory_alignment: u32,
     pub(super) serial: Serial,
+    /// A discard never frees its blocks, not even for a moment.
+    pub(super) keeps_blocks: bool,
     pub(super) written: Extents,
     /// A file system that does not vouch for direct I/O may buffer it, or copy on write.
     overwrites_in_place: bool,
@@ -76,6 +78,7 @@ impl Image {
             media_block_size,
             memory_alignment,
             serial: Serial::default(),
+            keeps_blocks: false,
             written: Extents::default(),
             overwrites_in_place,
             zeroing_attempts: 0,
@@ -89,6 +92,10 @@ impl Image {
 
     pub fn with_serial(self, serial: Serial) -> Self {
         Self { serial, ..self }
+    }
+
+    pub fn keeping_blocks(self, keeps_blocks: bool) -> Self {
+        Self { keeps_blocks, ..self }
     }
 
     pub fn with_sector_size(self, size: SectorSize) -> Self {

@@ -18,7 +18,7 @@ pub use self::qcow2::check_qcow2;
 use crate::change::Change;
 use crate::room::check_room;
 
-const BATCH_BYTES: std::ops::RangeInclusive<u64> = 8 << 20..=256 << 20;
+const BATCH_BYTES: std::ops::RangeInclusive<u64> = 1 << 20..=256 << 20;
 /// The room that Trestle 0.1 kept for a folder with no `size`.
 const LEAST_FOLDER_ROOM: u64 = 256 << 20;
 
@@ -31,6 +31,7 @@ impl Change<'_> {
             return Ok(old);
         }
         crate::say(format_args!("{id}: converting it, which is done once"));
+        let _loan = self.store.borrow_if_nearly_full()?;
         let successor = match old.successor.clone() {
             Some(successor) => successor,
             None => self.create_successor(&old, declared)?,
@@ -57,7 +58,12 @@ impl Change<'_> {
         created.set_len(len)?;
         created.sync_all()?;
         if old.form != Form::Qcow2 {
-            self.store.format_folder(&file)?;
+            // A journal takes its room as it is first written, which moving the files will do.
+            let journal = match self.store.is_nearly_full()? {
+                true => folder::LEAST_JOURNAL_MIB,
+                false => folder::JOURNAL_MIB,
+            };
+            self.store.format_folder(&file, journal)?;
         }
         let successor = Successor { file, moved: 0 };
         self.volume(&old.id)?.successor = Some(successor.clone());
@@ -90,7 +96,7 @@ impl Change<'_> {
     fn batch_bytes(&self) -> Result<u64> {
         // Freed blocks count only once the journal has them.
         syncfs(File::open(&self.store.root)?)?;
-        let free = self.store.free_bytes()?;
+        let free = self.store.unused_bytes()?;
         check_room(2 * BATCH_BYTES.start(), free)?;
         Ok((free / 4).clamp(*BATCH_BYTES.start(), *BATCH_BYTES.end()) / BLOCK * BLOCK)
     }

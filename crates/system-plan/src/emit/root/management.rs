@@ -34,10 +34,8 @@ impl Software {
     fn add_ssh(&mut self, keys: &[String], has_disk: bool) {
         let shell = Program::Control.path();
         self.packages.insert("dropbear-bin".into());
-        self.files
-            .entry("/etc/passwd".into())
-            .or_default()
-            .extend(format!("{ADMINISTRATOR}:x:0:0::{HOME}:{shell}\n").bytes());
+        let text = format!("{ADMINISTRATOR}:x:0:0::{HOME}:{shell}\n");
+        self.init.setup.push(Step::Append { file: "/etc/passwd".into(), text });
         self.write("/etc/shells", format!("{shell}\n"));
         self.write(&format!("{HOME}/.ssh/authorized_keys"), keys.join("\n") + "\n");
         // The host key is made at the first connection.

@@ -6,14 +6,19 @@ mod networks;
 mod software;
 mod storage;
 
-use service_manifest::ServedDevice;
+use service_manifest::{Application, ServedDevice};
 use software::argv;
 pub use software::{Program, Software};
 
 use super::bridge;
-use crate::device_type::Kernel;
 use crate::system::Profile;
 use crate::{Access, Layout};
+
+const REGION_DRIVERS: &[&str] = &["CONFIG_UIO=y", "CONFIG_UIO_PDRV_GENIRQ=y"];
+const VLAN_DRIVERS: &[&str] = &["CONFIG_VLAN_8021Q=y"];
+const QUOTA_DRIVERS: &[&str] = &["CONFIG_CGROUPS=y", "CONFIG_MEMCG=y"];
+/// The groups of kernel options that no device type lists.
+pub const OTHER_DRIVERS: [&[&str]; 3] = [REGION_DRIVERS, VLAN_DRIVERS, QUOTA_DRIVERS];
 
 /// None for a guest with its own kernel.
 pub fn software(layout: &Layout, index: usize, access: Access) -> Option<Software> {
@@ -26,7 +31,7 @@ pub fn software(layout: &Layout, index: usize, access: Access) -> Option<Softwar
         software.add_control(layout, index);
     } else {
         software.add_guest_interfaces(layout, index);
-        vm.devices.iter().for_each(|device| software.add_driver(device));
+        software.add_guest_devices(&vm.devices);
     }
     Some(software)
 }
@@ -39,10 +44,16 @@ pub(super) fn common_software(layout: &Layout, index: usize, access: Access) -> 
     };
     software.profile = contents.profile;
     software.board_kernel_config = layout.board.kernel_config.clone();
-    software.packages.extend(contents.packages.iter().cloned());
-    software.files.extend(contents.files.clone());
-    software.kernel_config.extend(contents.kernel_config.iter().cloned());
-    software.kernel_config.extend(Kernel::Devices.options().filter(|_| !vm.regions.is_empty()));
+    software.install(&contents.packages);
+    software.user_files = contents.files.clone();
+    software.kernel_config.extend(contents.kernel_config.iter().map(ToString::to_string));
+    if !vm.regions.is_empty() {
+        software.add_drivers(REGION_DRIVERS);
+    }
+    software.init.application = vm
+        .application
+        .as_ref()
+        .map(|it| Application { serial: it.disk.serial(), container: it.container.clone() });
     (software.init.startup, software.init.services) =
         (contents.startup.clone(), contents.services.clone());
     software.init.watchdog_seconds = layout.vms[index].config.watchdog_seconds;
@@ -60,6 +71,7 @@ impl Software {
         for network in layout.networks_of(index) {
             self.add_network(layout, index, network);
         }
+        self.add_routing([&layout.system.vms[index].routing]);
         for (device, served) in layout.served_devices(index).zip(served) {
             self.add_backend(device, served);
         }

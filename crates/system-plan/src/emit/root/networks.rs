@@ -7,9 +7,8 @@ use service_manifest::Step;
 
 use super::{Software, argv};
 use crate::Layout;
-use crate::device_type::Kernel;
 use crate::layout::networks::{bridge_name, lease_file, server_address};
-use crate::system::{Address, Profile};
+use crate::system::{Address, Profile, Routing};
 
 pub(super) const DHCP_SCRIPT: &str = "/etc/trestle/dhcp-event";
 
@@ -43,6 +42,24 @@ impl Software {
         let real_nics = layout.hardware(guest).filter(|device| device.interface.is_some());
         for (number, address) in virtual_nics.chain(real_nics.map(|_| Address::Dhcp)).enumerate() {
             self.configure(&format!("eth{number}"), address);
+        }
+        let nics = layout.system.vms[guest].devices.iter().filter_map(|it| it.nic.as_ref());
+        self.add_routing(nics.map(|nic| &nic.routing));
+    }
+
+    /// The empty files keep the DHCP client from replacing these.
+    pub(super) fn add_routing<'a>(&mut self, all: impl IntoIterator<Item = &'a Routing>) {
+        let mut servers = String::new();
+        for Routing { gateway, dns } in all {
+            if let Some(gateway) = gateway {
+                self.init.setup.push(Step::AddDefaultRoute(*gateway));
+                self.write("/etc/trestle/has-gateway", "");
+            }
+            servers.extend(dns.iter().map(|server| format!("nameserver {server}\n")));
+        }
+        if !servers.is_empty() {
+            self.set("/etc/resolv.conf", &servers);
+            self.write("/etc/trestle/has-dns", "");
         }
     }
 
@@ -79,7 +96,7 @@ impl Software {
     fn add_vlan(&mut self, port: String, vlan: Option<u16>) -> String {
         let Some(id) = vlan else { return port };
         let name = format!("{port}.{id}");
-        self.kernel_config.extend(Kernel::Devices.options());
+        self.add_drivers(super::VLAN_DRIVERS);
         self.init.setup.push(Step::AddVlan { name: name.clone(), port, id });
         name
     }

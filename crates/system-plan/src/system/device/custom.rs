@@ -5,15 +5,14 @@ use std::path::Path;
 
 use sel4_virt_sys::{CONFIG_BYTES, MAX_QUEUES};
 use service_manifest::{Argv, Carries, ConfigWrites, Daemon, Hang, Launch, Quirks, Recovery};
-use toml::Spanned;
 use volumes::{Form, Kind, Name};
 
 use super::Table;
 use crate::device_type::{
-    Backend, DeviceType, Kernel, Key, Mount, Protocol, Queue, Storage, ValueType,
+    Backend, DeviceType, Drivers, Key, Mount, Protocol, Queue, Storage, ValueType,
 };
-use crate::system::{VolumeUse, check_packages, contents, file, own_guest};
-use crate::{Error, Size};
+use crate::system::{UserFiles, VolumeUse, check_packages, contents, user_files};
+use crate::{Error, Size, Spanned};
 
 pub(super) const NAME: &str = "custom";
 pub(super) const KEYS: [&str; 11] = [
@@ -56,36 +55,62 @@ pub(super) fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceTyp
     let mut stock_types = DeviceType::names().filter_map(DeviceType::named);
     let stock = stock_types.find(|stock| stock.virtio_id == *id.get_ref());
     let disk = stock.as_ref().filter(|stock| stock.protocol == Protocol::Block);
-    let keys = PLACEHOLDER_KEYS.into_iter().filter(|(name, ..)| uses(name));
-    let keys = keys.map(|(name, value, default)| {
-        (name.into(), Key { value, default: default.map(String::from) })
-    });
     let storage = [("image", Storage::Image), ("folder", Storage::Folder)];
     let storage = storage.into_iter().find(|(name, _)| uses(name)).map(|(_, storage)| storage);
-    let mount = Mount {
-        file_system: "virtiofs".into(),
-        source: if uses("tag") { "{tag}" } else { "{folder_name}" }.into(),
-    };
     Ok(DeviceType {
         virtio_id: *id.get_ref(),
         protocol: disk.map_or(Protocol::Plain, |disk| disk.protocol),
         queues: queues(table, &sizes, disk.map_or(Carries::Buffers, |it| it.queues[0].carries))?,
         window: table.value("window")?.unwrap_or(DEFAULT_WINDOW),
         window_request: disk.and_then(|disk| disk.window_request),
-        storage,
-        mount: (storage == Some(Storage::Folder)).then_some(mount),
-        takes_limits: false,
-        takes_sector_size: false,
-        keys: keys.collect(),
-        kernel: stock.as_ref().map_or(Kernel::Devices, |stock| stock.kernel),
+        drivers: stock.map(|stock| stock.drivers).unwrap_or_default(),
         kernel_config: contents::kernel_options(
             table.source,
             &table.texts("kernel_config")?,
             folder,
         )?,
-        mock: None,
         backends: vec![backend(table, &command, sizes.get_ref().len())?],
+        ..with_placeholders(storage, uses)
     })
+}
+
+/// What follows from the placeholders that a command `uses`.
+fn with_placeholders(storage: Option<Storage>, uses: impl Fn(&str) -> bool) -> DeviceType {
+    let keys = PLACEHOLDER_KEYS.into_iter().filter(|(name, ..)| uses(name));
+    let keys = keys.map(|(name, value, default)| {
+        let help = format!("Replaces {{{name}}} in `command`.");
+        (name.into(), Key { value, help, default: default.map(String::from) })
+    });
+    let mount = Mount::Tag {
+        file_system: "virtiofs".into(),
+        source: if uses("tag") { "{tag}" } else { "{folder_name}" }.into(),
+    };
+    DeviceType {
+        virtio_id: 0,
+        protocol: Protocol::Plain,
+        queues: Vec::new(),
+        window: DEFAULT_WINDOW,
+        window_request: None,
+        storage,
+        mount: (storage == Some(Storage::Folder)).then_some(mount),
+        takes_limits: false,
+        takes_sector_size: false,
+        keys: keys.collect(),
+        drivers: Drivers::default(),
+        kernel_config: Vec::new(),
+        mock: None,
+        backends: Vec::new(),
+    }
+}
+
+/// Between them, these have every key that a command can bring.
+pub(super) fn widest() -> [DeviceType; 2] {
+    [Storage::Image, Storage::Folder].map(|storage| with_placeholders(Some(storage), |_| true))
+}
+
+pub(super) fn read_packages(table: &Table) -> Result<Vec<Spanned<String>>, Error> {
+    let packages = table.texts("packages")?;
+    check_packages(table.source, &packages).map(|()| packages)
 }
 
 /// The daemon of such an image has been told to expect qcow2.
@@ -118,8 +143,6 @@ fn backend(table: &Table, command: &Spanned<Argv>, queue_count: usize) -> Result
     if let Some(size) = config_size.as_ref().filter(|it| *it.get_ref() as usize > CONFIG_BYTES) {
         return Err(table.source.at(size, format!("config space is at most {CONFIG_BYTES} bytes")));
     }
-    let packages = table.texts("packages")?;
-    check_packages(table.source, &packages)?;
     let (quirks, words) =
         split_quirks(command.get_ref()).map_err(|message| table.source.at(command, message))?;
     if let Some(queue) = quirks.late_calls.filter(|&queue| queue >= queue_count) {
@@ -147,7 +170,7 @@ fn backend(table: &Table, command: &Spanned<Argv>, queue_count: usize) -> Result
         device_files: table.value("device_files")?.unwrap_or_default(),
         awaits: None,
         programs: Vec::new(),
-        packages: packages.into_iter().map(Spanned::into_inner).collect(),
+        packages: Vec::new(),
         from_crate: None,
         files: Default::default(),
     })
@@ -160,17 +183,13 @@ fn read_recovery(table: &Table) -> Result<Recovery, Error> {
 }
 
 /// The contents of `files`, by their paths in the service VM.
-pub(super) fn read_files(
-    table: &Table,
-    folder: Option<&Path>,
-) -> Result<BTreeMap<String, Vec<u8>>, Error> {
+pub(super) fn read_files(table: &Table, folder: Option<&Path>) -> Result<UserFiles, Error> {
     let Some(files) = table.get::<BTreeMap<String, String>>("files")? else {
         return Ok(BTreeMap::new());
     };
     let placed = |text: &String| Spanned::new(files.span(), text.clone());
     let files = files.get_ref().iter().map(|(target, path)| (placed(target), placed(path)));
-    let files = file::Vm { files: files.collect(), ..file::Vm::default() };
-    own_guest::read_files(table.source, &files, folder)
+    user_files::read(table.source, files, folder)
 }
 
 /// The options for the bridge at the start of a command, and the rest of it.

@@ -1,23 +1,22 @@
 //! A guest's virtio device: a type's description, filled in from the device's table.
 
 mod custom;
+mod keys;
 mod nic;
 mod table;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
+pub(super) use keys::list_schema;
 pub use nic::Nic;
 use service_manifest::{Limits, RUN_DIRECTORY, Values, expand};
 pub(super) use table::Table;
-use toml::Spanned;
-use volumes::{Kind, Name};
+use volumes::Name;
 
-use super::storage::WITHOUT_LOCKS;
-use super::{System, VolumeUse, file};
-use crate::device_type::{Backend, DeviceType, Protocol, Storage};
-use crate::error::choices;
-use crate::{Error, Size};
+use super::{System, UserFiles, VolumeUse, file};
+use crate::device_type::{Backend, DeviceType, Mount, Protocol, Storage};
+use crate::error::{Source, choices};
+use crate::{Error, Size, Spanned};
 
 /// As vsock counts its guests.
 const FIRST_GUEST_NUMBER: usize = 3;
@@ -44,7 +43,8 @@ pub struct Device {
     pub mount: Option<String>,
     pub nic: Option<Nic>,
     /// The user's own, for the service VM.
-    pub files: BTreeMap<String, Vec<u8>>,
+    pub files: UserFiles,
+    pub packages: Vec<Spanned<String>>,
 }
 
 impl Device {
@@ -75,6 +75,7 @@ impl Device {
             may_poll: read_polling(&table, &backend, limits)?,
             mount: read_mount(&table)?,
             files: custom::read_files(&table, folder)?,
+            packages: custom::read_packages(&table)?,
             type_name: table.type_name,
             label,
             description,
@@ -94,9 +95,7 @@ impl Device {
 /// Also refuses any key that a device of this type does not take.
 fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
     let name = table.type_name.get_ref();
-    let mut keys = vec!["type", "service", "backend"];
     let description = if name == custom::NAME {
-        keys.extend(custom::KEYS);
         custom::describe(table, folder)?
     } else {
         DeviceType::named(name).ok_or_else(|| {
@@ -104,27 +103,13 @@ fn describe(table: &Table, folder: Option<&Path>) -> Result<DeviceType, Error> {
             table.error(format!("no device type `{name}`; {hint}"))
         })?
     };
-    if let Some(storage) = description.storage {
-        keys.extend(match storage.kind() {
-            Kind::Disk => &["image"][..],
-            Kind::Folder => &["folder", WITHOUT_LOCKS],
-        });
-        keys.extend(["size", "read_only", "renamed_from"]);
+    if let Some(mtu) =
+        table.get::<toml::Value>("mtu")?.filter(|_| description.protocol == Protocol::Net)
+    {
+        return Err(table.source.at(&mtu, "`mtu` goes in the NIC's [network.NAME] table"));
     }
-    if description.protocol == Protocol::Net {
-        if let Some(mtu) = table.get::<toml::Value>("mtu")? {
-            return Err(table.source.at(&mtu, "`mtu` goes in the NIC's [network.NAME] table"));
-        }
-        keys.extend(nic::KEYS);
-    }
-    if description.takes_limits {
-        keys.extend(["bytes_per_second", "requests_per_second"]);
-    }
-    keys.extend(description.takes_sector_size.then_some("sector_size"));
-    keys.extend(description.mount.as_ref().map(|_| "mount"));
-    keys.extend(description.keys.keys().map(String::as_str));
-    let can_poll = description.backends.iter().any(|it| it.polling_arguments.is_some());
-    keys.extend(can_poll.then_some("polling"));
+    let mut keys = keys::of(&description);
+    keys.extend(custom::KEYS.iter().filter(|_| name == custom::NAME));
     // Any device may say `polling = false`.
     table.allow_only(&keys, &["polling"])?;
     Ok(description)
@@ -197,6 +182,9 @@ fn read_mount(table: &Table) -> Result<Option<String>, Error> {
         Some(path) if !path.get_ref().starts_with('/') => {
             Err(table.source.at(&path, "write the folder's full path in the guest"))
         }
+        Some(path) if path.get_ref().trim_matches('/').is_empty() => {
+            Err(table.source.at(&path, "a device cannot be mounted at /; see `root`"))
+        }
         path => Ok(path.map(Spanned::into_inner)),
     }
 }
@@ -223,6 +211,26 @@ pub(super) fn find_service(
     })
 }
 
+/// `devices` are those that one guest's table lists.
+pub(super) fn check_one_guests(source: &Source, devices: &[Device]) -> Result<(), Error> {
+    let gateway = |device: &Device| device.nic.as_ref()?.routing.gateway;
+    for (index, device) in devices.iter().enumerate() {
+        let earlier = || devices[..index].iter();
+        let place = device.mount.as_ref().map(Path::new);
+        let problem = if device.storage.as_ref().is_some_and(|it| it.name.get_ref().is_root()) {
+            "that name is kept for the disks of `container` and `root`"
+        } else if place.is_some() && earlier().any(|it| it.mount.as_ref().map(Path::new) == place) {
+            "another device has the same `mount`"
+        } else if gateway(device).is_some() && earlier().any(|it| gateway(it).is_some()) {
+            "another NIC of this guest has a `gateway` already"
+        } else {
+            continue;
+        };
+        return Err(source.at(&device.type_name, problem));
+    }
+    Ok(())
+}
+
 /// A guest could mount only one of two folders with one tag, and two NICs with one address would
 /// lose packets.
 pub(super) fn check_unique(system: &System) -> Result<(), Error> {
@@ -236,7 +244,8 @@ pub(super) fn check_unique(system: &System) -> Result<(), Error> {
 fn check_pair(system: &System, earlier: &Device, device: &Device) -> Result<(), Error> {
     let [theirs, ours] = [earlier, device].map(|it| {
         let guest = it.label.rsplit_once('.')?.0;
-        Some((guest, it.expand(&it.description.mount.as_ref()?.source)))
+        let Mount::Tag { source, .. } = it.description.mount.as_ref()? else { return None };
+        Some((guest, it.expand(source)))
     });
     if let Some((_, tag)) = ours.filter(|ours| Some(ours) == theirs.as_ref()) {
         let message =

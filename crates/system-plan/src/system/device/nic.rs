@@ -1,13 +1,12 @@
 //! The keys of a network interface.
 
-use toml::Spanned;
-
 use super::Table;
-use crate::Error;
 use crate::device_type::Backend;
-use crate::system::{Address, System};
+use crate::system::{Address, Routing, System};
+use crate::{Error, Spanned};
 
-pub(super) const KEYS: [&str; 5] = ["mac", "any_mac", "any_ip", "network", "address"];
+pub(super) const KEYS: [&str; 7] =
+    ["mac", "any_mac", "any_ip", "network", "address", "gateway", "dns"];
 
 #[derive(Clone, Debug)]
 pub struct Nic {
@@ -19,6 +18,7 @@ pub struct Nic {
     /// None for its service VM's default one.
     pub network: Option<usize>,
     pub address: Address,
+    pub routing: Routing,
 }
 
 impl Nic {
@@ -38,13 +38,16 @@ impl Nic {
             let message = "a NIC with `any_mac` carries others' IP addresses too; remove `any_ip`";
             return Err(source.at(any_ip, message));
         }
+        let address = table.value("address")?.unwrap_or(Address::Dhcp);
+        let (gateway, dns) = (table.get("gateway")?, table.value("dns")?.unwrap_or_default());
         Ok(Self {
+            routing: Routing::read(source, gateway.as_ref(), dns, [address].into_iter())?,
             mac: read_mac(table)?,
             allows_any_mac,
             allows_any_ip: allows_any_mac || any_ip.is_some_and(Spanned::into_inner),
             is_on_network,
             network: network.map(|name| system.find_network(&name)).transpose()?,
-            address: table.value("address")?.unwrap_or(Address::Dhcp),
+            address,
         })
     }
 }

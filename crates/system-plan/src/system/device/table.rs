@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use serde::de::DeserializeOwned;
-use toml::{Spanned, Value};
+use toml::Value;
 
-use crate::Error;
 use crate::device_type::ValueType;
 use crate::error::{Source, choices, in_plain_words};
 use crate::system::file::DeviceKeys;
+use crate::{Error, Spanned};
 
 pub struct Table<'a> {
     pub source: &'a Source,

@@ -1,19 +1,23 @@
 //! A running system: what state each VM is in, and running commands in them.
 
+mod clients;
 mod port;
 mod process;
 mod shutdown;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{Read, Write};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use console_wire::agent::{self, CHUNK_BYTES, MAX_COMMAND_BYTES, Reply, Request};
+use console_wire::agent::{
+    self, CHUNK_BYTES, MAIN_SESSION, MAX_COMMAND_BYTES, Program, Reply, Request, Session,
+};
 use console_wire::{Stream, StreamId, event};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 
+use self::clients::{Client, ClientEvent};
 use self::port::{Phase, Port, WINDOW_UNUSED};
 use self::process::QemuProcess;
 use super::Launch;
@@ -29,6 +33,7 @@ pub(super) enum Event {
     /// Empty at its end.
     Input(Vec<u8>),
     Signal(i32),
+    Client(Session, ClientEvent),
 }
 
 /// Why a wait ended early.
@@ -70,6 +75,9 @@ pub struct Machine {
     events: Receiver<Event>,
     sender: Sender<Event>,
     ports: Vec<Port>,
+    clients: BTreeMap<Session, Client>,
+    /// The consoles have the size of the terminal on standard input.
+    pub(super) follows_terminal: bool,
     pub(super) screen: Screen,
     pub(super) input: VecDeque<Vec<u8>>,
     /// When every wait gives up.
@@ -97,6 +105,8 @@ impl Machine {
             events,
             sender,
             ports: members.into_iter().map(Port::new).collect(),
+            clients: BTreeMap::new(),
+            follows_terminal: false,
             screen,
             input: VecDeque::new(),
             deadline: None,
@@ -113,7 +123,7 @@ impl Machine {
 
     /// From now on, these signals end a wait and not the process.
     pub fn catch_signals(&self) -> Result<()> {
-        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGWINCH])?;
         let sender = self.sender.clone();
         std::thread::spawn(move || {
             signals.forever().try_for_each(|signal| sender.send(Event::Signal(signal)))
@@ -145,7 +155,22 @@ impl Machine {
     }
 
     fn request(&self, index: usize, request: &Request) {
-        self.send(index, Stream::Agent, agent::encode(request));
+        self.request_in(MAIN_SESSION, index, request);
+    }
+
+    fn request_in(&self, session: Session, index: usize, request: &Request) {
+        self.send(index, Stream::Agent, agent::encode(&(session, request)));
+    }
+
+    fn resize_console(&self, index: usize) {
+        let port = &self.ports[index];
+        if self.follows_terminal
+            && port.member.has_agent
+            && port.phase == Phase::Up
+            && let Ok(size) = rustix::termios::tcgetwinsize(std::io::stdin())
+        {
+            self.request(index, &Request::Resize { rows: size.ws_row, columns: size.ws_col });
+        }
     }
 
     pub fn type_on_console(&self, vm: &str, bytes: &[u8]) -> Result<()> {
@@ -154,6 +179,13 @@ impl Machine {
 
     pub fn is_off(&self, vm: &str) -> bool {
         self.index(vm).is_ok_and(|index| self.ports[index].phase == Phase::Off)
+    }
+
+    /// Whether every guest has powered off, or every VM if there is no guest.
+    pub fn has_ended(&self) -> bool {
+        let vms = || self.ports.iter().filter(|port| port.member.is_vm);
+        let has_guests = vms().any(|port| !port.member.is_service);
+        vms().all(|port| port.member.is_service && has_guests || port.phase == Phase::Off)
     }
 
     /// Fails if the VM will wait for ever for a device that it cannot use.
@@ -194,6 +226,8 @@ impl Machine {
             Event::Received(None, bytes) => self.screen.console("board", &bytes),
             Event::Received(Some(id), bytes) => self.receive(id, &bytes)?,
             Event::Input(bytes) => self.input.push_back(bytes),
+            Event::Client(session, event) => self.hear_client(session, event),
+            Event::Signal(SIGWINCH) => (0..self.ports.len()).for_each(|it| self.resize_console(it)),
             Event::Signal(signal) => return Err(Stopped::Signal(signal).into()),
             Event::OutputLost => bail!("the serial line was down for too long, and output is lost"),
             Event::LineClosed => {
@@ -202,6 +236,7 @@ impl Machine {
                 return Err(self.reason_for_stop());
             }
         }
+        self.attend_clients();
         Ok(())
     }
 
@@ -226,7 +261,15 @@ impl Machine {
                 }
                 None => self.screen.console(&name, bytes),
             },
-            Stream::Agent => bytes.iter().for_each(|&byte| port.hear_agent(byte)),
+            Stream::Agent => {
+                for heard in Vec::from_iter(bytes.iter().filter_map(|&byte| port.hear_agent(byte)))
+                {
+                    match heard {
+                        (MAIN_SESSION, _greeting) => self.resize_console(id.port.into()),
+                        (session, reply) => self.answer_client(id.port.into(), session, reply),
+                    }
+                }
+            }
             Stream::Log => {
                 for event in
                     bytes.iter().filter_map(|&byte| port.hear_log(byte)).collect::<Vec<_>>()
@@ -262,8 +305,8 @@ impl Machine {
         loop {
             // A guest would wait minutes for the devices of a service VM that has failed.
             for (other, port) in self.ports.iter().enumerate() {
-                if let (Phase::Broken(how), true) =
-                    (port.phase, other == index || port.member.is_service)
+                if let (Some(how), true) =
+                    (port.trouble(), other == index || port.member.is_service)
                 {
                     bail!("{} {how}", port.member.name);
                 }
@@ -324,7 +367,7 @@ impl Machine {
             let keys = shell.run(script);
             self.send(index, Stream::Console, keys.into());
         } else {
-            self.request(index, &Request::Run(script.into()));
+            self.request(index, &Request::Run(Program::Shell(script.into())));
             if !has_input {
                 self.request(index, &Request::EndOfInput);
             }

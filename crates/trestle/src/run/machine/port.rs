@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use console_wire::agent::{self, Reply};
+use console_wire::agent::{self, MAIN_SESSION, Reply, Session};
 use console_wire::{Event, event};
 
 use super::Member;
@@ -27,6 +27,8 @@ pub struct Port {
     pub phase: Phase,
     /// How it failed while it was up, if it has since the last command began.
     pub failure: Option<&'static str>,
+    /// Its agent is up, but something in its start has failed or is not ready.
+    pub has_failed_to_start: bool,
     /// A device whose backend has failed in this boot of the VM.
     pub failed_device: Option<usize>,
     pub replies: VecDeque<Reply>,
@@ -49,6 +51,7 @@ impl Port {
             member,
             phase: Phase::Starting,
             failure: None,
+            has_failed_to_start: false,
             failed_device: None,
             replies: VecDeque::new(),
             counters: None,
@@ -77,13 +80,28 @@ impl Port {
         if was_up { Phase::Starting } else { Phase::Broken(how) }
     }
 
-    pub fn hear_agent(&mut self, byte: u8) {
-        match self.agent.feed(byte) {
-            Some(Reply::Ready) => self.phase = Phase::Up,
-            Some(Reply::StartFailed) => self.phase = Phase::Broken("could not start"),
-            Some(Reply::GoingDown) if self.phase == Phase::Up => self.phase = Phase::GoingDown,
-            Some(reply) => self.replies.push_back(reply),
-            None => {}
+    /// Returns the message that `byte` completes, if that is a client's, or a greeting.
+    pub fn hear_agent(&mut self, byte: u8) -> Option<(Session, Reply)> {
+        match self.agent.feed(byte)? {
+            (MAIN_SESSION, greeting @ (Reply::Ready | Reply::StartFailed)) => {
+                (self.phase, self.has_failed_to_start) = (Phase::Up, greeting != Reply::Ready);
+                return Some((MAIN_SESSION, greeting));
+            }
+            (MAIN_SESSION, Reply::GoingDown) if self.phase == Phase::Up => {
+                self.phase = Phase::GoingDown
+            }
+            (MAIN_SESSION, reply) => self.replies.push_back(reply),
+            other => return Some(other),
+        }
+        None
+    }
+
+    /// Why no command should be run in it, if there is a reason.
+    pub fn trouble(&self) -> Option<&'static str> {
+        match self.phase {
+            Phase::Broken(how) => Some(how),
+            Phase::Up if self.has_failed_to_start => Some("could not start"),
+            _ => None,
         }
     }
 

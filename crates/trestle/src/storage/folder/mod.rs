@@ -9,4 +9,6 @@ mod to_folder;
 mod to_tar;
 
 pub use export::{export_archive, export_image, export_tree};
-pub use pack::pack;
+pub use item::{Body, Item, each_in_tree, show_now_and_then, shown};
+pub use pack::{Owners, format, pack};
+pub use to_tar::TarWriter;

@@ -22,12 +22,26 @@ const UUID: &str = "74726573-746c-4520-a666-6f6c64657273";
 /// Linux's limit on an attribute's value, and on a file's list of them.
 const LONGEST_ATTRIBUTE: usize = 64 << 10;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owners {
+    Kept,
+    /// For files that are the user's only because the user has unpacked them.
+    Root,
+}
+
 /// Makes `image`, sparse and `len` long. `source` may be a link, but no link in it is followed.
-pub fn pack(source: &Path, image: &Path, len: u64, step: &mut Step) -> Result<()> {
+pub fn pack(source: &Path, image: &Path, len: u64, owners: Owners, step: &mut Step) -> Result<()> {
     let epoch = std::env::var("SOURCE_DATE_EPOCH").ok().filter(|text| !text.is_empty());
     let epoch = epoch.map(|text| text.parse()).transpose();
     let epoch = epoch.context("SOURCE_DATE_EPOCH is not a number of seconds")?;
-    pack_as_of(epoch.map(|seconds| Time { seconds, nanoseconds: 0 }), source, image, len, step)
+    pack_as_of(
+        epoch.map(|seconds| Time { seconds, nanoseconds: 0 }),
+        source,
+        image,
+        len,
+        owners,
+        step,
+    )
 }
 
 pub(super) fn pack_as_of(
@@ -35,6 +49,7 @@ pub(super) fn pack_as_of(
     source: &Path,
     image: &Path,
     len: u64,
+    owners: Owners,
     step: &mut Step,
 ) -> Result<()> {
     let path = source.canonicalize().with_context(|| cannot_copy(source))?;
@@ -43,6 +58,7 @@ pub(super) fn pack_as_of(
         image: identity(&image.metadata()?),
         filler: Filler::new(image)?,
         latest,
+        owners,
         folders: vec![Folder { found: path.metadata()?, path, number: ROOT, parent: ROOT }],
         linked: BTreeMap::new(),
     };
@@ -53,7 +69,8 @@ pub(super) fn pack_as_of(
     packer.filler.finish()
 }
 
-fn format(image: &Path, len: u64, step: &mut Step) -> Result<File> {
+/// An empty file system, for a [`Filler`].
+pub fn format(image: &Path, len: u64, step: &mut Step) -> Result<File> {
     let file = File::options().read(true).write(true).create(true).truncate(true).open(image);
     let file = file.with_context(|| format!("cannot write {}", image.display()))?;
     file.set_len(len)?;
@@ -70,6 +87,7 @@ struct Packer {
     filler: Filler,
     image: Identity,
     latest: Option<Time>,
+    owners: Owners,
     /// Those that have a number, but have yet to be read.
     folders: Vec<Folder>,
     /// Files that have other names, which may be in the folder too.
@@ -147,10 +165,12 @@ impl Packer {
         found: &Metadata,
     ) -> Result<NewInode> {
         let modified = Time { seconds: found.mtime(), nanoseconds: found.mtime_nsec().try_into()? };
+        let (user, group) =
+            if self.owners == Owners::Root { (0, 0) } else { (found.uid(), found.gid()) };
         let properties = Properties {
             permissions: (found.mode() & 0o7777).try_into()?,
-            user: found.uid(),
-            group: found.gid(),
+            user,
+            group,
             modified: modified.min(self.latest.unwrap_or(modified)),
             device: (major(found.rdev()), minor(found.rdev())),
         };

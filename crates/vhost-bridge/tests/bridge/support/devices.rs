@@ -30,6 +30,7 @@ pub fn custom(command: &[&str], config_size: u32) -> ServedDevice {
         user: None,
         awaited: None,
         device_files: Vec::new(),
+        memory_sharers: None,
     }
 }
 

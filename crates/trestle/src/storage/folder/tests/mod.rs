@@ -45,7 +45,14 @@ impl Place {
     }
 
     fn try_pack(&self, len: u64) -> Result<()> {
-        pack_as_of(None, &self.path("source"), &self.path("image"), len, &mut step())
+        pack_as_of(
+            None,
+            &self.path("source"),
+            &self.path("image"),
+            len,
+            crate::storage::folder::Owners::Kept,
+            &mut step(),
+        )
     }
 
     fn pack(&self) {

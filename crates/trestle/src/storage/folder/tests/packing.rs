@@ -23,7 +23,15 @@ fn the_same_folder_gives_the_same_bytes_by_any_path() {
 fn only_times_after_the_epoch_are_clamped() {
     let (place, epoch) = (Place::with_sample(), Time { seconds: 1000, nanoseconds: 0 });
     let (source, image) = (place.path("source"), place.path("image"));
-    pack_as_of(Some(epoch), &source, &image, IMAGE_LEN, &mut step()).unwrap();
+    pack_as_of(
+        Some(epoch),
+        &source,
+        &image,
+        IMAGE_LEN,
+        crate::storage::folder::Owners::Kept,
+        &mut step(),
+    )
+    .unwrap();
     let modified = |path| place.inode(path).properties().unwrap().modified;
     assert_eq!([modified("/"), modified("late")], [epoch; 2]);
     assert_eq!(modified("old"), Time { seconds: -2, nanoseconds: 250_000_000 });
@@ -72,6 +80,13 @@ fn what_cannot_be_read_is_named() {
 #[test]
 fn an_image_is_not_packed_into_itself() {
     let place = Place::new();
-    let outcome = pack_as_of(None, place.0.path(), &place.path("image"), IMAGE_LEN, &mut step());
+    let outcome = pack_as_of(
+        None,
+        place.0.path(),
+        &place.path("image"),
+        IMAGE_LEN,
+        crate::storage::folder::Owners::Kept,
+        &mut step(),
+    );
     assert_fails(outcome, "inside the folder");
 }

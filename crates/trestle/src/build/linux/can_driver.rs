@@ -6,19 +6,33 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::debian;
-use super::inputs::Input;
+use super::kbuild::{Config, Kbuild};
+use crate::build::debian;
+use crate::build::inputs::Input;
 use crate::host::cache::{Cache, remove_folder};
 use crate::host::process::{CommandOutcome, command};
 use crate::status::Step;
 
-/// The line of a kernel's configuration that asks for it.
-pub const OPTION: &str = "CONFIG_CAN_VIRTIO_CAN=m";
-pub const MODULE: &str = "virtio_can.ko";
+/// The option that asks for it.
+pub const OPTION: &str = "CONFIG_CAN_VIRTIO_CAN";
 
-/// Makes `folder` ready to be built as an external module.
-pub fn prepare(cache: &Cache, folder: &Path) -> Result<()> {
-    let (source, _) = source(cache)?;
+/// The module's file, and what it is made from.
+pub fn build_if_wanted(
+    cache: &Cache,
+    kbuild: &Kbuild,
+    wanted: &Config,
+    step: &mut Step,
+) -> Result<Option<(PathBuf, Vec<Input>)>> {
+    if wanted.get(OPTION) == "n" {
+        return Ok(None);
+    }
+    let (folder, (source, inputs)) = (kbuild.workshop.join("virtio-can"), source(cache)?);
+    prepare(&source, &folder)?;
+    kbuild.make_external(&folder).arg("KBUILD_MODPOST_WARN=1").run_in(step)?;
+    Ok(Some((folder.join("virtio_can.ko"), inputs)))
+}
+
+fn prepare(source: &Path, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder.join("linux"))?;
     fs::copy(source.join("virtio_can.h"), folder.join("linux/virtio_can.h"))?;
     // The one field that has moved since the built-in kernel.
@@ -27,7 +41,7 @@ pub fn prepare(cache: &Cache, folder: &Path) -> Result<()> {
     Ok(fs::write(folder.join("Kbuild"), "obj-m := virtio_can.o\nccflags-y := -I$(src)\n")?)
 }
 
-pub fn source(cache: &Cache) -> Result<(PathBuf, Vec<Input>)> {
+fn source(cache: &Cache) -> Result<(PathBuf, Vec<Input>)> {
     cache.pinned_entry("virtio-can", |entry| {
         let mut step = Step::begin("getting Linux's virtio CAN driver from Debian's backports");
         let root = entry.join("root");

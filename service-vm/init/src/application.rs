@@ -1,0 +1,55 @@
+//! Making a container's or a root file system's image the root.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use anyhow::{Context, Result};
+use nix::mount::{MsFlags, mount};
+use nix::unistd::{chdir, pivot_root};
+use service_manifest::{Application, BUILT_IN_ROOT, CONTAINER_PROCESS, Service};
+
+use crate::disk;
+use crate::root::{NONE, make_way, mount_new, mount_overlay};
+
+const IMAGE: &str = "/application/image";
+const ROOT: &str = "/application/root";
+const RESOLVER: &str = "/etc/resolv.conf";
+
+/// Returns the container's service, with what its image adds.
+pub fn enter(application: &Application, hostname: &str) -> Result<Option<Service>> {
+    let device = disk::find(&application.serial).context("cannot find the application's root")?;
+    mount_new(&device, IMAGE, "ext4", MsFlags::MS_RDONLY, "")?;
+    let mut container = application.container.clone();
+    if let Some(service) = &mut container {
+        let defaults = serde_json::from_slice(&fs::read(format!("{IMAGE}{CONTAINER_PROCESS}"))?)?;
+        service.process = service.process.clone().or(defaults);
+        // As under a container engine, where images count on it.
+        fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
+    }
+    mount_overlay(&[IMAGE], "/application/changes", ROOT)?;
+    let hosts = fs::read("/etc/hosts")?;
+    // The DHCP client stays in the built-in root.
+    make_way(RESOLVER.as_ref())?;
+    symlink(format!("/proc/1/root{RESOLVER}"), RESOLVER)?;
+
+    let old_root = format!("{ROOT}{BUILT_IN_ROOT}");
+    fs::create_dir_all(&old_root)?;
+    pivot_root(ROOT, old_root.as_str())?;
+    chdir("/")?;
+    for folder in ["/dev", "/proc", "/sys"] {
+        fs::create_dir_all(folder)?;
+        let source = format!("{BUILT_IN_ROOT}{folder}");
+        mount(Some(source.as_str()), folder, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
+    }
+    ["/etc", "/root"].iter().try_for_each(fs::create_dir_all)?;
+    // What an image has in these tells of the machine that built it.
+    replace(RESOLVER, "")?;
+    replace("/etc/hostname", format!("{hostname}\n"))?;
+    let own_hosts = fs::read("/etc/hosts").ok().filter(|_| container.is_none());
+    replace("/etc/hosts", [hosts, own_hosts.unwrap_or_default()].concat())?;
+    Ok(container)
+}
+
+pub fn replace(file: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+    make_way(file.as_ref()).and_then(|()| fs::write(file, contents)).context(file.to_owned())
+}
