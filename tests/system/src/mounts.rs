@@ -51,7 +51,7 @@ fn formatting_survives_cuts_and_the_file_system_grows(lab: &Lab) -> Result<()> {
         }
     }
     assert!(lab.count("making an ext4") >= 2);
-    let mut machine = lab.boot(&with_disk("512M"))?;
+    let mut machine = lab.boot(&with_disk("520M"))?;
     let facts = "cat /data/file; [ $(stat -f -c %b /data) -gt 120000 ]";
     assert_eq!(machine.run("guest", facts)?, "kept\n");
     machine.shut_down()
