@@ -112,7 +112,7 @@ fn software(packages: &[&str]) -> Software {
 }
 
 pub fn member(name: &str) -> Member {
-    Member { name: name.into(), is_vm: true, is_service: false, has_agent: true }
+    Member { name: name.into(), is_vm: true, has_agent: true, ..Member::default() }
 }
 
 /// For a Linux that QEMU boots, so that it has the line that one of Trestle's VMMs would give it.

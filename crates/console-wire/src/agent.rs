@@ -19,6 +19,13 @@ pub const MAIN_SESSION: Session = 0;
 pub enum Request {
     /// Answered by [`Reply::Ready`] once the VM is up.
     Hello,
+    /// The serial line is slow. The session's command is to have a TCP connection to this address
+    /// for its input and output, if one can be made. The connection starts with `token`.
+    Offer {
+        host: [u8; 4],
+        port: u16,
+        token: [u8; 16],
+    },
     Run(Program),
     /// Each is answered by [`Reply::InputTaken`], and a sender keeps only a few ahead of those.
     Input(Vec<u8>),
@@ -50,6 +57,10 @@ pub enum Reply {
     StartFailed,
     /// A shutdown or reboot has begun; no more commands will run.
     GoingDown,
+    /// The command has begun, with the connection that it was offered or without.
+    Started {
+        is_connected: bool,
+    },
     InputTaken,
     Output(Vec<u8>),
     Errors(Vec<u8>),

@@ -27,7 +27,7 @@ fn create() -> TempDir {
         (&["program.elf"], &microkit_program()),
         (&["Image", "debian/vmlinuz", "debian/u-boot.bin"], &fake_guest::KERNEL),
         (&["initrd.img", "debian/initrd.img", "debian/debian.img"], &[0; 512]),
-        (&["key.pub"], b"ssh-ed25519 AAAA"),
+        (&["key.pub", "listen.conf"], b"ssh-ed25519 AAAA"),
         (&["key.pem", "release.key.pub"], PUBLIC_KEY.as_bytes()),
     ];
     for (names, bytes) in files {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufReader, PipeReader, Read, Write};
-use std::os::fd::AsFd;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use console_wire::agent::{
@@ -26,6 +28,7 @@ use nix::unistd::Pid;
 
 use crate::{Vm, sys};
 
+const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 const CANNOT_RUN: u8 = 126;
 const TERMINATED: u8 = 128 + Signal::SIGTERM as u8;
 
@@ -66,14 +69,21 @@ impl Agent {
     }
 
     pub fn serve(self: Arc<Self>) {
-        let mut reader = Reader::default();
+        let (mut reader, mut connections) = (Reader::default(), BTreeMap::new());
         let bytes = BufReader::new(&self.port).bytes().map_while(Result::ok);
         for (session, request) in bytes.filter_map(|byte| reader.feed(byte)) {
             match request {
                 _ if self.vm.children.is_closed() => return,
                 Request::Hello => self.greet(self.is_ready.load(Ordering::Relaxed)),
+                Request::Offer { host, port, token } => {
+                    let connection =
+                        TcpStream::connect_timeout(&(host, port).into(), CONNECT_LIMIT);
+                    let connection =
+                        connection.and_then(|mut it| it.write_all(&token).map(|()| it));
+                    connections.extend(connection.map(|it| (session, OwnedFd::from(it))));
+                }
                 Request::Run(program) => {
-                    if let Err(error) = self.run(session, &program) {
+                    if let Err(error) = self.run(session, &program, connections.remove(&session)) {
                         self.send(session, &Reply::Errors(format!("{error:#}\n").into()));
                         self.send(session, &Reply::Exited(CANNOT_RUN));
                     }
@@ -132,12 +142,21 @@ impl Agent {
         })
     }
 
-    fn run(self: &Arc<Self>, session: Session, program: &Program) -> Result<()> {
+    fn run(
+        self: &Arc<Self>,
+        session: Session,
+        program: &Program,
+        connection: Option<OwnedFd>,
+    ) -> Result<()> {
         let ((stdout, stdout_end), (stderr, stderr_end)) = (std::io::pipe()?, std::io::pipe()?);
         let mut command = self.command(program)?;
         command.current_dir("/root").process_group(0);
         command.stdin(Stdio::piped()).stdout(stdout_end).stderr(stderr_end);
+        if let Some(connection) = &connection {
+            command.stdin(connection.try_clone()?).stdout(connection.try_clone()?);
+        }
         let (mut child, status) = self.vm.children.spawn(&mut command)?;
+        self.send(session, &Reply::Started { is_connected: connection.is_some() });
 
         let outputs: [Output; 2] = [(stdout, Reply::Output), (stderr, Reply::Errors)];
         let (outputs, (input, chunks)) = (outputs.map(Arc::new), channel::<Vec<u8>>());
@@ -148,11 +167,13 @@ impl Agent {
             let agent = self.clone();
             thread::spawn(move || agent.forward(session, &output));
         }
-        let (agent, mut stdin) = (self.clone(), child.stdin.take().context("no input pipe")?);
-        thread::spawn(move || {
-            let taken = chunks.iter().take_while(|chunk| stdin.write_all(chunk).is_ok());
-            taken.for_each(|_| agent.send(session, &Reply::InputTaken));
-        });
+        if let Some(mut stdin) = child.stdin.take() {
+            let agent = self.clone();
+            thread::spawn(move || {
+                let taken = chunks.iter().take_while(|chunk| stdin.write_all(chunk).is_ok());
+                taken.for_each(|_| agent.send(session, &Reply::InputTaken));
+            });
+        }
         let agent = self.clone();
         thread::spawn(move || status.recv().map(|status| agent.report_end(session, status)));
         Ok(())

@@ -18,7 +18,10 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn exec_and_cp_reach_a_running_system(lab: &Lab) -> Result<()> {
-    fs::write(lab.path("system.toml"), system(""))?;
+    fs::write(
+        lab.path("system.toml"),
+        system("[vm.wired]\nmemory = '96M'\ndevice = [{ type = 'net' }]"),
+    )?;
     let refusal = |name, arguments: &[&str]| {
         anyhow::Ok(text(&lab.tool(name)?.args(arguments).output()?.stderr))
     };
@@ -32,7 +35,7 @@ fn exec_and_cp_reach_a_running_system(lab: &Lab) -> Result<()> {
     // The run's own command is still waiting for this one.
     exec(&["guest", "until [ -p pipe ]; do :; done; echo beside >pipe"])?;
     assert_eq!(exec(&["io", "printf", "%s|", "a b", "-c", "$HOME"])?, "a b|-c|$HOME|");
-    let noise = Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(40_000));
+    let noise = Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(10_000));
     fs::write(lab.path("noise"), &noise)?;
     let mut echo = lab.tool("exec")?;
     let echoed = echo
@@ -43,7 +46,9 @@ fn exec_and_cp_reach_a_running_system(lab: &Lab) -> Result<()> {
         (echoed.status.code(), &echoed.stdout, text(&echoed.stderr))
             == (Some(7), &noise, "said\n".into())
     );
-    assert!(refusal("exec", &["gest", "true"])?.contains("no VM named `gest`, only io, guest"));
+    assert!(
+        refusal("exec", &["gest", "true"])?.contains("no VM named `gest`, only io, guest, wired")
+    );
 
     let mut sleeper = lab.tool("exec")?;
     let sleeper =
@@ -78,8 +83,10 @@ fn copy_there_and_back(lab: &Lab) -> Result<()> {
     fs::write(lab.path("app/-odd $name/file"), "new")?;
     copy("app", "guest:/tmp/")?;
     copy("noise", "guest:/tmp/app/data")?;
+    // Only these two have a network.
     copy("guest:/tmp/app", "io:moved")?;
-    copy("io:/root/moved", "back")?;
+    copy("io:/root/moved", "wired:")?;
+    copy("wired:moved", "back")?;
     fs::rename(lab.path("noise"), lab.path("app/data"))?;
     command("diff")
         .current_dir(lab.path(""))

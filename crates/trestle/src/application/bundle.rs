@@ -67,6 +67,7 @@ impl Bundle {
                 links.push((plain(&entry.target), path));
             }
         }
+        ensure!(entries.has_end, "it is cut short");
         for (target, path) in links {
             files.extend(files.get(&target).cloned().map(|file| (path, file)));
         }

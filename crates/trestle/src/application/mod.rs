@@ -83,7 +83,7 @@ fn check_init(files: &FileSystem) -> Result<()> {
     let Some(init) = follow(files, OWN_INIT.as_ref())?.filter(|it| it.kind == FileKind::File)
     else {
         let has = |name: &str| files.find(name.as_ref()).is_ok_and(|found| found.is_some());
-        ensure!(!has("manifest.json") && !has("oci-layout"), "it is for `container`, not `root`");
+        ensure!(!has("manifest.json") && !has("index.json"), "it is for `container`, not `root`");
         bail!("it has no {OWN_INIT}; with debootstrap, include systemd-sysv");
     };
     let mut start = Vec::new();

@@ -90,8 +90,18 @@ fn import(archive: &[u8], is_container: bool) -> Result<(FileSystem, TempDir), S
     };
     let outcome = write_image(&application, &image, &mut Step::begin("importing"));
     outcome.map_err(|error| format!("{error:#}"))?;
-    // Its one complaint is the lack of a `lost+found`, which is no error.
-    command("e2fsck").arg("-fp").arg(&image).status().unwrap().code().filter(|it| *it < 2).unwrap();
+    // On a copy, as it adds a `lost+found`. It says so with the status 1.
+    command("cp")
+        .arg("--sparse=always")
+        .arg(&image)
+        .arg(folder.path().join("copy"))
+        .read()
+        .unwrap();
+    let checked = command("e2fsck").args(["-fp", "copy"]).current_dir(&folder).output().unwrap();
+    let report = String::from_utf8(checked.stdout).unwrap();
+    let is_expected =
+        |line: &str| line.is_empty() || line.contains("lost+found") || line.contains(" files (");
+    assert!(report.lines().all(is_expected), "{report}");
     Ok((FileSystem::open(View::of_file(File::open(image).unwrap(), 0).unwrap()).unwrap(), folder))
 }
 
@@ -109,7 +119,7 @@ fn contents(archive: &[u8]) -> Vec<String> {
         Ok(())
     })
     .unwrap();
-    lines.retain(|line| !["/", ".trestle", "lost+found"].iter().any(|it| line.starts_with(it)));
+    lines.retain(|line| !["/", ".trestle"].iter().any(|it| line.starts_with(it)));
     lines
 }
 

@@ -29,7 +29,7 @@ const DRIVER_BOUND: u64 = 320 * KIB;
 /// For the list of those modules in init's manifest.
 const MODULE_LIST_BOUND: u64 = PAGE;
 /// The C library, which every package needs, and the licences.
-const LAYER_BOUND: u64 = 2560 * KIB;
+const LAYER_BOUND: u64 = 2 * MIB;
 /// The character sets and translations of the C library, which come with any of the user's packages.
 const USERS_LAYER_BOUND: u64 = 3 * MIB;
 /// What each package that Trestle itself asks for adds to that, with its dependencies.

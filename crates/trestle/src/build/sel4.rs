@@ -1,21 +1,26 @@
 //! The seL4 boot image.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
 use system_plan::emit;
 use system_plan::emit::microkit::{ImageStore, Region, check_capabilities};
 use system_plan::{Access, Layout};
+use walkdir::WalkDir;
 
 use super::loader::LoaderImage;
 use super::{Builder, Output};
-use crate::host::files::write;
+use crate::host::files::{replace, write};
 use crate::host::process::CommandOutcome;
 use crate::host::sdk::Sdk;
 
 /// Microkit's names of the kernel for one core, and of that for several.
 pub const KERNEL_CONFIGS: [&str; 2] = ["release", "smp-release"];
 const LINKED: &str = "linked.img";
+const REPORT: &str = "report.txt";
 /// Not zeroes, which would take no room.
 const PADDING: &[u8] = &[0xa5; 64 << 10];
 
@@ -59,6 +64,18 @@ impl Builder {
 
     /// Writes [`Output::SEL4_IMAGE`].
     pub fn sel4_image(&self, sdk: &Sdk, layout: &Layout, access: Access) -> Result<Output> {
+        self.sel4_image_beside(None, sdk, layout, access)
+    }
+
+    /// The same, but the file `last` keeps the image for the next build, which may then skip the
+    /// Microkit tool. That takes seconds.
+    pub fn sel4_image_beside(
+        &self,
+        last: Option<&Path>,
+        sdk: &Sdk,
+        layout: &Layout,
+        access: Access,
+    ) -> Result<Output> {
         let config = KERNEL_CONFIGS[usize::from(layout.is_smp())];
         let kernel = sdk.kernel(&layout.board.sdk_board, config)?;
         let numbers = kernel.numbers()?;
@@ -94,8 +111,8 @@ impl Builder {
             let mut microkit = sdk.tool();
             microkit.current_dir(output.path("")).args(["system.xml", "--output", LINKED]);
             microkit.args(["--board", &layout.board.sdk_board, "--config", config]);
-            microkit.arg("--search-path").arg(self.programs.folder()).read()?;
-            LoaderImage::new(fs::read(output.path(LINKED))?, &kernel)
+            microkit.arg("--search-path").arg(self.programs.folder());
+            LoaderImage::new(link_or_reuse(&mut microkit, &output, last)?, &kernel)
         };
         let mut image = link(description.to_string())?;
         if !image.would_start()? {
@@ -104,8 +121,33 @@ impl Builder {
             image = link(description.to_string())?;
             ensure!(image.would_start()?, "Microkit cannot start an image of this size");
         }
-        fs::remove_file(output.path(LINKED))?;
         write(output.path(Output::SEL4_IMAGE), image.bytes)?;
         self.cache.pins.check(&output.inputs).map(|()| output)
     }
+}
+
+/// `last` has a hash of all that an image was linked from, and then that image.
+fn link_or_reuse(microkit: &mut Command, output: &Output, last: Option<&Path>) -> Result<Vec<u8>> {
+    let mut link = || {
+        microkit.read()?;
+        let image = fs::read(output.path(LINKED))?;
+        [LINKED, REPORT].iter().for_each(|name| _ = fs::remove_file(output.path(name)));
+        Ok(image)
+    };
+    let Some(last) = last else { return link() };
+    let mut hash = Sha256::new().chain_update(output.versions_text());
+    for file in WalkDir::new(output.path("")).min_depth(1).sort_by_file_name() {
+        let file = file?;
+        let contents = fs::read(file.path())?;
+        hash.update(format!("{:?} {}", file.file_name(), contents.len()));
+        hash.update(contents);
+    }
+    let hash = hash.finalize();
+    if let Some(image) = fs::read(last).unwrap_or_default().strip_prefix(&hash[..]) {
+        return Ok(image.into());
+    }
+    let image = link()?;
+    // A run needs no room for this.
+    _ = replace(last, |new| write(new, [&hash[..], &image].concat()));
+    Ok(image)
 }

@@ -11,7 +11,7 @@ use console_wire::agent::Program;
 
 use super::{StateArgument, SystemArgument};
 use crate::host::files::Scratch;
-use crate::run::control::Remote;
+use crate::run::control::{Remote, Route};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -62,11 +62,12 @@ fn try_busybox(
     remote: Remote,
     words: &[&dyn AsRef<OsStr>],
     input: impl Read + Send + 'static,
-    output: &mut dyn Write,
+    output: &mut (dyn Write + Send),
 ) -> Result<(u8, String)> {
+    let route = if words[0].as_ref() == "tar" { Route::Network } else { Route::SerialLine };
     let words = words.iter().map(|word| word.as_ref().as_bytes().into()).collect();
     let mut errors = Vec::new();
-    let status = remote.run(Program::BusyBox(words), input, output, &mut errors)?;
+    let status = remote.run((Program::BusyBox(words), route), input, output, &mut errors)?;
     Ok((status, String::from_utf8_lossy(&errors).trim().replace(char::is_control, " ")))
 }
 
@@ -74,7 +75,7 @@ fn busybox(
     remote: Remote,
     words: &[&dyn AsRef<OsStr>],
     input: impl Read + Send + 'static,
-    output: &mut dyn Write,
+    output: &mut (dyn Write + Send),
 ) -> Result<()> {
     let (status, errors) = try_busybox(remote, words, input, output)?;
     ensure!(status == 0, "{}: {errors}", remote.vm);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use console_wire::agent::Program;
 
 use super::{StateArgument, SystemArgument};
-use crate::run::control::Remote;
+use crate::run::control::{Remote, Route};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,7 +30,7 @@ impl Arguments {
             _ => Program::Words(words),
         };
         let remote = Remote { state_folder: &self.state.folder(&self.system), vm: &self.vm };
-        remote.run(program, stdin(), &mut stdout(), &mut stderr())
+        remote.run((program, Route::SerialLine), stdin(), &mut stdout(), &mut stderr())
     }
 }
 

@@ -135,6 +135,10 @@ impl Forwarder {
     }
 }
 
+pub(super) fn is_on_qemus_network(layout: &Layout, vm: usize) -> bool {
+    layout.board.card.is_none() && target(layout, layout.name(vm), "0:0:0:0:0:0").is_ok()
+}
+
 /// The VM's first NIC that is on the board's network.
 fn target(layout: &Layout, name: &str, board_mac: &str) -> Result<Target> {
     let index = (0..layout.vms.len()).find(|&vm| layout.name(vm) == name);

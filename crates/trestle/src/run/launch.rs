@@ -11,7 +11,7 @@ use system_plan::{Access, Hypervisor, Layout, Software};
 
 use super::qemu::{self, Peripherals};
 use super::state::State;
-use super::{DiskWatch, Machine, Member, Screen, Wiring, card_board};
+use super::{DiskWatch, Machine, Member, Screen, Wiring, card_board, forward};
 use crate::build::{Builder, Output};
 use crate::host::files;
 use crate::host::sdk::Sdk;
@@ -72,7 +72,13 @@ pub fn members(layout: &Layout, access: Access) -> Vec<Member> {
     let member = |(index, name)| match layout.system.vms.get(index) {
         Some(vm) => {
             let has_agent = emit::vmm::config(layout, index, access).has_agent;
-            Member { name, is_vm: true, is_service: vm.is_service, has_agent }
+            Member {
+                name,
+                is_vm: true,
+                is_service: vm.is_service,
+                has_agent,
+                reaches_host: forward::is_on_qemus_network(layout, index),
+            }
         }
         None => Member { name, ..Member::default() },
     };
@@ -103,10 +109,16 @@ impl Launch {
         state: &State,
         reimport: &Reimport,
     ) -> Result<Self> {
-        let (Platform::Sel4(sdk), Some(_)) = (platform, &layout.board.card) else {
+        let Platform::Sel4(sdk) = platform else {
             return Self::new(builder, platform, layout, &state.peripherals(layout, reimport)?);
         };
-        let mut output = builder.sel4_image(sdk, layout, Access::Open)?;
+        let last = state.path("last-boot-image");
+        let build = || builder.sel4_image_beside(Some(&last), sdk, layout, Access::Open);
+        if layout.board.card.is_none() {
+            let peripherals = state.peripherals(layout, reimport)?;
+            return Self::on_sel4(build()?, layout, &peripherals);
+        }
+        let mut output = build()?;
         let (mut qemu, disk) = card_board::emulator(builder, layout, &mut output, state, reimport)?;
         let mut wiring = Wiring::default();
         wiring.serial(&mut qemu, None)?;
@@ -122,7 +134,9 @@ impl Launch {
     ) -> Result<Self> {
         assert_eq!(platform.hypervisor(), layout.hypervisor);
         match platform {
-            Platform::Sel4(sdk) => Self::on_sel4(builder, sdk, layout, peripherals),
+            Platform::Sel4(sdk) => {
+                Self::on_sel4(builder.sel4_image(sdk, layout, Access::Open)?, layout, peripherals)
+            }
             Platform::Kvm => Self::on_kvm(builder, layout, peripherals),
         }
     }
@@ -178,13 +192,7 @@ impl Launch {
         Ok(Self { qemu, output, wiring, members, disk })
     }
 
-    fn on_sel4(
-        builder: &Builder,
-        sdk: &Sdk,
-        layout: &Layout,
-        peripherals: &Peripherals,
-    ) -> Result<Self> {
-        let output = builder.sel4_image(sdk, layout, Access::Open)?;
+    fn on_sel4(output: Output, layout: &Layout, peripherals: &Peripherals) -> Result<Self> {
         // The SMP kernel starts every core that the board has.
         let mut qemu =
             qemu::virt(peripherals, if layout.is_smp() { layout.board.cores } else { 1 });

@@ -45,6 +45,9 @@ impl Machine {
                 }
                 Err(refusal) => _ = answers.send(Err(refusal)),
             },
+            // On any other network, that address is somebody else's.
+            (ClientEvent::Asked(Request::Offer { .. }), Some(client))
+                if !self.ports[client.port].member.reaches_host => {}
             (ClientEvent::Asked(request), Some(Client { held: Some(held), .. })) => {
                 held.push(request)
             }

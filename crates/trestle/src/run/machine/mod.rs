@@ -58,6 +58,8 @@ pub struct Member {
     pub is_vm: bool,
     pub is_service: bool,
     pub has_agent: bool,
+    /// It has a NIC on QEMU's network, where this machine is the gateway.
+    pub reaches_host: bool,
 }
 
 /// What a command wrote, and how it ended.
@@ -383,7 +385,10 @@ impl Machine {
                     Reply::Errors(bytes) => errors.write_all(&bytes)?,
                     Reply::InputTaken => may_send = true,
                     Reply::Exited(status) => return Ok(status),
-                    Reply::Ready | Reply::StartFailed | Reply::GoingDown => {}
+                    Reply::Ready
+                    | Reply::StartFailed
+                    | Reply::GoingDown
+                    | Reply::Started { .. } => {}
                 }
             }
             if let Some(how) = self.ports[index].failure {
