@@ -38,8 +38,8 @@ fn the_default_system_fits_every_board_with_no_reservation() {
 
 #[test]
 fn guests_with_the_same_software_share_it_and_others_do_not() {
-    assert!(check(&crowd(6, "160M", |_| BALLAST.into()), 40, &[]).unwrap().contains("fits"));
-    let each_its_own = crowd(6, "160M", |it| format!("files = {{ '/{it}' = 'ballast' }}"));
+    assert!(check(&crowd(6, "164M", |_| BALLAST.into()), 40, &[]).unwrap().contains("fits"));
+    let each_its_own = crowd(6, "164M", |it| format!("files = {{ '/{it}' = 'ballast' }}"));
     let refusal = check(&each_its_own, 40, &[]).unwrap_err();
     assert!(refusal.contains("qemu-virt can load 240 MiB"), "{refusal}");
 }
@@ -47,9 +47,9 @@ fn guests_with_the_same_software_share_it_and_others_do_not() {
 #[test]
 fn a_vm_that_cannot_unpack_its_files_is_named() {
     let refusal = check(&crowd(1, "64M", |_| BALLAST.into()), 20, &[]).unwrap_err();
-    assert!(refusal.contains("system.toml:2: g0 needs 98 MiB of `memory`"), "{refusal}");
+    assert!(refusal.contains("system.toml:2: g0 needs 100 MiB of `memory`"), "{refusal}");
     assert!(refusal.contains("unbuilt parts"), "{refusal}");
-    assert!(check(&crowd(1, "98M", |_| BALLAST.into()), 20, &[]).is_ok());
+    assert!(check(&crowd(1, "100M", |_| BALLAST.into()), 20, &[]).is_ok());
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn the_boot_image_takes_ram_from_the_vms() {
     let system = crowd(1, "1300M", |_| BALLAST.into());
     assert!(check(&system, 1, &[]).is_ok());
     let refusal = check(&system, 100, &[]).unwrap_err();
-    assert!(refusal.contains("seL4 and the boot image take 268 MiB"), "{refusal}");
+    assert!(refusal.contains("seL4 and the boot image take 272 MiB"), "{refusal}");
 }
 
 #[test]
