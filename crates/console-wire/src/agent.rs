@@ -46,8 +46,10 @@ pub enum Program {
     Shell(Vec<u8>),
     /// A program and its arguments.
     Words(Vec<Vec<u8>>),
-    /// The same for one of the built-in BusyBox's, which a container's root need not have.
-    BusyBox(Vec<Vec<u8>>),
+    /// Writes this file or folder to its output, as the `file-copy` crate does.
+    Send(Vec<u8>),
+    /// Reads a copy of the file or folder that is called `source` from its input.
+    Receive { source: Vec<u8>, target: Vec<u8> },
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -73,6 +73,14 @@ pub(crate) fn in_plain_words(message: &str) -> String {
     if message == "wanted string or table" {
         return "expected a word in quotes".into();
     }
+    if let Some((wrong, rest)) =
+        message.strip_prefix("unknown field `").and_then(|it| it.split_once('`'))
+    {
+        return format!(
+            "unknown field `{wrong}`; {}",
+            choices(wrong, rest.split('`').skip(1).step_by(2))
+        );
+    }
     let parts = |prefix| message.strip_prefix(prefix)?.rsplit_once(", expected ");
     let Some((found, wanted)) = parts("invalid type: ").or_else(|| parts("invalid value: ")) else {
         return message.into();

@@ -41,7 +41,8 @@ fn complaint(result: Result<Layout, String>) -> String {
 #[test]
 fn a_bad_application_is_refused_at_its_line() {
     let nic = |keys| format!("device = [{{ type = 'net', {keys} }}]");
-    let disk = |name| format!("{{ type = 'block', image = '{name}', size = '8M', mount = '/d/' }}");
+    let disk =
+        |name| format!("{{ type = 'block', image = '{name}', size = '16M', mount = '/d/' }}");
     for (line, cause) in [
         ("container = { archive = 'a', usr = 'b' }", "unknown field `usr`"),
         ("root = 'a'\ncontainer = 'b'", "not both"),

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{BufReader, PipeReader, Read, Write};
+use std::io::{BufReader, ErrorKind, PipeReader, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -26,10 +26,13 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::termios::{SetArg, cfmakeraw, tcdrain, tcgetattr, tcsetattr};
 use nix::unistd::Pid;
 
-use crate::{Vm, sys};
+use crate::{Vm, copy, own_init, sys};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const NO_SHELL: &str =
+    "this VM has no `sh`; run a program with `trestle exec VM /PATH ARGUMENT...`\n";
 const TERMINATED: u8 = 128 + Signal::SIGTERM as u8;
 
 /// One of a command's outputs, and the message that carries it.
@@ -37,6 +40,7 @@ type Output = (PipeReader, fn(Vec<u8>) -> Reply);
 
 struct Running {
     group: Pid,
+    ends_vm: bool,
     input: Option<Sender<Vec<u8>>>,
     outputs: [Arc<Output>; 2],
 }
@@ -84,8 +88,7 @@ impl Agent {
                 }
                 Request::Run(program) => {
                     if let Err(error) = self.run(session, &program, connections.remove(&session)) {
-                        self.send(session, &Reply::Errors(format!("{error:#}\n").into()));
-                        self.send(session, &Reply::Exited(CANNOT_RUN));
+                        self.refuse(session, &program, &error);
                     }
                 }
                 Request::Input(bytes) => {
@@ -99,6 +102,19 @@ impl Agent {
         }
     }
 
+    /// With the status that a shell would give.
+    fn refuse(&self, session: Session, program: &Program, error: &anyhow::Error) {
+        let is_missing = error
+            .downcast_ref()
+            .is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::NotFound);
+        let message = match program {
+            Program::Shell(_) if is_missing => NO_SHELL.into(),
+            _ => format!("{error:#}\n"),
+        };
+        self.send(session, &Reply::Errors(message.into()));
+        self.send(session, &Reply::Exited(if is_missing { NOT_FOUND } else { CANNOT_RUN }));
+    }
+
     fn with(&self, session: Session, act: impl FnOnce(&mut Running)) {
         self.running.lock().unwrap().get_mut(&session).map(act);
     }
@@ -108,9 +124,12 @@ impl Agent {
         _ = tcdrain(&self.port);
     }
 
-    /// Another init is going down, and it is not known whether a running command has asked for that.
+    /// The root's own init is going down. A command that has not asked for that has failed.
     pub fn cut_short(&self) {
-        let sessions = Vec::from_iter(self.running.lock().unwrap().keys().copied());
+        let running = self.running.lock().unwrap();
+        let sessions =
+            Vec::from_iter(running.iter().filter(|(_, it)| !it.ends_vm).map(|(id, _)| *id));
+        drop(running);
         sessions.into_iter().for_each(|session| self.finish(session, &Reply::Exited(TERMINATED)));
         self.going_down();
     }
@@ -138,7 +157,8 @@ impl Agent {
                 ensure!(!argv.is_empty(), "the command is empty");
                 children.command(&words(argv))
             }
-            Program::BusyBox(argv) => children.borrowed_command("/usr/bin/busybox", &words(argv)),
+            Program::Send(source) => copy::command(&[source], children),
+            Program::Receive { source, target } => copy::command(&[source, target], children),
         })
     }
 
@@ -161,7 +181,8 @@ impl Agent {
         let outputs: [Output; 2] = [(stdout, Reply::Output), (stderr, Reply::Errors)];
         let (outputs, (input, chunks)) = (outputs.map(Arc::new), channel::<Vec<u8>>());
         let group = Pid::from_raw(child.id().cast_signed());
-        let running = Running { group, input: Some(input), outputs: outputs.clone() };
+        let ends_vm = matches!(program, Program::Shell(script) if own_init::ends_vm(script));
+        let running = Running { group, ends_vm, input: Some(input), outputs: outputs.clone() };
         self.running.lock().unwrap().insert(session, running);
         for output in outputs {
             let agent = self.clone();
@@ -175,14 +196,18 @@ impl Agent {
             });
         }
         let agent = self.clone();
-        thread::spawn(move || status.recv().map(|status| agent.report_end(session, status)));
+        thread::spawn(move || {
+            status.recv().map(|status| agent.report_end(session, status, ends_vm))
+        });
         Ok(())
     }
 
-    fn report_end(&self, session: Session, status: u8) {
+    fn report_end(&self, session: Session, status: u8, ends_vm: bool) {
         // The next command must wait for the VM to come back.
         let own_init = self.vm.own_init.as_ref().filter(|_| session == MAIN_SESSION);
-        if own_init.is_some_and(|it| it.is_stopping(&self.vm.children)) {
+        if own_init.is_some_and(|it| {
+            ends_vm && [0, TERMINATED].contains(&status) || it.is_stopping(&self.vm.children)
+        }) {
             return self.going_down();
         }
         self.finish(session, &Reply::Exited(status));

@@ -42,6 +42,7 @@ pub fn enter(application: &Application, hostname: &str) -> Result<Option<Service
         mount(Some(source.as_str()), folder, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
     }
     ["/etc", "/root"].iter().try_for_each(fs::create_dir_all)?;
+    container.iter().flat_map(|it| &it.process.folder).try_for_each(fs::create_dir_all)?;
     // What an image has in these tells of the machine that built it.
     replace(RESOLVER, "")?;
     replace("/etc/hostname", format!("{hostname}\n"))?;

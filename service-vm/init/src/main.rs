@@ -3,6 +3,7 @@
 mod agent;
 mod application;
 mod children;
+mod copy;
 mod disk;
 mod identity;
 mod own_init;
@@ -49,6 +50,7 @@ fn say(line: impl std::fmt::Display) {
 }
 
 fn main() -> Result<()> {
+    copy::run_if_asked();
     let user_files = root::enter().context("cannot mount the root")?;
     let init: Init = serde_json::from_slice(&std::fs::read(INIT_MANIFEST)?)?;
     sethostname(&init.hostname)?;
@@ -73,7 +75,11 @@ fn main() -> Result<()> {
             (Signal::SIGCHLD, _) => vm.children.reap(),
             // That init is ending every process, and waits for this one too.
             (Signal::SIGTERM, Some(_)) => {
+                vm.children.close();
                 agent.inspect(|agent| agent.cut_short());
+                // Not every init unmounts what it has not mounted.
+                reap_until(own_init::are_others_gone, &vm.children);
+                root::unmount_disks();
                 return Ok(());
             }
             (_, Some(own_init)) => own_init.power_off(&vm.children),
@@ -106,22 +112,23 @@ fn prepare_root(vm: &mut Vm, user_files: root::UserFiles) -> Result<()> {
 fn start(vm: &'static Vm, prepared: Result<()>, agent: Option<Arc<Agent>>) {
     let result = prepared.and_then(|()| set_up(vm));
     if let Err(error) = &result {
-        say(format_args!("init: {error:#}"));
+        say(format_args!("init: {error:#}; nothing more is started"));
     }
     // A root's own init has the console.
-    if vm.init.shell && (vm.own_init.is_none() || result.is_err()) {
+    let has_shell = ["/bin/sh", "/usr/bin/sh"].iter().any(|path| Path::new(path).exists());
+    if vm.init.shell && has_shell && (vm.own_init.is_none() || result.is_err()) {
         keep_running(&vm.children, || sys::console_shell(&vm.children));
     }
     let greet = |is_ready| agent.iter().for_each(|agent| agent.greet(is_ready));
     let services = vm.container.iter().chain(&vm.init.services).filter(|_| result.is_ok());
-    let late = services.filter(|service| !service::start(service, &vm.children));
-    let late: Vec<&Service> = late.collect();
+    let started = services.map(|service| service::start(service, &vm.children));
+    let late: Vec<_> = started.filter(|service| !service.becomes_ready_in_time()).collect();
     greet(result.is_ok() && late.is_empty());
     if let Some(agent) = agent.clone() {
         thread::spawn(move || agent.serve());
     }
     if !late.is_empty() {
-        late.into_iter().for_each(|service| service::await_late(service, &vm.children));
+        late.iter().for_each(|service| service.await_late());
         greet(true);
     }
 }

@@ -83,3 +83,20 @@ fn state(children: &Children, waits: bool) -> Result<String> {
     let output = children.spawn(&mut systemctl)?.0.stdout.context("no output pipe")?;
     Ok(std::io::read_to_string(output)?.trim().into())
 }
+
+/// Whether only process 1, this one and the kernel's threads are left.
+pub fn are_others_gone() -> bool {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let programs = entries.filter(|entry| entry.path().join("exe").read_link().is_ok());
+    let mut pids = programs.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+    pids.all(|pid| pid == 1 || pid == std::process::id())
+}
+
+/// Whether a script's last command asks for a reboot or a shutdown. Only systemd can be asked if
+/// one has begun.
+pub fn ends_vm(script: &[u8]) -> bool {
+    let script = String::from_utf8_lossy(script);
+    let last = script.split([';', '&', '|', '\n']).rfind(|part| !part.trim().is_empty());
+    let program = last.and_then(|command| command.split_whitespace().next()?.rsplit('/').next());
+    matches!(program, Some("reboot" | "poweroff" | "halt"))
+}

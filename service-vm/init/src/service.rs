@@ -1,11 +1,13 @@
 //! The user's services: keeping them running, labelling their output, and waiting for them.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -30,33 +32,66 @@ const LATE_CHECK_PAUSE: Duration = Duration::from_secs(2);
 const CHECK_LIMIT: Duration = Duration::from_secs(30);
 const LONGEST_LINE: u64 = 4096;
 
-/// Returns whether it became ready in time.
-pub fn start(service: &'static Service, children: &'static Children) -> bool {
-    thread::spawn(move || supervise(service, children));
-    let (begun, limit) = (Instant::now(), Duration::from_secs(service.ready_seconds));
-    let is_port = matches!(service.process.ready, Some(Readiness::Port(_)));
-    while !is_ready(&service.process, children) {
-        if begun.elapsed() > limit {
-            say(format_args!("init: {} is not ready after {} s", service.name, limit.as_secs()));
-            return false;
+pub struct Started {
+    service: &'static Service,
+    children: &'static Children,
+    /// Set once its program has been run, or has failed to be.
+    has_run: Arc<Mutex<Option<bool>>>,
+}
+
+pub fn start(service: &'static Service, children: &'static Children) -> Started {
+    let has_run = Arc::new(Mutex::new(None));
+    let shared = has_run.clone();
+    thread::spawn(move || supervise(service, children, &shared));
+    Started { service, children, has_run }
+}
+
+impl Started {
+    pub fn becomes_ready_in_time(&self) -> bool {
+        let Service { name, process, ready_seconds } = self.service;
+        let (begun, is_command) =
+            (Instant::now(), matches!(process.ready, Some(Readiness::Command(_))));
+        while self.has_run.lock().unwrap().is_none() {
+            thread::sleep(Duration::from_millis(2));
         }
-        thread::sleep(if is_port { PORT_CHECK_PAUSE } else { COMMAND_CHECK_PAUSE });
+        while let Err(reason) = self.check() {
+            // That has been reported, and waiting is not likely to mend it.
+            if *self.has_run.lock().unwrap() == Some(false) {
+                return false;
+            } else if begun.elapsed().as_secs() >= *ready_seconds {
+                say(format_args!("init: {name} is not ready after {ready_seconds} s: {reason:#}"));
+                return false;
+            }
+            thread::sleep(if is_command { COMMAND_CHECK_PAUSE } else { PORT_CHECK_PAUSE });
+        }
+        true
     }
-    true
+
+    pub fn await_late(&self) {
+        while self.check().is_err() {
+            thread::sleep(LATE_CHECK_PAUSE);
+        }
+        say(format_args!("init: {} is ready", self.service.name));
+    }
+
+    /// Fails with the reason that it is not ready.
+    fn check(&self) -> Result<()> {
+        ensure!(*self.has_run.lock().unwrap() == Some(true), "it has not started");
+        match &self.service.process.ready {
+            None => Ok(()),
+            Some(Readiness::Port(port)) => check_port(*port),
+            Some(Readiness::Command(argv)) => {
+                check_command(argv, &self.service.process, self.children)
+            }
+        }
+    }
 }
 
-pub fn await_late(service: &Service, children: &Children) {
-    while !is_ready(&service.process, children) {
-        thread::sleep(LATE_CHECK_PAUSE);
-    }
-    say(format_args!("init: {} is ready", service.name));
-}
-
-fn supervise(service: &Service, children: &Children) {
+fn supervise(service: &Service, children: &Children, has_run: &Mutex<Option<bool>>) {
     let (name, mut pause, mut failures) = (&service.name, RESPAWN_PAUSE, 0);
     while !children.is_closed() {
         let begun = Instant::now();
-        let outcome = run(service, children);
+        let outcome = run(service, children, || *has_run.lock().unwrap() = Some(true));
         let has_failed = !matches!(outcome, Ok(0));
         if !has_failed || begun.elapsed() >= STEADY_RUN {
             (pause, failures) = (RESPAWN_PAUSE, 0);
@@ -71,11 +106,16 @@ fn supervise(service: &Service, children: &Children) {
                 "init: {name} {how}; failure {failures}, next attempt in {pause:.1?}"
             ));
         }
+        has_run.lock().unwrap().get_or_insert(false);
         thread::sleep(pause);
     }
 }
 
-fn run(Service { name, process, .. }: &Service, children: &Children) -> Result<u8> {
+fn run(
+    Service { name, process, .. }: &Service,
+    children: &Children,
+    on_start: impl Fn(),
+) -> Result<u8> {
     let (mut command, identity) = command(&process.command, process, children)?;
     let (screen, terminal) = open_terminal()?;
     // So that it can open /dev/stdout.
@@ -84,6 +124,7 @@ fn run(Service { name, process, .. }: &Service, children: &Children) -> Result<u
     let stop_signal = process.stop_signal.as_deref().and_then(parse_signal);
     let (child, status) = children.spawn_with(&mut command, stop_signal)?;
     drop(command);
+    on_start();
     let label = name.clone();
     thread::spawn(move || show_lines(&label, screen));
     let status = status.recv()?;
@@ -111,7 +152,7 @@ fn command(
         sys::run_as(&mut command, identity.clone());
     }
     if let Some(folder) = &process.folder {
-        fs::create_dir_all(folder).context(folder.clone())?;
+        ensure!(Path::new(folder).is_dir(), "there is no folder {folder}");
         command.current_dir(folder);
     }
     command.envs(&process.environment).process_group(0);
@@ -144,24 +185,20 @@ fn show_lines(label: &str, screen: impl Read) {
     }
 }
 
-fn is_ready(process: &Process, children: &Children) -> bool {
-    match &process.ready {
-        None => true,
-        Some(Readiness::Port(port)) => {
-            let hosts: [SocketAddr; 2] =
-                [(Ipv4Addr::LOCALHOST, *port).into(), (Ipv6Addr::LOCALHOST, *port).into()];
-            hosts.iter().any(|host| TcpStream::connect_timeout(host, CHECK_LIMIT).is_ok())
-        }
-        Some(Readiness::Command(argv)) => check(argv, process, children).unwrap_or(false),
-    }
+fn check_port(port: u16) -> Result<()> {
+    let hosts: [SocketAddr; 2] =
+        [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+    let is_open = hosts.iter().any(|host| TcpStream::connect_timeout(host, CHECK_LIMIT).is_ok());
+    ensure!(is_open, "nothing listens on port {port} of the loopback address");
+    Ok(())
 }
 
-fn check(argv: &[String], process: &Process, children: &Children) -> Result<bool> {
-    let (mut command, _) = command(argv, process, children)?;
+fn check_command(argv: &[String], process: &Process, children: &Children) -> Result<()> {
+    let ((mut command, _), line) = (command(argv, process, children)?, argv.join(" "));
     let (child, status) = children.spawn(command.stdout(Stdio::null()).stderr(Stdio::null()))?;
     let status = status.recv_timeout(CHECK_LIMIT);
-    if status.is_err() {
-        killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL)?;
-    }
-    Ok(status == Ok(0))
+    _ = killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL);
+    let status = status.ok().with_context(|| format!("`{line}` does not end"))?;
+    ensure!(status == 0, "`{line}` ends with status {status}");
+    Ok(())
 }

@@ -143,18 +143,19 @@ fn a_container_of_a_gibibyte_runs_in_a_small_guest(lab: &Lab) -> Result<()> {
 /// As Buildroot makes one.
 fn a_root_runs_its_own_init(lab: &Lab) -> Result<()> {
     unpack(lab, &["busybox", "socat", "sqlite3"])?;
-    link_to_busybox(&lab.path("root"), &["bin/sh", "sbin/init", "sbin/poweroff"])?;
+    link_to_busybox(&lab.path("root"), &["bin/sh", "sbin/init", "sbin/poweroff", "sbin/reboot"])?;
     let table = "::sysinit:/bin/busybox --install -s\n::once:/bin/sh -c 'echo $PPID >/started'\n\
-                 ::shutdown:/bin/sh -c 'echo stopped >>/data/log; umount /data'\n";
+                 ::shutdown:/bin/sh -c 'echo stopped >>/data/log'\n";
     fs::write(lab.path("root/etc/inittab"), table)?;
     command("tar")
         .current_dir(lab.path(""))
         .args(["--owner=0", "-czf", "root.tgz", "-C", "root", "."])
         .read()?;
-    for (root, log) in [("root.tgz", ""), ("root", "stopped\n")] {
+    for (root, log) in [("root.tgz", "stopped\n"), ("root", "stopped\nstopped\nstopped\n")] {
         let disk = "{ type = 'block', image = 'data.img', size = '16M', mount = '/data' }";
         let mut machine = lab.boot(&system(&format!("root = '{root}'\ndevice = [{disk}]")))?;
-        let facts = "until [ -s /started ]; do :; done; touch /data/log; cat /started /proc/1/comm /data/log";
+        machine.run("guest", "until [ -s /started ]; do :; done; reboot")?;
+        let facts = "until [ -s /started ]; do :; done; cat /started /proc/1/comm /data/log";
         assert_eq!(machine.run("guest", facts)?, format!("1\ninit\n{log}"));
         machine.shut_down()?;
     }

@@ -81,7 +81,11 @@ fn copy_there_and_back(lab: &Lab) -> Result<()> {
     let copy = |from, to| lab.tool("cp")?.args([from, to]).read();
     copy("app", "guest:/tmp")?;
     fs::write(lab.path("app/-odd $name/file"), "new")?;
-    copy("app", "guest:/tmp/")?;
+    // The folder is now on another file system than its parent.
+    lab.tool("exec")?.args(["guest", "mount -t tmpfs -o mode=750,uid=7 tmpfs /tmp/app"]).read()?;
+    copy("app/.", "guest:/tmp/app/")?;
+    copy("app", "guest:/tmp")?;
+    assert_eq!(lab.tool("exec")?.args(["guest", "stat -c %u:%a /tmp/app"]).read()?, "7:750\n");
     copy("noise", "guest:/tmp/app/data")?;
     // Only these two have a network.
     copy("guest:/tmp/app", "io:moved")?;

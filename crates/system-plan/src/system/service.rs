@@ -22,7 +22,10 @@ pub enum Command {
 }
 
 #[derive(Clone, Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "a TCP port's number, a line for the shell, or a list of words")]
+#[serde(
+    untagged,
+    expecting = "expected a TCP port's number from 1 to 65535, a line for the shell, or a list of words"
+)]
 pub enum Ready {
     Port(NonZeroU16),
     Command(Command),
@@ -125,6 +128,9 @@ impl Ready {
     fn readiness(self, profile: Profile) -> Result<Readiness, String> {
         match self {
             Self::Port(port) => Ok(Readiness::Port(port.get())),
+            Self::Command(Command::Shell(line)) if line.trim().parse::<u32>().is_ok() => {
+                Err("write a port's number without quotes".into())
+            }
             Self::Command(command) => command.argv(profile).map(Readiness::Command),
         }
     }

@@ -39,7 +39,8 @@ impl Bundle {
         if source.is_dir() {
             return Ok(Self::Folder(source.into()));
         }
-        let mut file = File::open(source)?;
+        let mut file = File::open(source)
+            .context("cannot read it; make it with `podman save -o FILE IMAGE`")?;
         if decompress::identify(&file)?.0 != volumes::Format::Raw {
             let (mut step, mut unpacked) = (
                 Step::begin(format_args!("unpacking {}", source.display())),

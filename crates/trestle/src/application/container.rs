@@ -140,6 +140,10 @@ fn list_images(bundle: &Bundle) -> Result<Vec<Parts>> {
         is_dockers || is_oci,
         "it is not from `docker save` or `podman save`; a plain root file system goes in `root`"
     );
+    ensure!(
+        bundle.find("version").is_none(),
+        "it has the format docker-dir; use docker-archive or oci-dir"
+    );
     let mut images: Vec<Parts> = if is_dockers { bundle.json(DOCKER_INDEX)?.0 } else { Vec::new() };
     let (mut left, mut seen) =
         (Vec::from_iter(is_oci.then(|| OCI_INDEX.to_owned())), BTreeSet::new());

@@ -52,7 +52,10 @@ pub fn write_image(application: &Application, image: &Path, step: &mut Step) -> 
         let container = open_container(application, work.folder())?;
         container.apply_layers(&mut tree, step)?;
         tree.add_file(CONTAINER_PROCESS.as_ref(), &serde_json::to_vec(&container.process)?)?;
-        return tree.write_image(image, step);
+        tree.write_image(image, step)?;
+        let process =
+            application.container.clone().unwrap_or_default().process.or(container.process);
+        return check_architecture(&open_image(image)?, &process.command[0]);
     }
     if source.is_dir() {
         let len = image_len(measure(&source.canonicalize()?)?);
@@ -65,7 +68,11 @@ pub fn write_image(application: &Application, image: &Path, step: &mut Step) -> 
         })?;
         tree.write_image(image, step)?;
     }
-    check_init(&FileSystem::open(View::of_file(File::open(image)?, 0)?)?)
+    check_init(&open_image(image)?)
+}
+
+fn open_image(image: &Path) -> Result<FileSystem> {
+    FileSystem::open(View::of_file(File::open(image)?, 0)?)
 }
 
 fn open_container(application: &Application, work: &Path) -> Result<Container> {
@@ -79,15 +86,26 @@ fn open_container(application: &Application, work: &Path) -> Result<Container> {
 }
 
 fn check_init(files: &FileSystem) -> Result<()> {
-    const AARCH64: u16 = 183;
-    let Some(init) = follow(files, OWN_INIT.as_ref())?.filter(|it| it.kind == FileKind::File)
-    else {
+    if follow(files, OWN_INIT.as_ref())?.is_none_or(|it| it.kind != FileKind::File) {
         let has = |name: &str| files.find(name.as_ref()).is_ok_and(|found| found.is_some());
         ensure!(!has("manifest.json") && !has("index.json"), "it is for `container`, not `root`");
+        ensure!(
+            has("etc") || has("usr") || has("sbin"),
+            "its top is not a root; use `tar -C FOLDER .`"
+        );
         bail!("it has no {OWN_INIT}; with debootstrap, include systemd-sysv");
+    }
+    check_architecture(files, OWN_INIT)
+}
+
+/// A program that is not at `path` may yet come from `files`, or be on the PATH.
+fn check_architecture(files: &FileSystem, path: &str) -> Result<()> {
+    const AARCH64: u16 = 183;
+    let Some(program) = follow(files, path.as_ref())?.filter(|it| it.kind == FileKind::File) else {
+        return Ok(());
     };
     let mut start = Vec::new();
-    files.content(&init)?.reader().take(20).read_to_end(&mut start)?;
+    files.content(&program)?.reader().take(20).read_to_end(&mut start)?;
     let [0x7f, b'E', b'L', b'F', .., low, high] = start[..] else { return Ok(()) };
     let architecture = match u16::from_le_bytes([low, high]) {
         AARCH64 => return Ok(()),
@@ -95,7 +113,7 @@ fn check_init(files: &FileSystem) -> Result<()> {
         40 => "32-bit Arm",
         _ => "another processor",
     };
-    bail!("its {OWN_INIT} is for {architecture}, and the board is arm64")
+    bail!("its {path} is for {architecture}, and the board is arm64")
 }
 
 /// Finds a file as Linux would with this as its root.

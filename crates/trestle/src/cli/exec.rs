@@ -1,9 +1,11 @@
 use std::ffi::OsString;
-use std::io::{stderr, stdin, stdout};
+use std::io::ErrorKind::BrokenPipe;
+use std::io::{self, stderr, stdin, stdout};
 use std::os::unix::ffi::OsStringExt;
 
 use anyhow::Result;
 use console_wire::agent::Program;
+use nix::sys::signal::Signal::SIGPIPE;
 
 use super::{StateArgument, SystemArgument};
 use crate::run::control::{Remote, Route};
@@ -30,7 +32,13 @@ impl Arguments {
             _ => Program::Words(words),
         };
         let remote = Remote { state_folder: &self.state.folder(&self.system), vm: &self.vm };
-        remote.run((program, Route::SerialLine), stdin(), &mut stdout(), &mut stderr())
+        match remote.run((program, Route::SerialLine), stdin(), &mut stdout(), &mut stderr()) {
+            // A reader that has seen enough, as `head` does.
+            Err(error) if error.downcast_ref().map(io::Error::kind) == Some(BrokenPipe) => {
+                Ok(128 + SIGPIPE as u8)
+            }
+            outcome => outcome,
+        }
     }
 }
 

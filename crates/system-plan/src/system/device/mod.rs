@@ -11,7 +11,7 @@ pub(super) use keys::list_schema;
 pub use nic::Nic;
 use service_manifest::{Limits, RUN_DIRECTORY, Values, expand};
 pub(super) use table::Table;
-use volumes::Name;
+use volumes::{Kind, Name};
 
 use super::{System, UserFiles, VolumeUse, file};
 use crate::device_type::{Backend, DeviceType, Mount, Protocol, Storage};
@@ -221,6 +221,8 @@ pub(super) fn check_one_guests(source: &Source, devices: &[Device]) -> Result<()
             "that name is kept for the disks of `container` and `root`"
         } else if place.is_some() && earlier().any(|it| it.mount.as_ref().map(Path::new) == place) {
             "another device has the same `mount`"
+        } else if place.is_some() && device.storage.as_ref().is_some_and(is_too_small_to_format) {
+            "a disk with `mount` needs a `size` of at least 16 MiB"
         } else if gateway(device).is_some() && earlier().any(|it| gateway(it).is_some()) {
             "another NIC of this guest has a `gateway` already"
         } else {
@@ -229,6 +231,13 @@ pub(super) fn check_one_guests(source: &Source, devices: &[Device]) -> Result<()
         return Err(source.at(&device.type_name, problem));
     }
     Ok(())
+}
+
+/// For an ext4 with a journal.
+fn is_too_small_to_format(used: &VolumeUse) -> bool {
+    used.kind == Kind::Disk
+        && used.source.is_none()
+        && used.size.is_some_and(|size| size < 16 << 20)
 }
 
 /// A guest could mount only one of two folders with one tag, and two NICs with one address would
