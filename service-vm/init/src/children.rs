@@ -132,7 +132,7 @@ impl Children {
     pub fn send_stop_signals(&self) -> bool {
         let waiting = self.waiting.lock().unwrap();
         let signals = waiting.iter().filter_map(|(&pid, it)| Some((pid, it.stop_signal?)));
-        signals.map(|(pid, signal)| kill(Pid::from_raw(pid), signal)).count() > 0
+        signals.filter(|&(pid, signal)| kill(Pid::from_raw(pid), signal).is_ok()).count() > 0
     }
 
     pub fn has_stop_signals(&self) -> bool {

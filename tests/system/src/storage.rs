@@ -17,7 +17,7 @@ const CRASH: &str = "echo c >/proc/sysrq-trigger";
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         case!(Core, files_survive_a_reboot_and_a_new_run, "window", STOCK, "disk.qcow2"),
-        case!(Sel4, files_survive_a_reboot_and_a_new_run, "all", STOCK, "disk.img"),
+        case!(Sel4, files_survive_a_reboot_and_a_new_run, "all", STOCK, "disk.img").long(),
         case!(Sel4, a_read_only_disk_cannot_be_changed),
         case!(Core, each_disk_keeps_a_serial_number_of_its_own),
         case!(Sel4, a_guest_keeps_its_room_when_the_service_vm_fills_its_disk),
@@ -34,12 +34,9 @@ pub fn tests() -> Vec<Test> {
     tests
 }
 
-fn system(sharing: &str, backend: &str, image: &str) -> String {
+fn system(sharing: &str, backend: &str, image: &str, package: &str) -> String {
     let device = format!("type = 'block'\nimage = '{image}'\nsize = '64M'\nbackend = '{backend}'");
-    Lab::system(
-        sharing,
-        &format!("packages = ['e2fsprogs', 'fio']\n[[vm.guest.device]]\n{device}\n"),
-    )
+    Lab::system(sharing, &format!("packages = ['{package}']\n[[vm.guest.device]]\n{device}\n"))
 }
 
 fn files_survive_a_reboot_and_a_new_run(
@@ -48,7 +45,7 @@ fn files_survive_a_reboot_and_a_new_run(
     backend: &str,
     image: &str,
 ) -> Result<()> {
-    let system = system(sharing, backend, image);
+    let system = system(sharing, backend, image, "e2fsprogs");
     let sums = "mkdir -p /mnt && mount -t ext4 /dev/vda /mnt && sha256sum /mnt/*.bin";
     let mut machine = lab.boot(&system)?;
     let written = machine.run(
@@ -69,7 +66,7 @@ fn files_survive_a_reboot_and_a_new_run(
 }
 
 fn fio_verifies_at_depth_32(lab: &Lab, sharing: &str, backend: &str) -> Result<()> {
-    let mut machine = lab.boot(&system(sharing, backend, "disk.img"))?;
+    let mut machine = lab.boot(&system(sharing, backend, "disk.img", "fio"))?;
     let fio = "fio --name=verify --filename=/dev/vda --direct=1 --ioengine=libaio --iodepth=32 \
                --rw=randwrite --verify=crc32c --verify_fatal=1";
     for sizes in ["--bs=4k --size=8m", "--bsrange=512-2m --size=64m"] {
@@ -90,7 +87,7 @@ fn flushes_during(machine: &mut Machine, script: &str) -> Result<u32> {
 /// The image is fully written, so no write causes a flush of its own.
 fn flushes_reach_the_boards_disk(lab: &Lab, backend: &str) -> Result<()> {
     fs::write(lab.path("dense.img"), vec![1; 64 << 20])?;
-    let mut machine = lab.boot(&system("window", backend, "dense.img"))?;
+    let mut machine = lab.boot(&system("window", backend, "dense.img", "fio"))?;
     assert_eq!(machine.run("guest", "cat /sys/block/vda/queue/write_cache")?, "write back\n");
     let writes = |conversion: &str| {
         let write = "dd if=/dev/zero of=/dev/vda bs=4k count=1 oflag=direct";
