@@ -96,7 +96,9 @@ fn main() -> Result<()> {
 /// Comes before any thread starts, as it may fork.
 fn prepare_root(vm: &mut Vm, user_files: root::UserFiles) -> Result<()> {
     let application = vm.init.application.as_ref();
-    vm.init.modules.iter().try_for_each(|module| steps::load_module(module))?;
+    let load = || vm.init.modules.iter().try_for_each(|module| steps::load_module(module));
+    let has_input = vm.init.modules.iter().any(|module| module.ends_with("/virtio_input.ko"));
+    if has_input { supervision::ahead_of_power_button(load) } else { load() }?;
     if let Some(application) = application {
         vm.container = application::enter(application, &vm.init.hostname)?;
         vm.children.use_application(vm.container.as_ref());

@@ -11,6 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 const BUTTON: &str = "/sys/devices/platform/keys/input";
+const BUTTON_DRIVER: &str = "/sys/bus/platform/drivers/gpio-keys";
 
 pub fn feed_watchdog(seconds: u32) -> Result<()> {
     let mut watchdog =
@@ -23,6 +24,17 @@ pub fn feed_watchdog(seconds: u32) -> Result<()> {
         }
     });
     Ok(())
+}
+
+/// Runs `add_devices` with the power button's driver detached, so that the VM's own input devices
+/// get the first numbers. Linux on a bare board has no such button.
+pub fn ahead_of_power_button<T>(add_devices: impl FnOnce() -> T) -> T {
+    let was_attached = fs::write(format!("{BUTTON_DRIVER}/unbind"), "keys").is_ok();
+    let outcome = add_devices();
+    if was_attached && let Err(error) = fs::write(format!("{BUTTON_DRIVER}/bind"), "keys") {
+        crate::say(format_args!("init: the power button is lost: {error}"));
+    }
+    outcome
 }
 
 fn entry_like(folder: &Path, prefix: &str) -> Option<fs::DirEntry> {

@@ -12,7 +12,7 @@ use crate::{Lab, Test, case};
 pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, a_disk_with_any_data_is_not_formatted),
-        case!(Sel4, formatting_survives_cuts_and_the_file_system_grows),
+        case!(Sel4, formatting_survives_cuts_and_the_file_system_grows).long(),
     ]
 }
 
