@@ -203,7 +203,7 @@ fn a_minimal_service_vm_is_small_and_serves(lab: &Lab) -> Result<()> {
     assert!(can_load(&fs::read(&lab.builder.linux.image)?) && !can_load(&kernel));
 
     let mut machine = lab.boot_on(&lab.platform, &layout)?;
-    assert!(machine.capture("io", "true")?.errors.contains("No such file"));
+    assert!(machine.capture("io", "true")?.errors.contains("has no `sh`"));
     let (disk, tcp) = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
     tcp.await_progress(lab)?;
     tcp.finish().and(disk.finish(&mut machine))?;
