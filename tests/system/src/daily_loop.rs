@@ -67,7 +67,7 @@ fn exec_and_cp_reach_a_running_system(lab: &Lab) -> Result<()> {
     kill(Pid::from_raw(run.0.id().cast_signed()), Signal::SIGTERM)?;
     run.0.wait()?;
     assert_eq!(
-        (fs::read_to_string(lab.path("output"))?, lab.count("io: powered off")),
+        (fs::read_to_string(lab.path("output"))?, lab.count("guest: powered off")),
         ("beside\n".into(), 1)
     );
     Ok(())
