@@ -46,7 +46,8 @@ fn check_layout(layout: &Layout) {
         // A VMM counts on this, and panics otherwise.
         let config = emit::vmm::config(layout, vm, Access::AsDeclared);
         let boot_layout = BootLayout::new(config.ram, &fake_guest::KERNEL, 64, 0).unwrap();
-        device_tree(&config, &boot_layout, Some([0; 32])).unwrap();
+        let board = vm_config::FromBoard { seed: Some([0; 32]), serial_number: Some(0) };
+        device_tree(&config, &boot_layout, board).unwrap();
     }
     let images = ImageStore::default().add(("kernel", 1), [("shared", 3 << 20), ("own", 1)]);
     let images = vec![images; layout.vms.len()];

@@ -16,14 +16,24 @@ const FIRST_WINDOW: u32 = 0x10;
 
 type Result<T = ()> = core::result::Result<T, Error>;
 
-pub fn device_tree(vm: &VmConfig, layout: &BootLayout, seed: Option<[u8; 32]>) -> Result<Vec<u8>> {
+/// What only the running board can tell a VM.
+#[derive(Clone, Copy, Default)]
+pub struct FromBoard {
+    pub seed: Option<[u8; 32]>,
+    pub serial_number: Option<u128>,
+}
+
+pub fn device_tree(vm: &VmConfig, layout: &BootLayout, board: FromBoard) -> Result<Vec<u8>> {
     let mut fdt = FdtWriter::new()?;
     node(&mut fdt, "", |fdt| {
         fdt.property_string("compatible", "trestle,vm")?;
         fdt.property_string("model", "Trestle virtual machine")?;
+        if let Some(number) = board.serial_number {
+            fdt.property_string("serial-number", &format!("{number:032x}"))?;
+        }
         fdt.property_u32("interrupt-parent", GIC)?;
         two_cell_addresses(fdt)?;
-        chosen(fdt, vm, layout.initrd, seed)?;
+        chosen(fdt, vm, layout.initrd, board.seed)?;
         memory(fdt, vm)?;
         processors(fdt, vm)?;
         platform_devices(fdt, vm)?;
@@ -269,7 +279,7 @@ mod tests {
             initrd: GuestRange::default(),
             page_bytes: 0,
         };
-        device_tree(vm, &layout, None).unwrap()
+        device_tree(vm, &layout, FromBoard::default()).unwrap()
     }
 
     #[test]

@@ -18,7 +18,7 @@ use alloc::vec::Vec;
 
 pub use address::*;
 pub use cmdline::with_panic_words;
-pub use device_tree::device_tree;
+pub use device_tree::{FromBoard, device_tree};
 pub use layout::{BootError, BootLayout};
 pub use machine::*;
 use serde::{Deserialize, Serialize};

@@ -152,6 +152,8 @@ pub struct TimerSetup {
     pub vms: usize,
     pub alarm: Alarm,
     pub entropy: Option<Entropy>,
+    /// The address of the firmware's fact.
+    pub serial_number: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -105,7 +105,8 @@ pub trait Kernel: Clock + Signals {
     fn spin_until(&mut self, deadline: u64);
     /// Seconds since 1970.
     fn wall_clock(&mut self) -> Option<u64>;
-    fn fresh_seed(&mut self) -> Option<[u8; 32]>;
+    /// The seed is new each time.
+    fn ask_board(&mut self) -> vm_config::FromBoard;
     /// Copies to the guest's RAM and cleans the caches, as the guest starts with them off.
     fn load(&mut self, address: GuestAddress, bytes: &[u8]);
     /// Zeroes a piece of the guest's RAM and windows, taken as one range. False past its end.

@@ -205,10 +205,11 @@ impl Agent {
     fn report_end(&self, session: Session, status: u8, ends_vm: bool) {
         // The next command must wait for the VM to come back.
         let own_init = self.vm.own_init.as_ref().filter(|_| session == MAIN_SESSION);
-        if own_init.is_some_and(|it| {
-            ends_vm && [0, TERMINATED].contains(&status) || it.is_stopping(&self.vm.children)
-        }) {
-            return self.going_down();
+        if let Some(own_init) = own_init {
+            let may_be_ending = ends_vm && [0, TERMINATED].contains(&status);
+            if own_init.is_stopping(may_be_ending, &self.vm.children) {
+                return self.going_down();
+            }
         }
         self.finish(session, &Reply::Exited(status));
     }

@@ -114,13 +114,14 @@ impl Children {
         Ok(())
     }
 
-    pub fn reap(&self) {
+    /// Returns whether any child is left.
+    pub fn reap(&self) -> bool {
         let mut waiting = self.waiting.lock().unwrap();
         loop {
             let (pid, status) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
                 Ok(WaitStatus::Exited(pid, code)) => (pid, code),
                 Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, 128 + signal as i32),
-                _ => return,
+                other => return other.is_ok(),
             };
             if let Some(waiter) = waiting.remove(&pid.as_raw()) {
                 _ = waiter.status.send(status.to_le_bytes()[0]);

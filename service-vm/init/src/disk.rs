@@ -69,11 +69,16 @@ pub fn mount(
     let last_block = (len / BLOCK).checked_sub(1).context("it is too small")?;
     let mut mark = [0; UNFINISHED.len()];
     disk.read_exact_at(&mut mark, last_block * BLOCK)?;
+    // In an ext4 that was made elsewhere, the last block may be a file's.
+    let is_finished =
+        |it: &Superblock| mark != UNFINISHED || it.blocks > last_block * BLOCK / it.block_bytes;
     let superblock = match Superblock::read(&disk)? {
-        Some(superblock) if mark != UNFINISHED => superblock,
+        Some(superblock) if is_finished(&superblock) => superblock,
         _ if read_only => bail!("it has no ext4, and is `read_only`"),
         _ => {
-            let is_ours = mark == UNFINISHED || is_blank(&device)?;
+            let mut boot_sectors = [0; 1024];
+            disk.read_exact_at(&mut boot_sectors, 0)?;
+            let is_ours = mark == UNFINISHED && boot_sectors == [0; _] || is_blank(&device)?;
             ensure!(is_ours, "it is not blank, and has no ext4 at its start; it is left as it is");
             say(format_args!("init: making an ext4 on the blank disk {serial}"));
             format(&disk, (&device, last_block), target, owner, children)?;

@@ -8,6 +8,10 @@ use anyhow::{Context, Result};
 use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
 use sha2::{Digest, Sha256};
 
+use crate::children::Children;
+
+const DEFAULT_TLS_KEY: &str = "/etc/ssl/private/ssl-cert-snakeoil.key";
+
 #[derive(Clone)]
 pub struct Identity {
     pub user: Uid,
@@ -39,10 +43,24 @@ fn find_group(name: &str) -> Result<Gid> {
     found.with_context(|| format!("there is no group {name}"))
 }
 
-/// The root is new at each boot, so the id comes from what lasts: the VM's name, and its first
-/// NIC's address, which tells one board from another.
+/// The root is new at each boot, so the id comes from what lasts: the VM's name and the board.
 pub fn write_machine_id(hostname: &str) -> Result<()> {
-    let address = fs::read("/sys/class/net/eth0/address").unwrap_or_default();
-    let hash = Sha256::new().chain_update(hostname).chain_update([0]).chain_update(address);
+    let board = fs::read("/sys/firmware/devicetree/base/serial-number").unwrap_or_default();
+    let hash = Sha256::new().chain_update(hostname).chain_update([0]).chain_update(board);
     crate::application::replace("/etc/machine-id", format!("{:.32x}\n", hash.finalize()))
+}
+
+/// Debian's `ssl-cert` makes one as it is installed, which the build has emptied.
+pub fn make_default_tls_key(hostname: &str, children: &Children) -> Result<()> {
+    if !fs::metadata(DEFAULT_TLS_KEY).is_ok_and(|key| key.len() == 0) {
+        return Ok(());
+    }
+    let (subject, name) = (format!("/CN={hostname}"), format!("subjectAltName=DNS:{hostname}"));
+    let permissions = fs::metadata(DEFAULT_TLS_KEY)?.permissions();
+    let mut openssl = children.command(&["openssl", "req", "-x509", "-noenc", "-quiet"]);
+    openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-days", "36500"]);
+    openssl.args(["-subj", &subject, "-addext", &name, "-keyout", DEFAULT_TLS_KEY]);
+    openssl.args(["-out", "/etc/ssl/certs/ssl-cert-snakeoil.pem"]);
+    children.succeed(openssl, &["openssl req"])?;
+    Ok(fs::set_permissions(DEFAULT_TLS_KEY, permissions)?)
 }

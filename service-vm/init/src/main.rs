@@ -23,10 +23,8 @@ use agent::Agent;
 use anyhow::{Context, Result};
 use children::Children;
 use identity::Identity;
-use nix::errno::Errno;
 use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, sethostname, sync};
 use own_init::OwnInit;
 use service_manifest::{INIT_MANIFEST, Init, Service, Step};
@@ -72,7 +70,7 @@ fn main() -> Result<()> {
     // hears that the command has ended.
     let mode = loop {
         match (signals.wait()?, vm.own_init.as_ref().filter(|it| it.has_started())) {
-            (Signal::SIGCHLD, _) => vm.children.reap(),
+            (Signal::SIGCHLD, _) => _ = vm.children.reap(),
             // That init is ending every process, and waits for this one too.
             (Signal::SIGTERM, Some(_)) => {
                 vm.children.close();
@@ -148,6 +146,9 @@ fn set_up(vm: &'static Vm) -> Result<()> {
     let has_disks = init.setup.iter().any(|step| matches!(step, Step::MountDisk { .. }));
     let owner = user.filter(|_| has_disks).map(Identity::find).transpose()?;
     init.setup.iter().try_for_each(|step| steps::take(step, children, owner.as_ref()))?;
+    if init.application.is_none() {
+        identity::make_default_tls_key(&init.hostname, children)?;
+    }
     for argv in &init.daemons {
         keep_running(children, move || Ok(children.built_in_command(argv)));
     }
@@ -181,14 +182,7 @@ fn stop(children: &Children) {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         // It fails only when no process is left.
         _ = kill(Pid::from_raw(-1), signal);
-        let begun = Instant::now();
-        while begun.elapsed() < EXIT_LIMIT {
-            match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Err(Errno::ECHILD) => break,
-                Ok(WaitStatus::StillAlive) => thread::sleep(Duration::from_millis(2)),
-                _ => {}
-            }
-        }
+        reap_until(|| !children.reap(), children);
     }
     root::unmount_disks();
     sync();

@@ -16,6 +16,7 @@ use crate::{say, sys};
 
 /// systemd gives a device 90 seconds to appear.
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
+const SHUTDOWN_SCRIPTS_LIMIT: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct OwnInit {
@@ -64,8 +65,21 @@ impl OwnInit {
         self.has_started.load(Ordering::Relaxed)
     }
 
-    pub fn is_stopping(&self, children: &Children) -> bool {
-        self.is_systemd && state(children, false).is_ok_and(|state| state == "stopping")
+    /// Only systemd can be asked. Any other init shows it by signalling this process, which may
+    /// be some time after the request. So this waits if a shutdown `is_likely`.
+    pub fn is_stopping(&self, is_likely: bool, children: &Children) -> bool {
+        let is_known = || {
+            children.is_closed()
+                || self.is_systemd && state(children, false).is_ok_and(|it| it == "stopping")
+        };
+        let begun = Instant::now();
+        while !is_known() {
+            if !is_likely || begun.elapsed() > SHUTDOWN_SCRIPTS_LIMIT {
+                return false;
+            }
+            std::thread::sleep(RETRY_PAUSE);
+        }
+        true
     }
 
     pub fn power_off(&self, children: &Children) {
@@ -92,8 +106,7 @@ pub fn are_others_gone() -> bool {
     pids.all(|pid| pid == 1 || pid == std::process::id())
 }
 
-/// Whether a script's last command asks for a reboot or a shutdown. Only systemd can be asked if
-/// one has begun.
+/// Whether a script's last command, if it is run, asks for a reboot or a shutdown.
 pub fn ends_vm(script: &[u8]) -> bool {
     let script = String::from_utf8_lossy(script);
     let last = script.split([';', '&', '|', '\n']).rfind(|part| !part.trim().is_empty());

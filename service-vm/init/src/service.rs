@@ -7,7 +7,8 @@ use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -35,15 +36,21 @@ const LONGEST_LINE: u64 = 4096;
 pub struct Started {
     service: &'static Service,
     children: &'static Children,
-    /// Set once its program has been run, or has failed to be.
-    has_run: Arc<Mutex<Option<bool>>>,
+    attempts: Arc<Attempts>,
+}
+
+#[derive(Default)]
+struct Attempts {
+    /// Whether the first could run its program.
+    first: OnceLock<bool>,
+    has_any_run: AtomicBool,
 }
 
 pub fn start(service: &'static Service, children: &'static Children) -> Started {
-    let has_run = Arc::new(Mutex::new(None));
-    let shared = has_run.clone();
+    let attempts = Arc::new(Attempts::default());
+    let shared = attempts.clone();
     thread::spawn(move || supervise(service, children, &shared));
-    Started { service, children, has_run }
+    Started { service, children, attempts }
 }
 
 impl Started {
@@ -51,14 +58,12 @@ impl Started {
         let Service { name, process, ready_seconds } = self.service;
         let (begun, is_command) =
             (Instant::now(), matches!(process.ready, Some(Readiness::Command(_))));
-        while self.has_run.lock().unwrap().is_none() {
-            thread::sleep(Duration::from_millis(2));
+        // That has been reported, and waiting is not likely to mend it.
+        if !self.attempts.first.wait() {
+            return false;
         }
         while let Err(reason) = self.check() {
-            // That has been reported, and waiting is not likely to mend it.
-            if *self.has_run.lock().unwrap() == Some(false) {
-                return false;
-            } else if begun.elapsed().as_secs() >= *ready_seconds {
+            if begun.elapsed().as_secs() >= *ready_seconds {
                 say(format_args!("init: {name} is not ready after {ready_seconds} s: {reason:#}"));
                 return false;
             }
@@ -76,7 +81,7 @@ impl Started {
 
     /// Fails with the reason that it is not ready.
     fn check(&self) -> Result<()> {
-        ensure!(*self.has_run.lock().unwrap() == Some(true), "it has not started");
+        ensure!(self.attempts.has_any_run.load(Ordering::Relaxed), "it has not started");
         match &self.service.process.ready {
             None => Ok(()),
             Some(Readiness::Port(port)) => check_port(*port),
@@ -87,11 +92,15 @@ impl Started {
     }
 }
 
-fn supervise(service: &Service, children: &Children, has_run: &Mutex<Option<bool>>) {
+fn supervise(service: &Service, children: &Children, attempts: &Attempts) {
     let (name, mut pause, mut failures) = (&service.name, RESPAWN_PAUSE, 0);
+    let mut has_succeeded = false;
     while !children.is_closed() {
         let begun = Instant::now();
-        let outcome = run(service, children, || *has_run.lock().unwrap() = Some(true));
+        let outcome = run(service, children, || {
+            attempts.has_any_run.store(true, Ordering::Relaxed);
+            _ = attempts.first.set(true);
+        });
         let has_failed = !matches!(outcome, Ok(0));
         if !has_failed || begun.elapsed() >= STEADY_RUN {
             (pause, failures) = (RESPAWN_PAUSE, 0);
@@ -105,8 +114,12 @@ fn supervise(service: &Service, children: &Children, has_run: &Mutex<Option<bool
             say(format_args!(
                 "init: {name} {how}; failure {failures}, next attempt in {pause:.1?}"
             ));
+        } else if !children.is_closed() && !std::mem::replace(&mut has_succeeded, true) {
+            say(format_args!(
+                "init: {name} ended with status 0, and starts again each time it does"
+            ));
         }
-        has_run.lock().unwrap().get_or_insert(false);
+        _ = attempts.first.set(false);
         thread::sleep(pause);
     }
 }

@@ -60,10 +60,11 @@ impl Machine {
         }
         let mut seed = [0; 32];
         File::open("/dev/urandom")?.read_exact(&mut seed)?;
+        let board = vm_config::FromBoard { seed: Some(seed), serial_number: None };
         let images =
             Images { kernel: &fs::read(&guest.kernel)?, initrd: &fs::read(&guest.initrd)? };
         let layout =
-            boot::load(&guest.vm, images, Some(seed), |address, bytes| ram.write(address, bytes))?;
+            boot::load(&guest.vm, images, board, |address, bytes| ram.write(address, bytes))?;
         devices.set_page_bytes(layout.page_bytes);
         let (lines, vcpus) = kvm.start(&guest.vm, &layout)?;
         let threads = vcpus.into_iter().map(|vcpu| {

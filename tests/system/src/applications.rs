@@ -26,12 +26,13 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_container_of_a_gibibyte_runs_in_a_small_guest).long(),
         case!(Sel4, a_debian_root_runs_systemd_on_the_window).long(),
         case!(Sel4, python_has_sqlite_and_certificates).long(),
+        case!(Sel4, no_two_boots_share_a_key_from_an_install_script).long(),
     ]
 }
 
-/// `guest`, with 256 MiB and a window, and whose table ends with `rest`.
+/// `guest`, with a window, and whose table ends with `rest`.
 pub fn system(rest: &str) -> String {
-    Lab::system("window", rest).replace("512M", "256M")
+    Lab::system("window", rest)
 }
 
 pub fn ask(port: u16, request: &[u8], most_bytes: u64) -> Result<Vec<u8>> {
@@ -67,6 +68,18 @@ fn python_has_sqlite_and_certificates(lab: &Lab) -> Result<()> {
         print(*sqlite3.connect(':memory:').execute('select 6 * 7').fetchone(), \
               len(ssl.create_default_context().get_ca_certs()) > 100)";
     assert_eq!(machine.run("guest", &format!("python3 -c \"{program}\""))?, "42 True\n");
+    machine.shut_down()
+}
+
+fn no_two_boots_share_a_key_from_an_install_script(lab: &Lab) -> Result<()> {
+    let mut machine = lab.boot(&system("packages = ['ssl-cert']"))?;
+    let key = "openssl pkey -pubout -in /etc/ssl/private/ssl-cert-snakeoil.key";
+    let certified = "openssl x509 -noout -pubkey -in /etc/ssl/certs/ssl-cert-snakeoil.pem";
+    let first = machine.run("guest", key)?;
+    assert_eq!(machine.run("guest", certified)?, first);
+    assert_eq!(machine.run("guest", "stat -c %G:%a /etc/ssl/private/*")?, "ssl-cert:640\n");
+    machine.run("guest", "reboot")?;
+    assert_ne!(machine.run("guest", key)?, first);
     machine.shut_down()
 }
 
@@ -180,6 +193,8 @@ fn a_debian_root_runs_systemd_on_the_window(lab: &Lab) -> Result<()> {
     let id = machine.run("guest", "echo kept >/data/file; cat /etc/machine-id")?;
     machine.run("guest", "reboot")?;
     assert_eq!(machine.run("guest", "cat /data/file /etc/machine-id")?, format!("kept\n{id}"));
+    assert_eq!(machine.run("guest", "echo still up || reboot")?, "still up\n");
+    assert_eq!(machine.run("guest", "cat /data/file")?, "kept\n");
     assert_eq!((lab.count("guest: booting"), lab.count("checking the disk")), (2, 0));
     machine.shut_down()
 }

@@ -75,12 +75,12 @@ fn wireguard_veth_and_nftables_work(lab: &Lab) -> Result<()> {
 }
 
 fn podman_runs_a_container_on_its_bridge(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot(&Lab::system(
-        "window",
+    let system = system(
         "packages = ['podman', 'nftables']
          device = [{ type = 'net' },
                    { type = 'block', image = 'images.img', size = '256M', mount = '/var/lib/containers' }]",
-    ))?;
+    );
+    let mut machine = lab.boot(&system.replace("'256M'\nshared", "'512M'\nshared"))?;
     assert_eq!(machine.run("guest", &script!("use-podman"))?, "from a container\n");
     machine.shut_down()
 }

@@ -65,7 +65,7 @@ impl Lab {
     pub fn system(sharing: &str, rest: &str) -> String {
         format!(
             "[service.io]\nmemory = '256M'\npassthrough = ['net', 'storage']\n\
-             [vm.guest]\nmemory = '512M'\nshared_memory = '{sharing}'\n{rest}"
+             [vm.guest]\nmemory = '256M'\nshared_memory = '{sharing}'\n{rest}"
         )
     }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
-use trestle::host::process::CommandOutcome;
+use trestle::host::process::{CommandOutcome, command};
 
 use crate::applications::system;
 use crate::{Lab, Test, case};
@@ -12,6 +12,7 @@ use crate::{Lab, Test, case};
 pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, a_disk_with_any_data_is_not_formatted),
+        case!(Sel4, a_file_that_looks_like_the_formatting_mark_does_no_harm).long(),
         case!(Sel4, formatting_survives_cuts_and_the_file_system_grows).long(),
     ]
 }
@@ -34,6 +35,18 @@ fn a_disk_with_any_data_is_not_formatted(lab: &Lab) -> Result<()> {
     lab.tool("export")?.args(["--state-dir=state", "data.img", "after.img"]).read()?;
     assert!(std::fs::read(lab.path("after.img"))? == std::fs::read(lab.path("data.img"))?);
     Ok(())
+}
+
+fn a_file_that_looks_like_the_formatting_mark_does_no_harm(lab: &Lab) -> Result<()> {
+    std::fs::create_dir(lab.path("files"))?;
+    std::fs::write(lab.path("files/file"), "precious")?;
+    let arguments = ["-qtext4", "-b4096", "-dfiles", "data.img", "32M"];
+    command("/usr/sbin/mke2fs").current_dir(lab.path("")).args(arguments).read()?;
+    let image = File::options().write(true).open(lab.path("data.img"))?;
+    image.write_all_at(b"Trestle is formatting this disk\n", (32 << 20) - 4096)?;
+    let mut machine = lab.boot(&with_disk("32M"))?;
+    assert_eq!(machine.run("guest", "cat /data/file")?, "precious");
+    machine.shut_down()
 }
 
 fn formatting_survives_cuts_and_the_file_system_grows(lab: &Lab) -> Result<()> {

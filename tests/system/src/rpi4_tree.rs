@@ -110,7 +110,7 @@ fn the_rpi4_board_file_agrees_with_linuxs_device_tree(lab: &Lab) -> Result<()> {
             page_bytes: 0,
         },
     );
-    let bytes = vm_config::device_tree(&vm.config, &boot_layout, None)
+    let bytes = vm_config::device_tree(&vm.config, &boot_layout, Default::default())
         .map_err(|error| Error::msg(error.to_string()))?;
     let generated = Fdt::new(&bytes).map_err(Error::msg)?;
     let pages: Vec<PhysicalRange> =

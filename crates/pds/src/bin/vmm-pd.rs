@@ -200,8 +200,8 @@ impl Kernel for Sel4 {
         self.setup.rtc.map(|Rtc::Pl031 { address }| mapped::device(address).read(0).into())
     }
 
-    fn fresh_seed(&mut self) -> Option<[u8; 32]> {
-        mapped::timer_page(0).next_seed()
+    fn ask_board(&mut self) -> vm_config::FromBoard {
+        mapped::timer_page(0).take()
     }
 
     fn load(&mut self, address: GuestAddress, bytes: &[u8]) {

@@ -203,16 +203,22 @@ impl Board {
         PhysicalRange { base: PhysicalAddress(base), size: DeviceMap::CPU_INTERFACE_SIZE }
     }
 
-    /// Where the boot script puts each fact. The first is the firmware's random seed.
+    /// Where the boot script puts each fact. The random seed and the serial number come first.
     pub fn facts(&self) -> Vec<(u64, Fact)> {
         let Some(first) = self.firmware_facts else { return Vec::new() };
-        let seed =
-            Fact { source: "/chosen".into(), node: String::new(), property: "rng-seed".into() };
-        let wanted = self.devices.values().flat_map(|device| device.from_firmware.clone());
-        (0..)
-            .map(|index| first + index * FACT_BYTES)
-            .zip([seed].into_iter().chain(wanted))
-            .collect()
+        let standard = [("/chosen", "", "rng-seed"), ("/", "board", "serial-number")];
+        let standard = standard.map(|(source, node, property)| Fact {
+            source: source.into(),
+            node: node.into(),
+            property: property.into(),
+        });
+        let wanted = self.devices.values().flat_map(|device| &device.from_firmware);
+        let facts = standard.iter().chain(wanted.filter(|fact| !standard.contains(fact)));
+        (0..).map(|index| first + index * FACT_BYTES).zip(facts.cloned()).collect()
+    }
+
+    pub fn serial_number_fact(&self) -> Option<u64> {
+        self.firmware_facts.map(|first| first + FACT_BYTES)
     }
 }
 

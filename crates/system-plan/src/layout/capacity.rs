@@ -34,7 +34,9 @@ impl Layout {
         let boot_layout =
             BootLayout::new(config.ram, kernel, kernel.len() as u64, copies * initrd_len);
         let boot_layout = boot_layout.map_err(|error| refuse(error.to_string()))?;
-        device_tree(config, &boot_layout, None).map(drop).map_err(|error| refuse(error.to_string()))
+        device_tree(config, &boot_layout, Default::default())
+            .map(drop)
+            .map_err(|error| refuse(error.to_string()))
     }
 
     /// For a built-in VM, whose kernel takes `kernel_bytes` once it is loaded.

@@ -8,8 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
-use super::decompress;
 use super::entries::Entries;
+use crate::host::decompress;
 use crate::status::Step;
 use crate::storage::ext4::View;
 use crate::storage::folder::shown;

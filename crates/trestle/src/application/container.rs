@@ -10,8 +10,8 @@ use service_manifest::{Argv, Process, Readiness};
 use sha2::{Digest, Sha256};
 
 use super::bundle::Bundle;
-use super::decompress;
 use super::tree::Tree;
+use crate::host::decompress;
 use crate::status::Step;
 
 const DOCKER_INDEX: &str = "manifest.json";

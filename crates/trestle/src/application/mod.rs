@@ -5,7 +5,6 @@
 
 mod bundle;
 mod container;
-mod decompress;
 mod entries;
 #[cfg(test)]
 mod tests;
@@ -23,6 +22,7 @@ use system_plan::system::Application;
 use tree::Tree;
 use volumes::folder::{image_len, measure};
 
+use crate::host::decompress;
 use crate::host::files::Scratch;
 use crate::status::Step;
 use crate::storage::ext4::{FileKind, FileSystem, Inode, View};

@@ -14,7 +14,7 @@ use super::debian::{self, BOARD_ARCHITECTURE, Layer};
 use super::installer;
 use crate::host::cache::{Cache, key, remove_folder};
 use crate::host::process::{CommandOutcome, command};
-use crate::status::Step;
+use crate::status::{Step, say};
 use crate::storage::ext4::{FileKind, FileSystem, View};
 use crate::storage::folder::{self, Body, Item, Owners, TarWriter};
 
@@ -166,6 +166,7 @@ fn write_changes(disk: &FileSystem, archive: &Path) -> Result<()> {
             Body::Folder | Body::Link(_) | Body::Special => true,
         };
         if is_wanted {
+            empty_if_private_key(&mut item)?;
             writer.add(&item)?;
             written.insert(item.path);
         }
@@ -184,4 +185,16 @@ fn is_as_unpacked(disk: &FileSystem, item: &Item, content: &View) -> Result<bool
     Ok((now.user, now.group, now.permissions) == (0, 0, before.properties()?.permissions)
         && item.attributes.is_empty()
         && disk.content(&before)?.read_all()? == content.read_all()?)
+}
+
+/// Every board gets this image. Init makes ssl-cert's key again at each boot.
+fn empty_if_private_key(item: &mut Item) -> Result<()> {
+    let Body::File(content) = &mut item.body else { return Ok(()) };
+    let is_key = |line: &str| line.starts_with("-----BEGIN ") && line.ends_with("PRIVATE KEY-----");
+    if String::from_utf8_lossy(&content.read_all()?).lines().any(is_key) {
+        *content = View::of_file(tempfile::tempfile()?, 0)?;
+        let path = item.path.display();
+        say(format_args!("/{path} is left empty, as every board would have the same private key"));
+    }
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod cross_compiler;
+pub mod decompress;
 pub mod files;
 pub mod process;
 pub mod sdk;

@@ -34,7 +34,6 @@ pub const RUN_TOOLS: &[Tool] = &[("qemu-system-aarch64", "qemu-system-arm")];
 
 pub const QEMU_IMG: Tool = ("qemu-img", "qemu-utils");
 pub const BZIP2: Tool = ("bzip2", "bzip2");
-pub const GZIP: Tool = ("gzip", "gzip");
 pub const XZ: Tool = ("xz", "xz-utils");
 pub const ZSTD: Tool = ("zstd", "zstd");
 

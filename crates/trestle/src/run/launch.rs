@@ -197,6 +197,9 @@ impl Launch {
         let mut qemu =
             qemu::virt(peripherals, if layout.is_smp() { layout.board.cores } else { 1 });
         qemu::load_sel4(&mut qemu, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
+        if let Some(fact) = layout.board.serial_number_fact() {
+            qemu::load_serial_number(&mut qemu, &peripherals.mac, fact);
+        }
         let mut wiring = Wiring::default();
         wiring.serial(&mut qemu, None)?;
         let disk = DiskWatch::on_virtio_disk(&mut qemu, &peripherals.disk)?;

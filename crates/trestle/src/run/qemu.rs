@@ -85,3 +85,11 @@ pub fn load_sel4(qemu: &mut Command, image: &Path, address: u64) {
         format!("loader,file={},addr={address:#x},cpu-num=0,force-raw=on", option_value(image));
     qemu.args(["-device", &loader]);
 }
+
+/// Leaves the NIC's address in memory, as a card's boot script leaves the board's serial number.
+pub fn load_serial_number(qemu: &mut Command, mac: &str, fact: u64) {
+    let number = format!("0x{}", mac.replace(':', ""));
+    for (address, word) in [(fact, "8"), (fact + 8, &number)] {
+        qemu.args(["-device", &format!("loader,addr={address:#x},data={word},data-len=8")]);
+    }
+}

@@ -193,8 +193,8 @@ impl Kernel for FakeKernel {
         None
     }
 
-    fn fresh_seed(&mut self) -> Option<[u8; 32]> {
-        None
+    fn ask_board(&mut self) -> vm_config::FromBoard {
+        Default::default()
     }
 
     fn load(&mut self, address: GuestAddress, bytes: &[u8]) {

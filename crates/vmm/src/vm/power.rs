@@ -23,11 +23,11 @@ impl<'a, K: Kernel, I: InterruptController> Host<'a> for Vm<'a, K, I> {
         self.devices.reset(&self.occupant, &mut self.kernel);
         self.interrupts.reset();
         self.events.iter_mut().for_each(Events::reset);
-        let seed = self.kernel.fresh_seed();
+        let board = self.kernel.ask_board();
         let images =
             self.slot.as_ref().filter(|_| self.is_loaded).map_or(self.images, |slot| slot.images());
         let load = |address, bytes: &[u8]| self.kernel.load(address, bytes);
-        let layout = boot::load(&self.occupant, images, seed, load)?;
+        let layout = boot::load(&self.occupant, images, board, load)?;
         self.devices.set_page_bytes(layout.page_bytes);
         (self.unscrubbed, self.has_warned) = (!0, false);
         self.kernel.clear_physical_timer();

@@ -1,4 +1,4 @@
-//! Owns the board's timer and source of entropy, and serves the VMMs with them.
+//! Owns the board's timer, source of entropy and serial number, and serves the VMMs with them.
 #![no_std]
 #![no_main]
 
@@ -44,7 +44,8 @@ impl Timer {
     fn new() -> Self {
         let (labels, setup) = pds::start::<TimerSetup>();
         let entropy = setup.entropy.and_then(read_entropy);
-        (0..setup.vms).for_each(|vm| mapped::timer_page(vm).give_key(entropy, vm));
+        let serial_number = setup.serial_number.and_then(mapped::firmware_fact);
+        (0..setup.vms).for_each(|vm| mapped::timer_page(vm).fill(entropy, serial_number, vm));
         let mut timer = Self {
             labels,
             setup,

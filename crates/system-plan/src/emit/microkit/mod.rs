@@ -160,16 +160,16 @@ impl Builder<'_> {
 
     fn add_timer(&mut self) {
         let (timer, vms) = (&self.layout.board.timer, self.layout.vms.len());
-        let setup = pd::TimerSetup { vms, alarm: timer.alarm, entropy: timer.entropy };
+        let serial_number = self.layout.board.serial_number_fact();
+        let setup =
+            pd::TimerSetup { vms, alarm: timer.alarm, entropy: timer.entropy, serial_number };
         let mut pd = self.new_pd("timer", "timer-pd", priority::TIMER, setup);
         self.connect_console(&mut pd, vms, vms);
         pd.maps.extend((0..vms).map(|vm| self.map_timer_page(vm, address::timer_page(vm))));
         if let Alarm::BcmSystemTimer { address } = timer.alarm {
             pd.maps.push(self.map_registers(address, Permissions::Write));
         }
-        if let Some(Entropy::FirmwareFact { address }) = timer.entropy {
-            pd.maps.push(self.map_facts(address));
-        }
+        pd.maps.extend(self.layout.board.firmware_facts.map(|address| self.map_facts(address)));
         if let Some(Entropy::DeviceTree { address: base, size }) = timer.entropy {
             let region = Region::memory("firmware-tree".into(), size).at(PhysicalAddress(base));
             pd.maps.push(self.map(region, address::physical(base), Permissions::Read));

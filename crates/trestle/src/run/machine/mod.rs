@@ -179,10 +179,6 @@ impl Machine {
         self.index(vm).map(|index| self.send(index, Stream::Console, bytes.into()))
     }
 
-    pub fn is_off(&self, vm: &str) -> bool {
-        self.index(vm).is_ok_and(|index| self.ports[index].phase == Phase::Off)
-    }
-
     /// Whether every guest has powered off, or every VM if there is no guest.
     pub fn has_ended(&self) -> bool {
         let vms = || self.ports.iter().filter(|port| port.member.is_vm);

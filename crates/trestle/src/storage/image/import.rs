@@ -46,6 +46,6 @@ fn identify(path: &Path, name: &Path) -> Result<Image> {
         }
         check_disk_size(file.metadata()?.len())?;
     }
-    ensure!(!matches!(format, Format::Bzip2 | Format::Zip), "it is a {format} file; unpack it");
+    ensure!(format != Format::Zip, "it is a {format} file; unpack it");
     Ok(Image { file, format, name: name.into() })
 }

@@ -4,15 +4,13 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::process::Stdio;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use volumes::Format;
 
 use super::qemu_img::Image;
 use super::{LARGEST_DISK, check_disk_size};
-use crate::host::process::Background;
-use crate::host::tools::{self, GZIP, XZ, ZSTD};
+use crate::host::decompress;
 use crate::status::Step;
 
 const CHUNK: u64 = 1 << 20;
@@ -21,21 +19,10 @@ const TAR_MAGIC_OFFSET: usize = 257;
 
 /// `name` is what the contents would be called.
 pub fn unpack(packed: Image, name: &Path, target: &Path, step: &mut Step) -> Result<()> {
-    let (tool, options) = match packed.format {
-        Format::Xz => (XZ, &["--threads=0"][..]),
-        Format::Gzip => (GZIP, &[][..]),
-        Format::Zstd => (ZSTD, &["--long=31"][..]),
-        format => bail!("it is a {format} file; unpack it"),
-    };
-    let mut command = tools::on_need(tool, step)?;
-    command.args(["--decompress", "--stdout"]).args(options);
-    command.stdin(packed.file).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = Background(command.spawn().with_context(|| format!("cannot run {}", tool.0))?);
-    let contents = child.0.stdout.take().expect("it is piped");
-    write_sparsely(contents, name, &File::create_new(target)?, step)?;
-    let errors = std::io::read_to_string(child.0.stderr.take().expect("it is piped"))?;
-    ensure!(child.0.wait()?.success(), "it is damaged or cut short ({})", errors.trim());
-    Ok(())
+    let file = File::create_new(target)?;
+    decompress::read(packed.file, step, |contents, step| {
+        write_sparsely(contents, name, &file, step)
+    })
 }
 
 fn write_sparsely(
@@ -45,7 +32,7 @@ fn write_sparsely(
     step: &mut Step,
 ) -> Result<()> {
     let (mut chunk, mut len) = (Vec::new(), 0);
-    while contents.by_ref().take(CHUNK).read_to_end(&mut chunk)? != 0 {
+    while contents.by_ref().take(CHUNK).read_to_end(&mut chunk).context(decompress::DAMAGED)? != 0 {
         if len == 0 {
             refuse_wrappers(name, &chunk)?;
         }

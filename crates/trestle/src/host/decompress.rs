@@ -11,6 +11,8 @@ use crate::host::process::Background;
 use crate::host::tools::{self, BZIP2, XZ, ZSTD};
 use crate::status::Step;
 
+pub const DAMAGED: &str = "it is damaged or cut short";
+
 /// Returns the format, and the whole stream again.
 pub fn identify<R: Read>(mut stream: R) -> io::Result<(Format, impl Read + use<R>)> {
     let mut start = Vec::new();
@@ -26,7 +28,7 @@ pub fn read(
 ) -> Result<()> {
     let whole = |contents: &mut dyn Read, step: &mut Step| {
         consume(contents, step)?;
-        io::copy(contents, &mut io::sink()).map(drop).context("it is damaged")
+        io::copy(contents, &mut io::sink()).map(drop).context(DAMAGED)
     };
     let (format, mut packed) = identify(packed)?;
     let (tool, options) = match format {
@@ -48,7 +50,7 @@ pub fn read(
         scope.spawn(move || io::copy(&mut packed, &mut input));
         whole(&mut child.0.stdout.take().expect("it is piped"), step)?;
         let errors = io::read_to_string(child.0.stderr.take().expect("it is piped"))?;
-        ensure!(child.0.wait()?.success(), "it is damaged or cut short ({})", errors.trim());
+        ensure!(child.0.wait()?.success(), "{DAMAGED} ({})", errors.trim());
         Ok(())
     })
 }
