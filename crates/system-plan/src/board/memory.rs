@@ -20,6 +20,12 @@ pub struct KernelMemory {
 }
 
 impl Board {
+    /// It has room for any images that would fit the boot image.
+    pub fn preload_under(&self, memory: &KernelMemory) -> Option<PhysicalAddress> {
+        let is_kept = |range: &PhysicalRange| !memory.banks.iter().any(|it| it.overlaps(*range));
+        self.preload.filter(is_kept).map(|range| range.base)
+    }
+
     pub(crate) fn under(&self, memory: &KernelMemory) -> Result<Self, String> {
         let firmware_tree = self.timer.entropy.and_then(|entropy| match entropy {
             Entropy::DeviceTree { address, size } => {

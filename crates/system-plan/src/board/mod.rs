@@ -35,6 +35,8 @@ pub struct Board {
     pub emulated_devices: u64,
     /// Where the boot script leaves properties of the firmware's device tree.
     pub firmware_facts: Option<u64>,
+    /// RAM that seL4 leaves alone, where an emulator can put the VMs' images.
+    pub preload: Option<PhysicalRange>,
     /// A file in a service VM that tells this board from others. The default is the NIC's address.
     pub identity: Option<String>,
     /// The file in `images/linux` that has the drivers for its devices.

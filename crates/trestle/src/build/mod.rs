@@ -42,6 +42,8 @@ pub struct Builder {
 pub struct Output {
     folder: TempDir,
     pub inputs: BTreeSet<Input>,
+    /// Files that have to be in RAM before seL4 starts, and their addresses.
+    pub preloads: Vec<(PathBuf, u64)>,
 }
 
 impl Output {
@@ -72,6 +74,6 @@ impl Builder {
         let inputs =
             inputs::recorded(self.programs.folder())?.into_iter().chain([trestle]).collect();
         let folder = tempfile::Builder::new().prefix("trestle-").tempdir()?;
-        Ok(Output { folder, inputs })
+        Ok(Output { folder, inputs, preloads: Vec::new() })
     }
 }

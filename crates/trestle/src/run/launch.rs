@@ -109,16 +109,10 @@ impl Launch {
         state: &State,
         reimport: &Reimport,
     ) -> Result<Self> {
-        let Platform::Sel4(sdk) = platform else {
+        let (Platform::Sel4(sdk), Some(_)) = (platform, &layout.board.card) else {
             return Self::new(builder, platform, layout, &state.peripherals(layout, reimport)?);
         };
-        let last = state.path("last-boot-image");
-        let build = || builder.sel4_image_beside(Some(&last), sdk, layout, Access::Open);
-        if layout.board.card.is_none() {
-            let peripherals = state.peripherals(layout, reimport)?;
-            return Self::on_sel4(build()?, layout, &peripherals);
-        }
-        let mut output = build()?;
+        let mut output = builder.sel4_image(sdk, layout, Access::Open)?;
         let (mut qemu, disk) = card_board::emulator(builder, layout, &mut output, state, reimport)?;
         let mut wiring = Wiring::default();
         wiring.serial(&mut qemu, None)?;
@@ -135,7 +129,7 @@ impl Launch {
         assert_eq!(platform.hypervisor(), layout.hypervisor);
         match platform {
             Platform::Sel4(sdk) => {
-                Self::on_sel4(builder.sel4_image(sdk, layout, Access::Open)?, layout, peripherals)
+                Self::on_sel4(builder.sel4_image_for_qemu(sdk, layout)?, layout, peripherals)
             }
             Platform::Kvm => Self::on_kvm(builder, layout, peripherals),
         }
@@ -197,6 +191,7 @@ impl Launch {
         let mut qemu =
             qemu::virt(peripherals, if layout.is_smp() { layout.board.cores } else { 1 });
         qemu::load_sel4(&mut qemu, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
+        output.preloads.iter().for_each(|(file, address)| qemu::preload(&mut qemu, file, *address));
         if let Some(fact) = layout.board.serial_number_fact() {
             qemu::load_serial_number(&mut qemu, &peripherals.mac, fact);
         }

@@ -86,6 +86,11 @@ pub fn load_sel4(qemu: &mut Command, image: &Path, address: u64) {
     qemu.args(["-device", &loader]);
 }
 
+pub fn preload(qemu: &mut Command, file: &Path, address: u64) {
+    let loader = format!("loader,file={},addr={address:#x},force-raw=on", option_value(file));
+    qemu.args(["-device", &loader]);
+}
+
 /// Leaves the NIC's address in memory, as a card's boot script leaves the board's serial number.
 pub fn load_serial_number(qemu: &mut Command, mac: &str, fact: u64) {
     let number = format!("0x{}", mac.replace(':', ""));

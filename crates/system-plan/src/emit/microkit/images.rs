@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use vm_config::PAGE;
+use vm_config::{PAGE, PhysicalAddress};
 
 use crate::layout::placement::LARGE_PAGE;
 
@@ -13,6 +13,8 @@ pub struct ImageFile {
     pub offset: usize,
     pub len: usize,
     pub region_bytes: u64,
+    /// Where it is in RAM before seL4 starts, if it is not in the boot image.
+    pub preloaded_at: Option<PhysicalAddress>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,11 +28,19 @@ pub struct VmImages {
 pub struct ImageStore<Key> {
     kernels: BTreeMap<Key, ImageFile>,
     initrd_parts: BTreeMap<Key, Vec<ImageFile>>,
+    next_preload: Option<PhysicalAddress>,
 }
 
 impl<Key> Default for ImageStore<Key> {
     fn default() -> Self {
-        Self { kernels: BTreeMap::new(), initrd_parts: BTreeMap::new() }
+        Self::new(None)
+    }
+}
+
+impl<Key> ImageStore<Key> {
+    /// With `preload`, the files get addresses from there upwards.
+    pub fn new(preload: Option<PhysicalAddress>) -> Self {
+        Self { kernels: BTreeMap::new(), initrd_parts: BTreeMap::new(), next_preload: preload }
     }
 }
 
@@ -41,24 +51,28 @@ impl<Key: Ord> ImageStore<Key> {
         (kernel, len): (Key, usize),
         initrd: impl IntoIterator<Item = (Key, usize)>,
     ) -> VmImages {
-        let file = |name, offset, len, unit| ImageFile {
-            name,
-            offset,
-            len,
-            region_bytes: (len as u64).next_multiple_of(unit),
+        let mut file = |name, offset, len: usize, unit| {
+            let preloaded_at = self.next_preload;
+            let room = (len as u64).next_multiple_of(LARGE_PAGE);
+            self.next_preload = preloaded_at.map(|address| address + room);
+            let region_bytes = (len as u64).next_multiple_of(unit);
+            ImageFile { name, offset, len, region_bytes, preloaded_at }
         };
         let name = format!("kernel-{}", self.kernels.len());
-        let kernel = self.kernels.entry(kernel).or_insert(file(name, 0, len, LARGE_PAGE)).clone();
+        let kernel = self.kernels.entry(kernel).or_insert_with(|| file(name, 0, len, LARGE_PAGE));
+        let kernel = kernel.clone();
         let initrd = initrd.into_iter().flat_map(|(part, len)| {
             let number = self.initrd_parts.len();
             // Microkit gives a region large pages only if they fill it.
             let rest = len % usize::try_from(LARGE_PAGE).expect("it is small");
-            let pieces = [
-                file(format!("initrd-{number}"), 0, len - rest, LARGE_PAGE),
-                file(format!("initrd-{number}-rest"), len - rest, rest, PAGE),
-            ];
-            let pieces = pieces.into_iter().filter(|piece| piece.len != 0).collect();
-            self.initrd_parts.entry(part).or_insert(pieces).clone()
+            let pieces = || {
+                let both = [
+                    file(format!("initrd-{number}"), 0, len - rest, LARGE_PAGE),
+                    file(format!("initrd-{number}-rest"), len - rest, rest, PAGE),
+                ];
+                both.into_iter().filter(|piece| piece.len != 0).collect()
+            };
+            self.initrd_parts.entry(part).or_insert_with(pieces).clone()
         });
         VmImages { kernel, initrd: initrd.collect() }
     }

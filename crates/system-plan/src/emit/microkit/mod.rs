@@ -320,6 +320,10 @@ impl Builder<'_> {
         ] {
             for piece in pieces {
                 let region = Region::file(&piece.name, piece.region_bytes);
+                let region = match piece.preloaded_at {
+                    Some(place) => Region { file: None, ..region.at(place) },
+                    None => region,
+                };
                 pd.maps.push(self.map(region, address, Permissions::Read));
                 address += piece.region_bytes;
             }
