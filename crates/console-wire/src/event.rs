@@ -62,6 +62,11 @@ pub enum Event {
     ComponentStopped(Text),
     /// For a person. No program acts on it.
     Remark(Text),
+    /// From the timer PD, which now shuts the VMs down.
+    BoardStopping {
+        restarts: bool,
+        reason: Text,
+    },
 }
 
 impl Event {
@@ -107,7 +112,7 @@ impl fmt::Display for Event {
             Self::VmmStopped(fault) => write!(f, "its VMM has stopped: {fault}"),
             Self::VmmLeftStopped => f.write_str("its VMM keeps stopping, and is left so"),
             Self::ComponentStopped(fault) => write!(f, "faulted, and stays stopped: {fault}"),
-            Self::Remark(words) => words.fmt(f),
+            Self::Remark(words) | Self::BoardStopping { reason: words, .. } => words.fmt(f),
         }
     }
 }

@@ -101,4 +101,10 @@ impl Registers {
         // SAFETY: promised in `new`.
         unsafe { ((self.0 + offset) as *mut u32).write_volatile(value) }
     }
+
+    /// For a register that is narrower.
+    pub fn write_as<T: Copy + Into<u32>>(self, offset: u64, value: T) {
+        // SAFETY: promised in `new`.
+        unsafe { ((self.0 + offset) as *mut T).write_volatile(value) }
+    }
 }

@@ -10,7 +10,7 @@ use core::panic::PanicInfo;
 use console_wire::{Event, Stream, Text};
 use microkit_rt::{Channel, Invocations, cpu};
 use serde::de::DeserializeOwned;
-use vm_config::pd::{Setup, channel};
+use vm_config::pd::{RegisterWrite, Setup, Width, channel};
 
 /// Starts the heap and reads what the planner wrote for this PD.
 pub fn start<T: DeserializeOwned>() -> (Invocations, T) {
@@ -28,6 +28,19 @@ pub fn start_without_heap<T: DeserializeOwned>() -> (Invocations, T) {
 pub fn log(event: &Event) {
     event.push_to(&mapped::port(0)[Stream::Log].output);
     Channel(channel::CONSOLE).notify();
+}
+
+pub fn write_registers(steps: &[RegisterWrite]) {
+    for &RegisterWrite { address, value, width, microseconds } in steps {
+        let (register, [low, high, ..]) = (mapped::device(address), value.to_le_bytes());
+        match width {
+            Width::Byte => register.write_as(0, low),
+            Width::Half => register.write_as(0, u16::from_le_bytes([low, high])),
+            Width::Word => register.write(0, value),
+        }
+        let done = cpu::counter() + microseconds * cpu::counter_frequency() / 1_000_000;
+        while cpu::counter() < done {}
+    }
 }
 
 /// Says where, through the console PD, as a release kernel prints nothing.

@@ -8,6 +8,7 @@ use core::sync::atomic::{AtomicU8, AtomicU64};
 
 use blake2::{Blake2b512, Digest};
 use vm_config::FromBoard;
+use vm_control::post::Post;
 use zerocopy::FromBytes;
 
 const SEED_BYTES: usize = 32;
@@ -20,6 +21,7 @@ const HAS_SERIAL_NUMBER: u8 = 4;
 pub struct TimerPage {
     /// The VMM stores a value of the system counter and signals. It is signalled at that time.
     pub deadline: AtomicU64,
+    pub post: Post,
     flags: AtomicU8,
     key: [AtomicU8; SEED_BYTES],
     serial_number: [AtomicU8; size_of::<u128>()],

@@ -24,6 +24,8 @@ pub struct Init {
     pub agent: Option<String>,
     /// The watchdog's time-out, if there is one to keep from running out.
     pub watchdog_seconds: Option<u32>,
+    /// The address of the registers that lead to the board's keeper, if it has one.
+    pub post: Option<u64>,
     /// Device files that appear late, and that have to be there before anything else.
     pub devices: Vec<String>,
     /// Kernel modules to load, in order.

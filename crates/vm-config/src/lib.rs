@@ -33,6 +33,8 @@ pub struct VmConfig {
     pub map: DeviceMap,
     pub has_rtc: bool,
     pub has_agent: bool,
+    /// It can talk to the board's keeper.
+    pub has_post: bool,
     /// Devices that this VM uses.
     pub virtio: Vec<Virtio>,
     /// A service VM takes its real devices' interrupts through its event page.

@@ -78,6 +78,11 @@ impl DeviceMap {
         self.base + 0x107_0000 + region as u64 * PAGE
     }
 
+    /// The registers through which a VM talks to the board's keeper.
+    pub fn post(self) -> GuestAddress {
+        self.base + 0x108_0000
+    }
+
     pub fn virtio(self, index: usize) -> GuestAddress {
         self.base + 0x200_0000 + index as u64 * PAGE
     }

@@ -121,8 +121,20 @@ pub struct VmmSetup {
 pub struct RegisterWrite {
     pub address: u64,
     pub value: u32,
+    #[serde(default)]
+    pub width: Width,
     /// How long the device then needs.
+    #[serde(default)]
     pub microseconds: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Width {
+    Byte,
+    Half,
+    #[default]
+    Word,
 }
 
 /// A firmware fact is a 32-bit length and, from its eighth byte, the value of a property.
@@ -154,6 +166,26 @@ pub struct TimerSetup {
     pub entropy: Option<Entropy>,
     /// The address of the firmware's fact.
     pub serial_number: Option<u64>,
+    pub keeper: Option<KeeperSetup>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct KeeperSetup {
+    pub plan: vm_control::keeper::Plan,
+    /// Where the boot loader has left its choice of slot.
+    pub boot_status: u64,
+    pub power: Power,
+}
+
+/// How a board is reset, switched off and watched.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Power {
+    /// The boot loader does this, so that the watchdog covers seL4's start.
+    pub start: Vec<RegisterWrite>,
+    pub feed: Vec<RegisterWrite>,
+    pub reset: Vec<RegisterWrite>,
+    pub off: Vec<RegisterWrite>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

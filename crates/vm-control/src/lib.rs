@@ -4,7 +4,9 @@
 #![forbid(unsafe_code)]
 
 mod desk;
+pub mod keeper;
 mod order;
+pub mod post;
 pub mod signature;
 
 pub use console_wire::event::COUNTERS;

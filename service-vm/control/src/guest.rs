@@ -40,6 +40,7 @@ impl Guest {
     pub fn named(name: &str) -> Result<Self> {
         let guests = Self::all()?;
         let names = guests.iter().map(|guest| guest.0.name.as_str()).collect::<Vec<_>>().join(", ");
+        ensure!(!guests.is_empty(), "this service VM `manages` no guest");
         let guest = guests.into_iter().find(|guest| guest.0.name == name);
         guest.with_context(|| format!("this service VM does not manage `{name}`, only {names}"))
     }

@@ -1,5 +1,6 @@
 //! `trestlectl`. It is also the login shell of the account that `ssh_keys` lead to.
 
+mod board;
 mod console;
 mod disk;
 mod guest;
@@ -11,6 +12,7 @@ use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use board::Board;
 use clap::Parser;
 use guest::Guest;
 use vm_control::{Order, State, Verb};
@@ -59,6 +61,11 @@ enum Command {
     },
     /// Show a guest's exits, interrupts, time, I/O and restarts
     Stats { guest: String },
+    /// Install a whole system, from standard input, for the next boot to try
+    Update,
+    /// Show, reboot or switch off the board
+    #[command(subcommand)]
+    Board(board::Command),
     #[command(flatten)]
     Disk(disk::Command),
 }
@@ -92,6 +99,8 @@ fn run() -> Result<()> {
                 if json { format!("{}\n", serde_json::json!({ "text": text })) } else { text };
             return Ok(stdout().write_all(text.as_bytes())?);
         }
+        Command::Update => return Board::open()?.update(json),
+        Command::Board(command) => return Board::open()?.run(command, json),
         Command::Disk(command) => return command.run(json),
         Command::Start(arguments) => arguments.run()?,
         Command::Stop(shutdown) => shutdown.run(Verb::Stop)?,

@@ -27,6 +27,7 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{Pid, sethostname, sync};
 use own_init::OwnInit;
+use post::{Post, flag};
 use service_manifest::{INIT_MANIFEST, Init, Service, Step};
 
 /// How long to wait for a device or a DHCP lease before going on without it.
@@ -40,6 +41,7 @@ struct Vm {
     container: Option<Service>,
     children: Children,
     own_init: Option<OwnInit>,
+    post: Option<Post>,
 }
 
 /// On the console, in one write, so that no other thread's words land in the line.
@@ -52,7 +54,9 @@ fn main() -> Result<()> {
     let user_files = root::enter().context("cannot mount the root")?;
     let init: Init = serde_json::from_slice(&std::fs::read(INIT_MANIFEST)?)?;
     sethostname(&init.hostname)?;
-    let mut vm = Vm { init, container: None, children: Children::default(), own_init: None };
+    let post = init.post.map(Post::map).transpose()?;
+    post.inspect(|post| post.say(flag::UP));
+    let mut vm = Vm { init, post, container: None, children: Children::default(), own_init: None };
     let prepared = prepare_root(&mut vm, user_files);
 
     let signals = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
@@ -119,7 +123,10 @@ fn start(vm: &'static Vm, prepared: Result<()>, agent: Option<Arc<Agent>>) {
     if vm.init.shell && has_shell && (vm.own_init.is_none() || result.is_err()) {
         keep_running(&vm.children, || sys::console_shell(&vm.children));
     }
-    let greet = |is_ready| agent.iter().for_each(|agent| agent.greet(is_ready));
+    let greet = |is_ready| {
+        vm.post.filter(|_| is_ready).inspect(|post| post.say(flag::READY));
+        agent.iter().for_each(|agent| agent.greet(is_ready));
+    };
     let services = vm.container.iter().chain(&vm.init.services).filter(|_| result.is_ok());
     let started = services.map(|service| service::start(service, &vm.children));
     let late: Vec<_> = started.filter(|service| !service.becomes_ready_in_time()).collect();

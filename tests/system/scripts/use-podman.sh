@@ -9,5 +9,5 @@ tar -cf /tmp/image.tar -C /tmp/image .
 podman import --quiet /tmp/image.tar web >&2
 podman run --detach --publish 8080:80 --memory 32m --pids-limit 20 web /bin/busybox httpd -f -h /www >&2
 until wget -qO- "$(cat /run/lease-eth0):8080"; do sleep 1; done
-podman run --rm web /bin/busybox ping -c 1 10.0.2.2 >&2
+podman run --rm --cap-add NET_RAW web /bin/busybox ping -c 1 10.0.2.2 >&2
 podman rm --all --force --time 0 >&2

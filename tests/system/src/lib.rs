@@ -38,6 +38,7 @@ mod services;
 mod small_disk;
 mod storage;
 mod time;
+mod updates;
 mod volatile_disk;
 mod volumes;
 
@@ -138,6 +139,7 @@ fn tests() -> Vec<Test> {
     let areas = [
         rpi4::tests,
         rpi4_tree::tests,
+        updates::tests,
         applications::tests,
         services::tests,
         mounts::tests,

@@ -132,7 +132,7 @@ fn boot_with_ssh(lab: &Lab, system: &str) -> Result<(Machine, u16)> {
     lab.boot_forwarding(system, "io", [22]).map(|(machine, [port])| (machine, port))
 }
 
-fn make_ssh_key(lab: &Lab, name: &str) -> Result<()> {
+pub fn make_ssh_key(lab: &Lab, name: &str) -> Result<()> {
     tools::install(&lab.builder.cache, &[&[("ssh", "openssh-client")]])?;
     command("ssh-keygen")
         .args(["-t", "ed25519", "-N", "", "-f"])
@@ -141,7 +141,16 @@ fn make_ssh_key(lab: &Lab, name: &str) -> Result<()> {
         .map(drop)
 }
 
-fn ssh(lab: &Lab, port: u16, [user, key]: [&str; 2], line: &str) -> Result<Output> {
+fn ssh(lab: &Lab, port: u16, login: [&str; 2], line: &str) -> Result<Output> {
+    Ok(ssh_command(lab, port, login, line).output()?)
+}
+
+pub fn ssh_command(
+    lab: &Lab,
+    port: u16,
+    [user, key]: [&str; 2],
+    line: &str,
+) -> std::process::Command {
     let mut ssh = command("ssh");
     ssh.current_dir(lab.path("")).args([
         "-F",
@@ -160,13 +169,11 @@ fn ssh(lab: &Lab, port: u16, [user, key]: [&str; 2], line: &str) -> Result<Outpu
         "StrictHostKeyChecking=accept-new",
         "UserKnownHostsFile=known",
     ];
-    Ok(ssh
-        .args(options.into_iter().flat_map(|option| ["-o", option]))
-        .args(["127.0.0.1", line])
-        .output()?)
+    ssh.args(options.into_iter().flat_map(|option| ["-o", option])).args(["127.0.0.1", line]);
+    ssh
 }
 
-const ADMIN: [&str; 2] = ["trestle", "admin"];
+pub const ADMIN: [&str; 2] = ["trestle", "admin"];
 
 fn trestlectl_takes_ssh_only_with_a_key(lab: &Lab) -> Result<()> {
     ["admin", "stranger"].iter().try_for_each(|name| make_ssh_key(lab, name))?;

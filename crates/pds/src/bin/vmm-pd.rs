@@ -57,7 +57,8 @@ impl Monitor {
         let parts = Parts {
             config: &setup.vm,
             images: mapped::images(setup),
-            devices: Devices::new(&setup.vm, mapped::port(0), mapped::desk(setup), pages),
+            devices: Devices::new(&setup.vm, mapped::port(0), mapped::desk(setup), pages)
+                .with_post(&mapped::timer_page(0).post),
             events: mapped::events(setup),
             slot: mapped::slot(setup),
         };
@@ -234,10 +235,7 @@ impl Kernel for Sel4 {
     }
 
     fn stop_dma(&mut self) {
-        for step in &self.setup.stop_sequence {
-            mapped::device(step.address).write(0, step.value);
-            self.spin_until(cpu::counter() + step.microseconds * self.ticks_per_second / 1_000_000);
-        }
+        pds::write_registers(&self.setup.stop_sequence);
     }
 
     fn set_demoted(&mut self, vcpu: usize, is_demoted: bool) {

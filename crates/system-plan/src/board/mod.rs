@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::{Table, Value};
 pub(crate) use tree::device_nodes;
 use vm_config::PhysicalAddress;
-use vm_config::pd::{Alarm, Entropy, FACT_BYTES, RegisterWrite, Rtc, Uart};
+use vm_config::pd::{Alarm, Entropy, FACT_BYTES, Power, RegisterWrite, Rtc, Uart};
 use vm_config::{DeviceMap, PAGE, PhysicalRange, Trigger};
 
 use crate::error::choices;
@@ -42,6 +42,7 @@ pub struct Board {
     /// The file in `images/linux` that has the drivers for its devices.
     pub kernel_config: Option<String>,
     pub card: Option<Card>,
+    pub update: Option<Updating>,
     pub emulator: Option<Emulator>,
     pub console: Console,
     pub timer: Timer,
@@ -64,6 +65,22 @@ pub struct Card {
     pub device_tree_edits: TreeEdits,
     /// The lines of `config.txt`.
     pub config: Vec<String>,
+}
+
+/// What a system with `[update]` needs.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Updating {
+    /// What messages call the board. An update for another name is refused.
+    pub target: Option<String>,
+    /// U-Boot's. `images/u-boot` has the changes to it.
+    pub defconfig: String,
+    /// U-Boot's command for the medium that has the system slots.
+    pub interface: String,
+    /// Linux's name for that medium, and the board's device that it is.
+    pub medium: String,
+    pub device: String,
+    pub power: Power,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -217,6 +234,11 @@ impl Board {
         let wanted = self.devices.values().flat_map(|device| &device.from_firmware);
         let facts = standard.iter().chain(wanted.filter(|fact| !standard.contains(fact)));
         (0..).map(|index| first + index * FACT_BYTES).zip(facts.cloned()).collect()
+    }
+
+    /// Where U-Boot leaves its choice of system slot, in the facts' page.
+    pub fn boot_status(&self) -> Option<u64> {
+        self.firmware_facts.map(|first| first - 4)
     }
 
     pub fn serial_number_fact(&self) -> Option<u64> {

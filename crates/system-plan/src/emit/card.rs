@@ -25,8 +25,13 @@ pub fn boot_environment(layout: &Layout) -> String {
     )
 }
 
-/// Copies each fact out of the firmware's tree, as a length and then its bytes, and boots.
 pub fn boot_script(layout: &Layout) -> String {
+    let address = layout.board.load_address;
+    copy_facts(layout) + &format!("load mmc 0:1 {address:x} {IMAGE_FILE} && go {address:x}\n")
+}
+
+/// Copies each fact out of the firmware's tree, as a length and then its bytes.
+pub(super) fn copy_facts(layout: &Layout) -> String {
     let mut script = "fdt addr ${fdtcontroladdr}\n".to_owned();
     for (address, fact) in layout.board.facts() {
         let (property, data, room) =
@@ -37,6 +42,5 @@ pub fn boot_script(layout: &Layout) -> String {
                  cp.b ${{from}} {data:x} ${{len}}\n    mw.l {address:x} ${{len}}\nfi\n"
         );
     }
-    let address = layout.board.load_address;
-    script + &format!("load mmc 0:1 {address:x} {} && go {address:x}\n", IMAGE_FILE)
+    script
 }

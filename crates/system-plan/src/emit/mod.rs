@@ -7,4 +7,5 @@ pub mod kvm;
 pub mod microkit;
 pub mod report;
 pub mod root;
+pub mod update;
 pub mod vmm;

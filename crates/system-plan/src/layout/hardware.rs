@@ -27,6 +27,14 @@ impl Layout {
                 self.give(index, IDENTITY, &vm.name)?;
             }
         }
+        if let Some(update) = self.system.update.clone() {
+            let board = self.board.update.clone().ok_or_else(|| {
+                self.system
+                    .source
+                    .at(&update.public_key, format!("{} takes no updates", self.board.name))
+            })?;
+            self.give(update.updater, &board.device, &update.public_key)?;
+        }
         self.check_components()
     }
 

@@ -31,6 +31,9 @@ impl Hypervisor {
         if board.name != "qemu-virt" {
             return Err(source.error(None, only(&format!("the board {}", board.name))));
         }
+        if let Some(update) = &system.update {
+            return Err(source.at(&update.public_key, only("[update]")));
+        }
         for (index, vm) in system.vms.iter().enumerate() {
             if vm.is_service != (index == 0) {
                 let what = if index == 0 {

@@ -122,6 +122,7 @@ impl Layout {
             watches_boot: watchdog_seconds.is_some() && vm.own.is_none(),
             restart: vm.lifecycle.restart,
             waits_for_manager: vm.lifecycle.no_autostart.is_some(),
+            has_post: self.system.update.is_some(),
             has_rtc: self.board.timer.rtc.is_some(),
             virtio: virtio.collect(),
             passthrough_nodes: board::device_nodes(&hardware, &placed.interrupts, vm.is_service),

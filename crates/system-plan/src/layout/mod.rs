@@ -21,6 +21,8 @@ use crate::{Error, Size};
 
 /// For seL4, the PDs and their page tables.
 const KERNEL_RESERVE: u64 = 32 << 20;
+/// More than seL4 and the PDs take of a boot image.
+const PD_PROGRAMS: u64 = 6 << 20;
 /// What a kernel and initrds without added packages come to, until the build knows.
 const TYPICAL_IMAGES: u64 = 32 << 20;
 
@@ -94,6 +96,8 @@ impl Layout {
         let image_bytes = (image_bytes + programs.map(|bytes| bytes.len() as u64).sum::<u64>())
             .next_multiple_of(LARGE_PAGE);
         let room = board.load_address.saturating_sub((board.ram[0].base + KERNEL_RESERVE / 2).0);
+        let in_slot = system.update.as_ref().map(|_| slots::MOST_IMAGE_BYTES - PD_PROGRAMS);
+        let room = room.min(in_slot.unwrap_or(room));
         if image_bytes > room {
             let (needed, room) = (Size(image_bytes), Size(room / LARGE_PAGE * LARGE_PAGE));
             let message = format!(
@@ -122,6 +126,11 @@ impl Layout {
 
     pub fn name(&self, vm: usize) -> &str {
         self.system.vms[vm].name.get_ref()
+    }
+
+    /// The system's `[update]`, and what the board has for that.
+    pub fn updating(&self) -> Option<(&crate::system::Update, &board::Updating)> {
+        self.system.update.as_ref().zip(self.board.update.as_ref())
     }
 
     /// The VM that the terminal is attached to at first.

@@ -53,8 +53,7 @@ impl Application {
     }
 
     pub(super) fn device(&self, system: &System, label: String) -> Result<Device, Error> {
-        let has_storage = |vm: &&super::Vm| vm.passthrough.iter().any(|it| it.get_ref() == STORAGE);
-        let service = system.vms.iter().filter(|vm| vm.is_service).find(has_storage);
+        let service = system.storage_service().map(|index| &system.vms[index]);
         let message = "this is kept on the board's disk, so a service VM needs \"storage\" in its \
                        `passthrough`";
         let service = service.ok_or_else(|| system.source.at(&self.source, message))?;
@@ -72,6 +71,12 @@ impl Application {
 }
 
 impl System {
+    /// The service VM that has the board's disk.
+    pub(super) fn storage_service(&self) -> Option<usize> {
+        let has_storage = |vm: &super::Vm| vm.passthrough.iter().any(|it| it.get_ref() == STORAGE);
+        self.vms.iter().position(|vm| vm.is_service && has_storage(vm))
+    }
+
     pub fn applications(&self) -> impl Iterator<Item = &Application> {
         self.vms.iter().filter_map(|vm| vm.application.as_ref())
     }

@@ -88,8 +88,6 @@ impl Contents {
             table.profile.as_ref().filter(|_| profile == Profile::Minimal && table.shell)
         {
             return Err(source.at(profile, "a minimal VM has no shell"));
-        } else if let Some(key) = table.ssh_keys.first().filter(|_| table.manages.is_empty()) {
-            return Err(source.at(key, "`ssh_keys` lead to trestlectl, which needs `manages`"));
         }
         check_packages(source, &table.packages)?;
         let startup = table.startup.iter();

@@ -23,6 +23,8 @@ type Text = Spanned<String>;
 pub struct System {
     /// How the board starts.
     pub boot: Boot,
+    /// Lets the board take signed updates, and go back from one that fails.
+    pub update: Option<Spanned<Update>>,
     /// Service VMs, by name. They drive the board's devices and run the guests' backends.
     pub service: BTreeMap<Text, Vm>,
     /// Guests, by name.
@@ -40,6 +42,17 @@ pub struct System {
 pub struct Boot {
     /// Whether a key stops U-Boot at its prompt.
     pub prompt: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "the table [update]")]
+pub struct Update {
+    /// The board takes only systems that are signed with this key, from `make-key`.
+    pub public_key: Text,
+    /// This system's. The board takes none that is older than the one that it has confirmed.
+    pub version: u64,
+    /// How long this system may take to come up after an update. The default is "5min".
+    pub confirm_within: Option<Spanned<Time>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -97,10 +97,8 @@ fn read_key(
         return Err(source.at(path, message));
     }
     let text = own_guest::read_file(source, path, folder)?;
-    let key = VerifyingKey::from_public_key_pem(
-        String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').trim(),
-    );
-    key.map(|key| key.to_bytes()).map_err(|_| {
+    let key = slots::keys::find(&text, |block| VerifyingKey::from_public_key_pem(block).ok());
+    key.map(|key| key.to_bytes()).ok_or_else(|| {
         source.at(path, "it is not an Ed25519 public key in PEM; `make-key` writes one")
     })
 }

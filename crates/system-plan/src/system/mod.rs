@@ -13,6 +13,7 @@ mod schema;
 mod service;
 mod storage;
 mod time;
+mod update;
 mod user_files;
 
 use std::io::Read;
@@ -31,6 +32,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 pub use storage::{SystemVolume, VolumeUse};
 pub use time::Schedule;
+pub use update::Update;
 pub use user_files::{UserFile, UserFiles};
 use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
 
@@ -52,6 +54,7 @@ const MIN_BUILT_IN_MEMORY: Size = Size(64 << 20);
 pub struct System {
     pub(crate) source: Source,
     pub has_boot_prompt: bool,
+    pub update: Option<Update>,
     /// The service VMs and then the guests, each in the file's order.
     pub vms: Vec<Vm>,
     pub networks: Vec<Network>,
@@ -131,9 +134,16 @@ impl System {
             return Err(source.at(name, message));
         }
 
-        let (vms, networks, components, regions) = Default::default();
-        let mut system =
-            Self { source, has_boot_prompt: file.boot.prompt, vms, networks, components, regions };
+        let (update, vms, networks, components, regions) = Default::default();
+        let mut system = Self {
+            source,
+            has_boot_prompt: file.boot.prompt,
+            update,
+            vms,
+            networks,
+            components,
+            regions,
+        };
         for (name, table) in &services {
             system.vms.push(system.read_vm(name.clone(), true, table, folder)?);
         }
@@ -155,6 +165,16 @@ impl System {
             system.components.push(system.read_component(name, table, folder)?);
         }
         system.regions = system.read_regions(file::in_order(file.region))?;
+        system.update = file.update.map(|table| system.read_update(&table, folder)).transpose()?;
+        for (index, (_, table)) in services.iter().enumerate() {
+            let is_updater = system.update.as_ref().is_some_and(|update| update.updater == index);
+            if let Some(key) =
+                table.ssh_keys.first().filter(|_| table.manages.is_empty() && !is_updater)
+            {
+                let message = "`ssh_keys` lead to trestlectl, which needs `manages`, or else [update] and `storage`";
+                return Err(system.source.at(key, message));
+            }
+        }
         system.check().map(|()| system)
     }
 

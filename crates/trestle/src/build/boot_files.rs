@@ -16,7 +16,8 @@ use crate::host::process::{CommandOutcome, command};
 use crate::host::tools::{self, Tool};
 use crate::status::Step;
 
-const CARD_TOOLS: &[Tool] = &[("fdtput", "device-tree-compiler"), ("mkimage", "u-boot-tools")];
+pub(super) const CARD_TOOLS: &[Tool] =
+    &[("fdtput", "device-tree-compiler"), ("mkimage", "u-boot-tools")];
 /// As Debian's U-Boot for the Pi is configured.
 const ENVIRONMENT_BYTES: &str = "0x4000";
 
@@ -24,6 +25,8 @@ pub struct BootFiles {
     pub folder: PathBuf,
     pub u_boot: PathBuf,
     pub device_tree: PathBuf,
+    /// With `[update]`, the system is not among the files, and this goes in the first slot.
+    pub first_system: Option<Vec<u8>>,
 }
 
 fn file_name(path: &str) -> &str {
@@ -82,9 +85,20 @@ impl Builder {
         let device_tree = folder.join(file_name(&card.device_tree));
         copy(self.linux.device_trees.join(&card.device_tree), &device_tree)?;
         edit_tree(&device_tree, &card.device_tree_edits)?;
-        fs::rename(output.path(Output::SEL4_IMAGE), folder.join(emit::card::IMAGE_FILE))?;
         write(folder.join("config.txt"), emit::card::firmware_config(layout))?;
+        let u_boot = folder.join(file_name(&card.u_boot));
+        if layout.updating().is_some() {
+            let first = self.first_system(layout, output, &device_tree)?;
+            copy(first.u_boot, &u_boot)?;
+            return Ok(BootFiles {
+                u_boot,
+                device_tree,
+                folder,
+                first_system: Some(first.contents),
+            });
+        }
 
+        fs::rename(output.path(Output::SEL4_IMAGE), folder.join(emit::card::IMAGE_FILE))?;
         write(output.path("script"), emit::card::boot_script(layout))?;
         let mut mkimage = command("mkimage");
         mkimage
@@ -95,6 +109,6 @@ impl Builder {
         let mut mkenvimage = command("mkenvimage");
         mkenvimage.args(["-s", ENVIRONMENT_BYTES, "-o"]).arg(folder.join("uboot.env"));
         mkenvimage.arg(output.path("environment")).read()?;
-        Ok(BootFiles { u_boot: folder.join(file_name(&card.u_boot)), device_tree, folder })
+        Ok(BootFiles { u_boot, device_tree, folder, first_system: None })
     }
 }

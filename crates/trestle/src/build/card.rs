@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
 use mbrman::{BOOT_ACTIVE, BOOT_INACTIVE, CHS, MBR, MBRPartitionEntry};
 
+use super::boot_files::BootFiles;
 use crate::host::files::mirror;
 
 const SECTOR: u32 = 512;
@@ -23,8 +24,8 @@ const LINUX: u8 = 0x83;
 pub const DATA_START: u64 = BOOT.end;
 
 /// Writes all but the data partition, which is the rest of the file. `pad` gives the file's length
-/// from the least that it needs.
-pub fn write_boot(target: &Path, boot_folder: &Path, pad: fn(u64) -> u64) -> Result<()> {
+/// from the least that it needs. Any system slots stay as they are.
+pub fn write_boot(target: &Path, boot: &BootFiles, pad: fn(u64) -> u64) -> Result<()> {
     let mut card = File::options().read(true).write(true).open(target)?;
     let len = pad(card.metadata()?.len());
     card.set_len(len)?;
@@ -45,9 +46,9 @@ pub fn write_boot(target: &Path, boot_folder: &Path, pad: fn(u64) -> u64) -> Res
         };
     }
     table.write_into(&mut card)?;
-    let boot = boot_partition(boot_folder)
+    let files = file_system(boot)
         .with_context(|| format!("cannot write in {}", std::env::temp_dir().display()))?;
-    mirror(&boot, 0..BOOT.end - BOOT.start, &card, BOOT.start)?;
+    mirror(&files, 0..files.metadata()?.len(), &card, BOOT.start)?;
     Ok(card.sync_all()?)
 }
 
@@ -60,14 +61,28 @@ pub fn has_been_used(file: &Path) -> bool {
     is_read.is_ok() && superblock[0x38..] == [0x53, 0xef] && superblock[0x34..0x36] != [0, 0]
 }
 
-fn boot_partition(folder: &Path) -> Result<File> {
-    let mut partition = tempfile::tempfile()?;
-    partition.set_len(BOOT.end - BOOT.start)?;
+/// All of the boot partition of a card with system slots.
+pub fn boot_partition(boot: &BootFiles, first_system: &[u8], target: &File) -> Result<()> {
+    let card = slots::Medium(tempfile::tempfile()?);
+    card.0.set_len(BOOT.end)?;
+    card.start_with(first_system)?;
+    mirror(&file_system(boot)?, 0..slots::FIRST_BYTE - BOOT.start, &card.0, BOOT.start)?;
+    target.set_len(BOOT.end - BOOT.start)?;
+    Ok(mirror(&card.0, BOOT, target, 0)?)
+}
+
+/// With system slots, it ends where they begin.
+fn file_system(boot: &BootFiles) -> Result<File> {
     // Larger clusters would be too few for FAT32.
-    let options = FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(2048);
+    let (end, cluster_bytes) =
+        if boot.first_system.is_some() { (slots::FIRST_BYTE, 512) } else { (BOOT.end, 2048) };
+    let mut partition = tempfile::tempfile()?;
+    partition.set_len(end - BOOT.start)?;
+    let options =
+        FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(cluster_bytes);
     fatfs::format_volume(&mut partition, options.volume_label(*b"TRESTLE    "))?;
     let volume = FileSystem::new(&mut partition, FsOptions::new())?;
-    let mut files = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    let mut files = fs::read_dir(&boot.folder)?.collect::<io::Result<Vec<_>>>()?;
     files.sort_by_key(fs::DirEntry::file_name);
     for file in files {
         let mut copy = volume.root_dir().create_file(&file.file_name().to_string_lossy())?;

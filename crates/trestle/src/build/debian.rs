@@ -86,6 +86,37 @@ fn bootstrap(
     root: &Path,
     step: &mut Step,
 ) -> Result<()> {
+    bootstrap_with(&[], cache, architecture, packages, root, step)
+}
+
+/// Unpacks the source of the package `binary`, with Debian's patches, as the folder `target`.
+pub fn source(cache: &Cache, binary: &str, target: &Path, step: &mut Step) -> Result<Vec<Input>> {
+    let hooks = [
+        r#"--setup-hook=sed -i 'p;s/^deb /deb-src /' "$1/etc/apt/sources.list""#,
+        &format!(
+            r#"--extract-hook=cd "$1" && APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get source --download-only {binary}"#
+        ),
+    ];
+    let root = target.with_extension("root");
+    bootstrap_with(&hooks, cache, BOARD_ARCHITECTURE, &[binary], &root, step)?;
+    let mut files = fs::read_dir(&root)?.flatten().map(|file| file.path());
+    let description = files.find(|file| file.extension().is_some_and(|end| end == "dsc"));
+    let description = description.with_context(|| format!("apt has left no source of {binary}"))?;
+    command("dpkg-source").arg("--extract").args([&description, target]).run_in(step)?;
+    let inputs = archives(&root)?.into_iter().map(|file| describe(&file, &root));
+    let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
+    inputs.retain(|input| input.name == binary);
+    remove_folder(&root).map(|()| inputs)
+}
+
+fn bootstrap_with(
+    hooks: &[&str],
+    cache: &Cache,
+    architecture: &str,
+    packages: &[&str],
+    root: &Path,
+    step: &mut Step,
+) -> Result<()> {
     let (mut mmdebstrap, pins) = (command("mmdebstrap"), tempfile::NamedTempFile::new()?);
     // This machine's own packages are in no image.
     fs::write(
@@ -101,7 +132,7 @@ fn bootstrap(
         .arg(r#"--setup-hook=install -Dm644 "$TRESTLE_PINS" "$1/etc/apt/preferences.d/lock""#);
     mmdebstrap.args(["--variant=extract", "--mode=chrootless", "--architectures", architecture]);
     mmdebstrap.args(["--components=main,non-free-firmware", "--format=directory"]);
-    mmdebstrap.args(["--skip=check/chrootless", "--skip=cleanup/apt"]);
+    mmdebstrap.args(["--skip=check/chrootless", "--skip=cleanup/apt"]).args(hooks);
     if packages.iter().any(|package| package.ends_with(FROM_BACKPORTS)) {
         // From the same mirror as the rest.
         let add = format!("1{{p;s/ {SUITE} / {SUITE}-backports /}}");

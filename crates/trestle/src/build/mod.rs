@@ -16,6 +16,8 @@ pub mod lock;
 pub mod programs;
 mod sel4;
 pub mod sources;
+pub mod u_boot;
+pub mod update;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

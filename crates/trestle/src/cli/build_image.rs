@@ -8,6 +8,7 @@ use system_plan::{Access, Board, Layout, Size};
 
 use super::{ModelArgument, SystemArgument};
 use crate::application;
+use crate::build::boot_files::BootFiles;
 use crate::build::inputs::Input;
 use crate::build::lock::Lock;
 use crate::build::{Builder, KERNEL_CONFIGS, Output, card};
@@ -31,6 +32,9 @@ pub struct Arguments {
     /// Write only the boot partition's files, into this folder, to update a card and keep its data
     #[arg(long, value_name = "DIR", conflicts_with = "output")]
     boot_files: Option<PathBuf>,
+    /// The same for a system with [update]: write the contents of the whole boot partition, as this file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["output", "boot_files"])]
+    boot_partition: Option<PathBuf>,
     /// Pin what this build uses, in a file beside the system's that later builds obey
     #[arg(long)]
     lock: bool,
@@ -40,8 +44,10 @@ impl Arguments {
     pub fn run(self) -> Result<()> {
         let layout = self.system.layout(self.model.board(&self.board)?)?;
         let has_card = layout.board.card.is_some();
-        ensure!(has_card || self.boot_files.is_none(), "{} has no boot partition", self.board);
-        let target = self.output.unwrap_or_else(|| format!("trestle-{}.img", self.board).into());
+        self.check_wanted(&layout)?;
+        let is_partition = self.boot_partition.is_some();
+        let target = self.output.or(self.boot_partition);
+        let target = target.unwrap_or_else(|| format!("trestle-{}.img", self.board).into());
         let target = std::path::absolute(target)?;
         if self.boot_files.is_none() {
             check_replaceable(&target)?;
@@ -84,8 +90,11 @@ impl Arguments {
                 }
                 folder.join("versions.txt")
             }
+            (Some(boot), None) if is_partition => {
+                write_partition(&boot, &target).map(|()| versions_of(&target))?
+            }
             (Some(boot), None) => {
-                write_card(&layout, &boot.folder, &target).map(|()| versions_of(&target))?
+                write_card(&layout, &boot, &target).map(|()| versions_of(&target))?
             }
             (None, _) => write_loadable(&layout, &built, &target).map(|()| versions_of(&target))?,
         };
@@ -94,6 +103,31 @@ impl Arguments {
         warn_of_open_doors(&layout);
         Ok(())
     }
+
+    fn check_wanted(&self, layout: &Layout) -> Result<()> {
+        let (board, has_slots) = (&self.board, layout.updating().is_some());
+        if layout.board.card.is_none() {
+            let is_whole = self.boot_files.is_none() && self.boot_partition.is_none();
+            ensure!(is_whole, "{board} has no boot partition");
+            ensure!(!has_slots, "on {board}, only `run-qemu` boots a system with [update]");
+        }
+        ensure!(
+            !has_slots || self.boot_files.is_none(),
+            "a system with [update] is not kept in files; use --boot-partition"
+        );
+        ensure!(
+            has_slots || self.boot_partition.is_none(),
+            "--boot-partition is for a system with [update]; use --boot-files"
+        );
+        Ok(())
+    }
+}
+
+fn write_partition(boot: &BootFiles, target: &Path) -> Result<()> {
+    let system = boot.first_system.as_ref().context("the system has no slots")?;
+    replace(target, |new| card::boot_partition(boot, system, &fs::File::create(new)?))?;
+    say(format_args!("wrote {}, to be copied over a card's first partition", target.display()));
+    Ok(())
 }
 
 /// All else that a system is built from is the same on each board.
@@ -137,13 +171,15 @@ fn copy_files(from: &Path, to: &Path) -> Result<()> {
     copy_all(&files.collect::<Result<Vec<_>>>()?, to)
 }
 
-fn write_card(layout: &Layout, boot_folder: &Path, target: &Path) -> Result<()> {
+fn write_card(layout: &Layout, boot: &BootFiles, target: &Path) -> Result<()> {
     let mut needed = 0;
     replace(target, |card| {
         // The board creates and grows the guests' volumes once the partition fills the card.
         let disk = DataDisk::of_board(card, &layout.board);
         needed = disk.prepare(&layout.system, &Reimport::Nothing, Room::ForImports)?;
-        card::write_boot(card, boot_folder, |len| len)
+        card::write_boot(card, boot, |len| len)?;
+        let medium = slots::Medium(fs::File::options().write(true).open(card)?);
+        boot.first_system.as_ref().map_or(Ok(()), |system| medium.start_with(system))
     })?;
     say(format_args!("wrote {}, for a card of at least {}", target.display(), Size(needed)));
     Ok(())
@@ -162,7 +198,7 @@ fn write_loadable(layout: &Layout, built: &Output, target: &Path) -> Result<()> 
     Ok(())
 }
 
-fn warn_of_open_doors(layout: &Layout) {
+pub(super) fn warn_of_open_doors(layout: &Layout) {
     let shells = layout
         .system
         .vms

@@ -1,6 +1,7 @@
 //! The commands that both `trestle` and `cargo xtask` have.
 
 mod build_image;
+mod build_update;
 mod check;
 mod copy;
 mod debian_guest;
@@ -43,6 +44,8 @@ pub enum Command {
     Cp(copy::Arguments),
     /// Build a system's boot image for a board
     BuildImage(build_image::Arguments),
+    /// Build a signed file that updates a board to this system
+    BuildUpdate(build_update::Arguments),
     /// Make a Debian guest's kernel, initrd, U-Boot and root disk
     DebianGuest(debian_guest::Arguments),
     /// Validate a system, and draw its VMs, windows and devices, and who trusts whom
@@ -57,7 +60,7 @@ pub enum Command {
     Export(disks::Export),
     /// Delete a disk or folder that the system file no longer names from the emulated board
     Remove(disks::Remove),
-    /// Make a key to sign guests' images with, and FILE.pub
+    /// Make a key to sign updates and guests' images with, and FILE.pub
     MakeKey { file: PathBuf },
     /// Sign a kernel, an initrd and a command line, for `trestlectl start`
     Sign(signing::Arguments),
@@ -165,6 +168,7 @@ impl Command {
             Self::Clean { sdk } => housekeeping::clean(sdk)?,
             Self::RunQemu(arguments) => return arguments.run(),
             Self::BuildImage(arguments) => arguments.run()?,
+            Self::BuildUpdate(arguments) => arguments.run()?,
             Self::DebianGuest(arguments) => arguments.run()?,
             Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
             Self::Exec(arguments) => return arguments.run(),

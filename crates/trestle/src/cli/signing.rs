@@ -1,4 +1,4 @@
-//! Keys, and signatures for the images that `trestlectl` loads.
+//! Keys, and signatures for the guests' images that `trestlectl` loads.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -6,10 +6,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use vm_config::GuestAddress;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
 use ed25519_dalek::{Signer, SigningKey};
+use rsa::RsaPrivateKey;
+use rsa::rand_core::OsRng;
 use service_manifest::DEFAULT_CMDLINE;
 use vm_config::{BootLayout, GuestRange};
 use vm_control::signature::{Hashes, MAGIC};
@@ -26,16 +28,19 @@ pub fn make_key(private: &Path) -> Result<()> {
     // Without the public half, which OpenSSL would not read.
     let secret =
         KeypairBytes { secret_key: key.to_bytes(), public_key: None }.to_pkcs8_pem(LineEnding::LF);
+    let rsa = RsaPrivateKey::new(&mut OsRng, slots::keys::BITS)?;
+    let secrets = [secret?, rsa.to_pkcs8_pem(LineEnding::LF)?];
     let texts = [
-        secret.map(|pem| pem.to_string()).ok(),
-        key.verifying_key().to_public_key_pem(LineEnding::LF).ok(),
+        secrets.map(|pem| pem.to_string()).concat(),
+        key.verifying_key().to_public_key_pem(LineEnding::LF)?
+            + &rsa.to_public_key().to_public_key_pem(LineEnding::LF)?,
     ];
     let scratch = Scratch::beside(private)?;
     let files = [(private, "private", 0o600), (&public, "public", 0o644)];
     for ((_, draft, mode), text) in files.into_iter().zip(texts) {
         let mut file =
             File::options().write(true).create_new(true).mode(mode).open(scratch.path(draft))?;
-        file.write_all(text.context("cannot encode the key")?.as_bytes())?;
+        file.write_all(text.as_bytes())?;
         file.sync_all()?;
     }
     files.iter().try_for_each(|(path, draft, _)| fs::rename(scratch.path(draft), path))?;
@@ -70,11 +75,11 @@ impl Arguments {
         let read = |path: &PathBuf| {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
-        let key = SigningKey::from_pkcs8_pem(
-            String::from_utf8_lossy(&read(&self.key)?).trim_start_matches('\u{feff}').trim(),
-        );
-        let key = key
-            .map_err(|_| anyhow!("{} is not an Ed25519 private key in PEM", self.key.display()))?;
+        let key =
+            slots::keys::find(&read(&self.key)?, |block| SigningKey::from_pkcs8_pem(block).ok());
+        let key = key.with_context(|| {
+            format!("{} is not an Ed25519 private key in PEM", self.key.display())
+        })?;
         let parts = [
             read(&self.kernel)?,
             self.initrd.as_ref().map_or(Ok(Vec::new()), read)?,

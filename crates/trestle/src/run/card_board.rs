@@ -32,8 +32,9 @@ pub fn emulator(
     let (boot, image) = (builder.boot_files(layout, output)?, state.disk(layout));
     state.prepare_disk(layout, reimport)?;
     // QEMU's SD cards come only in such sizes.
-    card::write_boot(&image, &boot.folder, u64::next_power_of_two)
+    card::write_boot(&image, &boot, u64::next_power_of_two)
         .with_context(|| format!("cannot write the boot files to {}", image.display()))?;
+    boot.first_system.as_ref().map(|it| super::system_slots::prepare(&image, it)).transpose()?;
 
     // What the firmware would have put in the tree.
     let (tree, serial) =

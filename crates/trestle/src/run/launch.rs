@@ -11,7 +11,7 @@ use system_plan::{Access, Hypervisor, Layout, Software};
 
 use super::qemu::{self, Peripherals};
 use super::state::State;
-use super::{DiskWatch, Machine, Member, Screen, Wiring, card_board, forward};
+use super::{DiskWatch, Machine, Member, Screen, Wiring, card_board, forward, system_slots};
 use crate::build::{Builder, Output};
 use crate::host::files;
 use crate::host::sdk::Sdk;
@@ -128,9 +128,7 @@ impl Launch {
     ) -> Result<Self> {
         assert_eq!(platform.hypervisor(), layout.hypervisor);
         match platform {
-            Platform::Sel4(sdk) => {
-                Self::on_sel4(builder.sel4_image_for_qemu(sdk, layout)?, layout, peripherals)
-            }
+            Platform::Sel4(sdk) => Self::on_sel4(builder, sdk, layout, peripherals),
             Platform::Kvm => Self::on_kvm(builder, layout, peripherals),
         }
     }
@@ -186,12 +184,30 @@ impl Launch {
         Ok(Self { qemu, output, wiring, members, disk })
     }
 
-    fn on_sel4(output: Output, layout: &Layout, peripherals: &Peripherals) -> Result<Self> {
+    fn on_sel4(
+        builder: &Builder,
+        sdk: &Sdk,
+        layout: &Layout,
+        peripherals: &Peripherals,
+    ) -> Result<Self> {
         // The SMP kernel starts every core that the board has.
         let mut qemu =
             qemu::virt(peripherals, if layout.is_smp() { layout.board.cores } else { 1 });
-        qemu::load_sel4(&mut qemu, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
-        output.preloads.iter().for_each(|(file, address)| qemu::preload(&mut qemu, file, *address));
+        let output = if layout.updating().is_some() {
+            let mut output = builder.sel4_image(sdk, layout, Access::Open)?;
+            let first = builder.first_system_with_flash(layout, &mut output)?;
+            system_slots::prepare(&peripherals.slots, &first.contents)?;
+            qemu::boot_from_slots(&mut qemu, &first.u_boot, peripherals);
+            output
+        } else {
+            let output = builder.sel4_image_for_qemu(sdk, layout)?;
+            qemu::load_sel4(&mut qemu, &output.path(Output::SEL4_IMAGE), layout.board.load_address);
+            output
+                .preloads
+                .iter()
+                .for_each(|(file, address)| qemu::preload(&mut qemu, file, *address));
+            output
+        };
         if let Some(fact) = layout.board.serial_number_fact() {
             qemu::load_serial_number(&mut qemu, &peripherals.mac, fact);
         }

@@ -15,6 +15,7 @@ pub mod qemu;
 pub mod qmp;
 mod screen;
 pub mod state;
+mod system_slots;
 
 pub use disk_watch::{DiskFault, DiskWatch};
 pub use interactive::attach_terminal;

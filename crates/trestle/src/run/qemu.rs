@@ -27,17 +27,32 @@ pub struct Peripherals {
     pub disk: PathBuf,
     /// The options of `-drive` that name the disk.
     pub drive: String,
+    /// The same two for the disk with the system slots, if the system has those.
+    pub slots: PathBuf,
+    pub slots_drive: String,
     /// The value of `-netdev`, without its id.
     pub network: String,
     pub mac: String,
     pub extra_arguments: Vec<String>,
 }
 
+fn drive(file: &Path) -> String {
+    format!("file.driver=file,file.filename={},discard=unmap", option_value(file))
+}
+
 impl Peripherals {
     /// With QEMU's user-mode network, which needs no privilege and listens on no port.
     pub fn new(disk: &Path, mac: String) -> Self {
-        let drive = format!("file.driver=file,file.filename={},discard=unmap", option_value(disk));
-        Self { disk: disk.into(), drive, network: "user".into(), mac, extra_arguments: Vec::new() }
+        let slots = disk.with_extension("slots");
+        Self {
+            disk: disk.into(),
+            drive: drive(disk),
+            slots_drive: drive(&slots),
+            slots,
+            network: "user".into(),
+            mac,
+            extra_arguments: Vec::new(),
+        }
     }
 
     /// Moves the addresses that QEMU's DHCP server hands out clear of the `fixed` ones.
@@ -78,6 +93,16 @@ pub fn virt(peripherals: &Peripherals, cores: u8) -> Command {
     qemu.args(["-device", "virtio-blk-device,drive=disk,bus=virtio-mmio-bus.8"]);
     qemu.args(extra_arguments);
     qemu
+}
+
+/// Adds what `[update]` in `images/boards/qemu-virt.toml` expects.
+pub fn boot_from_slots(qemu: &mut Command, flash: &Path, peripherals: &Peripherals) {
+    let slots = &peripherals.slots_drive;
+    qemu.arg("-bios").arg(flash);
+    qemu.args(["-drive", &format!("if=none,id=slots,format=raw,werror=stop,rerror=stop,{slots}")]);
+    qemu.args(["-device", "virtio-blk-device,drive=slots,bus=virtio-mmio-bus.24"]);
+    qemu.args(["-device", "i6300esb,addr=1", "-device", "pvpanic-pci,addr=2"]);
+    qemu.args(["-action", "watchdog=reset,panic=shutdown"]);
 }
 
 pub fn load_sel4(qemu: &mut Command, image: &Path, address: u64) {

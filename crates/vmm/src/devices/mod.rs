@@ -8,6 +8,7 @@ use transports::Transports;
 pub use transports::VirtioPages;
 use vm_config::{Line, PAGE, VmConfig};
 use vm_control::Desk;
+use vm_control::post::Post;
 
 use crate::pl011::Pl011;
 use crate::pl031::Pl031;
@@ -26,6 +27,7 @@ pub enum Target {
     /// With the offset of one of its two frames.
     Watchdog(usize),
     Doorbell(usize),
+    Post,
     Virtio(usize),
 }
 
@@ -46,6 +48,7 @@ pub struct Devices<'a> {
     pub(crate) virtio: Transports<'a>,
     pub(crate) watchdog: Watchdog,
     desk: Option<&'a Desk>,
+    pub(crate) post: Option<&'a Post>,
     flush_by: Option<u64>,
     pub log: Log<'a>,
 }
@@ -65,9 +68,14 @@ impl<'a> Devices<'a> {
             uarts: uarts(port, desk),
             rtc: Pl031::default(),
             virtio: Transports::new(config, pages),
+            post: None,
             flush_by: None,
             log: Log::new(&port[Stream::Log], desk),
         }
+    }
+
+    pub fn with_post(self, post: &'a Post) -> Self {
+        Self { post: Some(post), ..self }
     }
 
     pub fn set_wall_clock(&mut self, seconds: u64, clock: &impl Clock) {
@@ -90,6 +98,7 @@ impl<'a> Devices<'a> {
                 Target::Watchdog(frame)
             }
             _ if region < self.config.regions.len() => Target::Doorbell(region),
+            _ if page == map.post().0 && self.config.has_post => Target::Post,
             _ => return None,
         };
         Some((target, (address % PAGE) as usize))
@@ -106,6 +115,7 @@ impl<'a> Devices<'a> {
             Target::Virtio(index) => self.virtio.read(index, word),
             Target::Watchdog(frame) => self.watchdog.read(frame + word),
             Target::Doorbell(_) => 0,
+            Target::Post => self.post.map_or(0, |post| post.read(word)),
             Target::Rtc => self.rtc.read(word, uptime(host)),
             Target::Uart(index) => {
                 let uart = &mut self.uarts[index];
@@ -137,6 +147,7 @@ impl<'a> Devices<'a> {
                 self.watchdog.write(frame + offset, low32(value(host)), host.now())
             }
             Target::Doorbell(region) => host.wake_peer(self.config.regions[region].peer),
+            Target::Post => _ = self.post.map(|post| post.write(offset, low32(value(host)))),
             Target::Rtc => self.rtc.write(offset, low32(value(host)), uptime(host)),
             Target::Uart(index) => {
                 self.uarts[index].write(offset, low32(value(host)));

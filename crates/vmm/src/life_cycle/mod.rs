@@ -7,6 +7,8 @@ use console_wire::{Event, Ring, event};
 pub use host::{Host, Scrub};
 pub use state::{After, Life, Power};
 use vm_config::Restart;
+use vm_control::keeper;
+use vm_control::post::Post;
 
 use crate::Clock;
 
@@ -47,6 +49,7 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
             return stop(self, After::Off);
         }
         report(self, Event::Booting);
+        self.devices().0.post.map(Post::note_boot);
         let (booted_at, life) = (now(self), self.life());
         (life.power, life.booted_at) = (Power::On, booted_at);
         life.next_load = began + LOADING_PART * (booted_at - began);
@@ -105,6 +108,9 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
 
     /// For when the devices' deadline has come.
     fn tick(&mut self, now: u64) {
+        if self.devices().0.post.is_some_and(Post::take_order_to_stop) {
+            self.shut_down(keeper::GRACE_SECONDS, After::Off);
+        }
         let is_held = self.is_holding_guest();
         let (devices, kernel) = self.devices();
         devices.tick(kernel);
@@ -124,7 +130,7 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
             && let life @ Life { power: Power::On, shutdown: None, .. } = self.life()
             && life.restart != Restart::Never
         {
-            life.crashes += 1;
+            count_crash(self);
             report(self, Event::LostDevice);
             self.shut_down(GRACE_SECONDS, After::Restart);
         }
@@ -166,10 +172,15 @@ fn report<'a>(host: &mut impl Host<'a>, event: Event) {
     devices.log.report(event, kernel);
 }
 
+fn count_crash<'a>(host: &mut impl Host<'a>) {
+    host.life().crashes += 1;
+    host.devices().0.post.map(Post::note_crash);
+}
+
 /// `after` follows, unless the VM is never to be restarted.
 fn fail<'a>(host: &mut impl Host<'a>, after: After) {
     report(host, Event::Crashed);
-    host.life().crashes += 1;
+    count_crash(host);
     let is_final = host.life().restart == Restart::Never;
     stop(host, if is_final { After::Off } else { after });
 }
@@ -214,10 +225,12 @@ fn go_on<'a>(host: &mut impl Host<'a>, after: After) {
         After::Fresh if !life.waits_for_manager => host.boot(),
         After::Fresh => {
             life.power = Power::Off;
+            host.devices().0.post.map(Post::note_off);
             report(host, Event::PoweredOff);
         }
         After::Off => {
             life.power = Power::Off;
+            host.devices().0.post.map(Post::note_off);
             host.stay_off();
         }
         After::Reboot if now >= life.next_load => host.boot(),

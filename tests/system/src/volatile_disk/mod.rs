@@ -32,7 +32,16 @@ const FILE_WORKS: &str = "the volatile disk's file can be read and written";
 impl Lab {
     /// As [`Lab::boot`], and on the same disk.
     pub fn boot_volatile(&self, text: &str, seed: u64) -> Result<(Machine, VolatileDisk)> {
-        VolatileDisk::boot(self, text, seed, None)
+        VolatileDisk::boot(self, text, seed, None, Medium::Data)
+    }
+
+    /// The same, but it is the disk with the system slots that has the cache.
+    pub fn boot_with_volatile_slots(
+        &self,
+        text: &str,
+        seed: u64,
+    ) -> Result<(Machine, VolatileDisk)> {
+        VolatileDisk::boot(self, text, seed, None, Medium::Slots)
     }
 
     /// The same, with [`VolatileDisk::cut_after_flushes`] armed before the board starts.
@@ -42,30 +51,46 @@ impl Lab {
         seed: u64,
         flush: u64,
     ) -> Result<(Machine, VolatileDisk)> {
-        VolatileDisk::boot(self, text, seed, Some(flush))
+        VolatileDisk::boot(self, text, seed, Some(flush), Medium::Data)
     }
+}
+
+enum Medium {
+    Data,
+    Slots,
 }
 
 /// Dropping it loses all that is unflushed. The next boot needs it to be cut or dropped.
 pub struct VolatileDisk(Arc<Mutex<Disk>>);
 
 impl VolatileDisk {
-    fn boot(lab: &Lab, text: &str, seed: u64, fatal_flush: Option<u64>) -> Result<(Machine, Self)> {
+    fn boot(
+        lab: &Lab,
+        text: &str,
+        seed: u64,
+        fatal_flush: Option<u64>,
+        medium: Medium,
+    ) -> Result<(Machine, Self)> {
         assert_ne!(fatal_flush, Some(0), "the first flush is number 1");
         let (layout, socket) = (lab.layout(text)?, lab.path("volatile-disk"));
         let state = State::lock(&lab.path("state"))?;
         let mut peripherals = state.peripherals(&layout, &Reimport::Nothing)?;
-        peripherals.drive = format!(
+        let drive = format!(
             "file.driver=nbd,file.server.type=unix,file.server.path={},discard=unmap",
             option_value(&socket)
         );
-        let file = File::options().read(true).write(true).open(&peripherals.disk)?;
-        let len = file.metadata()?.len();
+        let (replaced, file) = match medium {
+            Medium::Data => (&mut peripherals.drive, peripherals.disk.clone()),
+            Medium::Slots => (&mut peripherals.slots_drive, peripherals.slots.clone()),
+        };
+        *replaced = drive;
         if socket.exists() {
             fs::remove_file(&socket)?;
         }
         let listener = UnixListener::bind(socket)?;
         let mut launch = Launch::new(&lab.builder, &lab.platform, &layout, &peripherals)?;
+        let file = File::options().read(true).write(true).open(file)?;
+        let len = file.metadata()?.len();
         let exit = ExitWatch::attach(&mut launch.qemu)?;
         let machine = lab.start(launch)?;
         let qemu = Pid::from_raw(machine.qemu_id().context("no QEMU")?.cast_signed());

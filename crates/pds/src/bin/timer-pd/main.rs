@@ -1,8 +1,12 @@
 //! Owns the board's timer, source of entropy and serial number, and serves the VMMs with them.
+//! It also has the board's watchdog and reset.
 #![no_std]
 #![no_main]
 
+extern crate alloc;
+
 mod alarm;
+mod board;
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -21,6 +25,7 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
 struct Timer {
     labels: Invocations,
     setup: TimerSetup,
+    board: Option<board::Board>,
     /// One bit for each VMM that has an alarm set.
     waiting: u64,
     deadlines: [u64; 64],
@@ -42,12 +47,13 @@ fn read_entropy(source: Entropy) -> Option<&'static [u8]> {
 
 impl Timer {
     fn new() -> Self {
-        let (labels, setup) = pds::start::<TimerSetup>();
+        let (labels, mut setup) = pds::start::<TimerSetup>();
         let entropy = setup.entropy.and_then(read_entropy);
         let serial_number = setup.serial_number.and_then(mapped::firmware_fact);
         (0..setup.vms).for_each(|vm| mapped::timer_page(vm).fill(entropy, serial_number, vm));
         let mut timer = Self {
             labels,
+            board: setup.keeper.take().map(|keeper| board::Board::new(keeper, setup.vms)),
             setup,
             waiting: 0,
             deadlines: [0; _],
@@ -61,6 +67,7 @@ impl Timer {
 
     fn ring_and_rearm(&mut self) {
         let now = cpu::counter();
+        self.board.iter_mut().for_each(|board| board.attend(now));
         for vmm in vmm::set_bits(self.waiting).filter(|&vmm| self.deadlines[vmm] <= now) {
             self.waiting &= !(1 << vmm);
             Channel(vmm).notify();

@@ -6,6 +6,8 @@ mod images;
 mod native;
 mod priority;
 
+use std::collections::BTreeSet;
+
 pub use capabilities::check_capabilities;
 pub use description::*;
 pub use images::{ImageFile, ImageStore, VmImages};
@@ -161,11 +163,20 @@ impl Builder<'_> {
     fn add_timer(&mut self) {
         let (timer, vms) = (&self.layout.board.timer, self.layout.vms.len());
         let serial_number = self.layout.board.serial_number_fact();
-        let setup =
-            pd::TimerSetup { vms, alarm: timer.alarm, entropy: timer.entropy, serial_number };
+        let keeper = super::update::keeper(self.layout);
+        let steps = keeper.iter().flat_map(|it| [&it.power.feed, &it.power.reset, &it.power.off]);
+        let pages = BTreeSet::from_iter(steps.flatten().map(|step| step.address / PAGE * PAGE));
+        let setup = pd::TimerSetup {
+            vms,
+            alarm: timer.alarm,
+            entropy: timer.entropy,
+            serial_number,
+            keeper,
+        };
         let mut pd = self.new_pd("timer", "timer-pd", priority::TIMER, setup);
         self.connect_console(&mut pd, vms, vms);
         pd.maps.extend((0..vms).map(|vm| self.map_timer_page(vm, address::timer_page(vm))));
+        pd.maps.extend(pages.into_iter().map(|page| self.map_registers(page, Permissions::Write)));
         if let Alarm::BcmSystemTimer { address } = timer.alarm {
             pd.maps.push(self.map_registers(address, Permissions::Write));
         }

@@ -17,7 +17,13 @@ impl Software {
             ManagedGuest { name: layout.name(guest).into(), devices: devices.collect() }
         });
         let guests: Vec<_> = guests.collect();
-        if !guests.is_empty() {
+        let is_updater = layout.updating().is_some_and(|(update, _)| update.updater == service);
+        if let Some(updater) = crate::emit::update::updater(layout).filter(|_| is_updater) {
+            let manifest = serde_json::to_vec(&updater).expect("manifests are plain data");
+            self.write(slots::UPDATER_MANIFEST, manifest);
+            self.init.daemons.push(argv([Program::Control.path(), "board", "confirm"]));
+        }
+        if !guests.is_empty() || is_updater {
             self.programs.insert(Program::Control);
             self.write(
                 CONTROL_MANIFEST,

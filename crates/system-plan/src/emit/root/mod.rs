@@ -57,6 +57,7 @@ pub(super) fn common_software(layout: &Layout, index: usize, access: Access) -> 
     (software.init.startup, software.init.services) =
         (contents.startup.clone(), contents.services.clone());
     software.init.watchdog_seconds = layout.vms[index].config.watchdog_seconds;
+    software.init.post = layout.updating().map(|_| layout.vms[index].config.map.post().0);
     software.init.shell = access.opens(vm) && contents.profile == Profile::Standard;
     software.init.agent = access.opens(vm).then(|| "/dev/ttyAMA1".into());
     software

@@ -21,6 +21,8 @@ pub enum Heard {
     Bytes(Option<StreamId>, Vec<u8>),
     /// The line was down for longer than the board keeps its output.
     Loss,
+    /// The board has started again.
+    Restart,
 }
 
 /// One stream's input.
@@ -138,8 +140,12 @@ impl Exchange {
                 None => self.splitter.insert(Splitter::default()).feed(byte),
             };
             let next = match piece {
-                Some(Piece::Frame(mut frame)) => packet::decode(&mut frame)
-                    .and_then(|(number, packet)| self.hear_packet(number, packet)),
+                Some(Piece::Frame(frame)) => match packet::decode(&mut frame.clone()) {
+                    Some((number, packet)) => self.hear_packet(number, packet),
+                    // A boot loader's last lines, between two boots' packets.
+                    None if !self.is_real => Some(Heard::Bytes(None, frame)),
+                    None => None,
+                },
                 Some(Piece::Text(text)) => Some(self.hear_text(text)),
                 None => None,
             };
@@ -177,12 +183,13 @@ impl Exchange {
 
     fn hear_packet(&mut self, number: u32, packet: FromBoard) -> Option<Heard> {
         self.unanswered = 0;
-        if (number, &packet) == (0, &FromBoard::Welcome) {
+        let is_restart = (number, &packet) == (0, &FromBoard::Welcome) && self.expected.is_some();
+        if is_restart {
             self.forget_board();
         }
         let Some(expected) = self.expected else {
             self.expected = (packet == FromBoard::Welcome).then_some(number.wrapping_add(1));
-            return None;
+            return is_restart.then_some(Heard::Restart);
         };
         let ahead = number.wrapping_sub(expected).cast_signed();
         if ahead < 0 {

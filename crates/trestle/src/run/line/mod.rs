@@ -167,6 +167,7 @@ fn exchange_packets(
                     _ = events.send(match heard {
                         Heard::Bytes(id, bytes) => Event::Received(id, bytes),
                         Heard::Loss => Event::OutputLost,
+                        Heard::Restart => Event::BoardRestarted,
                     });
                 }
             }

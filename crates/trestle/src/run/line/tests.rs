@@ -94,6 +94,7 @@ impl Rig {
                 match heard {
                     Heard::Bytes(id, bytes) => self.heard.entry(id).or_default().extend(bytes),
                     Heard::Loss => self.has_lost_output = true,
+                    Heard::Restart => {}
                 }
             }
             if step % STEPS_IN_A_TICK == 0 {

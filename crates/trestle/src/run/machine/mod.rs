@@ -30,6 +30,7 @@ pub(super) enum Event {
     Received(Option<StreamId>, Vec<u8>),
     LineClosed,
     OutputLost,
+    BoardRestarted,
     /// Empty at its end.
     Input(Vec<u8>),
     Signal(i32),
@@ -74,6 +75,8 @@ pub struct Machine {
     qemu: Option<QemuProcess>,
     line: Line,
     is_line_closed: bool,
+    /// The board is shutting its VMs down, and will then reset.
+    is_restarting: bool,
     events: Receiver<Event>,
     sender: Sender<Event>,
     ports: Vec<Port>,
@@ -104,6 +107,7 @@ impl Machine {
             qemu: None,
             line: wiring.open(&sender)?,
             is_line_closed: false,
+            is_restarting: false,
             events,
             sender,
             ports: members.into_iter().map(Port::new).collect(),
@@ -183,7 +187,8 @@ impl Machine {
     pub fn has_ended(&self) -> bool {
         let vms = || self.ports.iter().filter(|port| port.member.is_vm);
         let has_guests = vms().any(|port| !port.member.is_service);
-        vms().all(|port| port.member.is_service && has_guests || port.phase == Phase::Off)
+        !self.is_restarting
+            && vms().all(|port| port.member.is_service && has_guests || port.phase == Phase::Off)
     }
 
     /// Fails if the VM will wait for ever for a device that it cannot use.
@@ -228,6 +233,10 @@ impl Machine {
             Event::Signal(SIGWINCH) => (0..self.ports.len()).for_each(|it| self.resize_console(it)),
             Event::Signal(signal) => return Err(Stopped::Signal(signal).into()),
             Event::OutputLost => bail!("the serial line was down for too long, and output is lost"),
+            Event::BoardRestarted => {
+                self.is_restarting = false;
+                self.ports.iter_mut().for_each(Port::start_again);
+            }
             Event::LineClosed => {
                 self.ports.iter_mut().for_each(|port| port.phase = Phase::Off);
                 self.is_line_closed = true;
@@ -280,6 +289,7 @@ impl Machine {
     }
 
     fn show(&mut self, index: usize, event: &event::Event) -> Result<()> {
+        self.is_restarting |= matches!(event, event::Event::BoardStopping { restarts: true, .. });
         let Member { name, is_vm, .. } = &self.ports[index].member;
         if !matches!(event, event::Event::Counters(_)) {
             self.screen.report(name, event);
@@ -293,6 +303,13 @@ impl Machine {
         (0..self.ports.len()).for_each(|index| self.request(index, &Request::Hello));
     }
 
+    fn sit_out_restart(&mut self) -> Result<()> {
+        while self.is_restarting {
+            self.step()?;
+        }
+        Ok(())
+    }
+
     pub fn wait_until_up(&mut self, vm: &str) -> Result<()> {
         let index = self.index(vm)?;
         let has_agent = self.ports[index].member.has_agent;
@@ -301,6 +318,7 @@ impl Machine {
             "{vm} has no agent to run commands"
         );
         loop {
+            self.sit_out_restart()?;
             // A guest would wait minutes for the devices of a service VM that has failed.
             for (other, port) in self.ports.iter().enumerate() {
                 if let (Some(how), true) =

@@ -64,6 +64,13 @@ impl Port {
         }
     }
 
+    /// The board has been reset, so a command that was running has failed.
+    pub fn start_again(&mut self) {
+        let shell = self.shell.as_ref().map(|_| ConsoleShell::default());
+        let failure = Some("has been reset with the board");
+        *self = Self { shell, failure, ..Self::new(self.member.clone()) };
+    }
+
     pub fn is_alive(&self) -> bool {
         !matches!(self.phase, Phase::Off | Phase::Broken(_))
     }

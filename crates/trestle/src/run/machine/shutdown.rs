@@ -31,6 +31,10 @@ impl Machine {
         let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
         let limit = if is_late { LATE_SHUTDOWN_LIMIT } else { SHUTDOWN_LIMIT };
         self.deadline = Some(Instant::now() + limit);
+        // The VMs are shutting down already, and would start again.
+        while self.is_restarting && self.ports.iter().any(|it| it.member.is_vm && it.is_alive()) {
+            self.step()?;
+        }
         self.press_power_buttons(false);
         let mut outcome =
             self.hear_out_panics().and_then(|()| self.power_off_through_shells(limit * 2 / 3));

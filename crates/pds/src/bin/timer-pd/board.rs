@@ -1,0 +1,56 @@
+//! Feeds the board's watchdog, and does what its keeper decides.
+
+use alloc::vec::Vec;
+
+use console_wire::{Event, Text};
+use microkit_rt::{Channel, cpu};
+use pds::mapped;
+use vm_config::pd::{KeeperSetup, Power};
+use vm_control::keeper::{Keeper, Outcome, Reason};
+use vm_control::post::Post;
+
+const LOOKS_PER_SECOND: u64 = 10;
+
+pub struct Board {
+    keeper: Keeper,
+    posts: Vec<&'static Post>,
+    power: Power,
+    began: u64,
+    next_look: u64,
+}
+
+impl Board {
+    pub fn new(KeeperSetup { plan, boot_status, power }: KeeperSetup, vms: usize) -> Self {
+        Self {
+            keeper: Keeper::new(plan, mapped::firmware_data(boot_status, 1)[0].into()),
+            posts: (0..vms).map(|vm| &mapped::timer_page(vm).post).collect(),
+            power,
+            began: cpu::counter(),
+            next_look: 0,
+        }
+    }
+
+    /// The tick PD has this called at least once a second.
+    pub fn attend(&mut self, now: u64) {
+        if now < self.next_look {
+            return;
+        }
+        let second = cpu::counter_frequency();
+        self.next_look = now + second / LOOKS_PER_SECOND;
+        let Outcome { announcement, to_wake, end } =
+            self.keeper.look((now - self.began) / second, &self.posts);
+        if let Some(reason) = announcement {
+            let restarts = reason != Reason::PowerOffRequest;
+            pds::log(&Event::BoardStopping { restarts, reason: Text::of(reason) });
+        }
+        vmm::set_bits(to_wake).for_each(|vmm| Channel(vmm).notify());
+        pds::write_registers(match end {
+            None => &self.power.feed,
+            Some(Reason::PowerOffRequest) => &self.power.off,
+            Some(_) => &self.power.reset,
+        });
+        if end.is_some() {
+            self.next_look = u64::MAX;
+        }
+    }
+}
