@@ -2,10 +2,8 @@
 //! boot image and checks its hash. Its first line is a comment that has the [`Manifest`].
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rsa::rand_core::OsRng;
-use rsa::{Pkcs1v15Sign, RsaPrivateKey, RsaPublicKey};
+use rsa::{RsaPrivateKey, RsaPublicKey};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use vm_fdt::FdtWriter;
 
 use crate::{Target, keys};
@@ -40,16 +38,16 @@ impl Header {
     }
 
     pub fn sign(&mut self, key: &RsaPrivateKey) -> Result<()> {
-        let (scheme, hash) = (Pkcs1v15Sign::new::<Sha256>(), Sha256::digest(&self.script));
-        self.signature = key.sign_with_rng(&mut OsRng, scheme, &hash)?;
+        self.signature = keys::sign(key, self.script.as_bytes())?;
         Ok(())
     }
 
     pub fn verify(&self, key: &RsaPublicKey) -> Result<()> {
         let (theirs, ours) = (&self.manifest.key, keys::fingerprint(key));
         ensure!(*theirs == ours, "it is signed with the key {theirs}, and this board takes {ours}");
-        key.verify(Pkcs1v15Sign::new::<Sha256>(), &Sha256::digest(&self.script), &self.signature)
-            .map_err(|_| anyhow!("it is damaged: its signature is wrong"))
+        let is_signed = keys::is_signed(key, self.script.as_bytes(), &self.signature);
+        ensure!(is_signed, "it is damaged: its signature is wrong");
+        Ok(())
     }
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {

@@ -3,8 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use rsa::pkcs1::DecodeRsaPrivateKey;
 use rsa::pkcs8::{DecodePrivateKey, DecodePublicKey};
+use rsa::rand_core::OsRng;
 use rsa::traits::PublicKeyParts;
-use rsa::{RsaPrivateKey, RsaPublicKey};
+use rsa::{Pkcs1v15Sign, RsaPrivateKey, RsaPublicKey};
+use sha2::{Digest, Sha256};
 
 /// The only size that a Raspberry Pi's ROM takes.
 pub const BITS: usize = 2048;
@@ -28,6 +30,14 @@ pub fn private(file: &[u8]) -> Result<RsaPrivateKey> {
         RsaPrivateKey::from_pkcs8_pem(block).ok().or(RsaPrivateKey::from_pkcs1_pem(block).ok())
     };
     find(file, parse).context("it has no RSA private key in PEM; `make-key` writes one")
+}
+
+pub fn sign(key: &RsaPrivateKey, bytes: &[u8]) -> Result<Vec<u8>> {
+    Ok(key.sign_with_rng(&mut OsRng, Pkcs1v15Sign::new::<Sha256>(), &Sha256::digest(bytes))?)
+}
+
+pub fn is_signed(key: &RsaPublicKey, bytes: &[u8], signature: &[u8]) -> bool {
+    key.verify(Pkcs1v15Sign::new::<Sha256>(), &Sha256::digest(bytes), signature).is_ok()
 }
 
 /// Tells one key from another in messages.

@@ -200,8 +200,11 @@ mod tests {
 
     #[test]
     fn a_trial_ends_with_a_crash_or_its_time_unless_it_is_confirmed() {
-        let crash =
-            |now, posts: &[Post; 2]| (now == 9).then(|| posts[1].note_crash()).unwrap_or(());
+        let crash = |now, posts: &[Post; 2]| {
+            if now == 9 {
+                posts[1].note_crash()
+            }
+        };
         assert_eq!(first_stop(status::ON_TRIAL, crash), Some((9, Reason::CrashOnTrial)));
         assert_eq!(first_stop(status::ON_TRIAL, |_, _| ()), Some((60, Reason::NotConfirmed)));
         let confirm_and_crash = |now, posts: &[Post; 2]| {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{IsTerminal, Write, stdin, stdout};
+use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -35,14 +36,17 @@ pub struct Board {
 }
 
 impl Board {
+    /// Whether this service VM is the updater.
+    pub fn is_ours() -> bool {
+        Path::new(UPDATER_MANIFEST).exists()
+    }
+
     pub fn open() -> Result<Self> {
-        let manifest = fs::read(UPDATER_MANIFEST).ok();
-        let manifest = manifest.context(
-            "only the service VM that has `storage` can do this, in a system with [update]",
-        )?;
+        let others = "this is for the service VM that has `storage`, in a system with [update]";
+        ensure!(Self::is_ours(), others);
         let init: Init = serde_json::from_slice(&fs::read(INIT_MANIFEST)?)?;
         let post = Post::map(init.post.context("the board has no keeper")?)?;
-        Ok(Self { system: serde_json::from_slice(&manifest)?, post })
+        Ok(Self { system: serde_json::from_slice(&fs::read(UPDATER_MANIFEST)?)?, post })
     }
 
     fn medium(&self) -> Result<Medium> {
@@ -52,6 +56,14 @@ impl Board {
 
     fn running(&self) -> Slot {
         Slot::ALL[usize::from(self.post.has(status::SECOND_SLOT))]
+    }
+
+    pub fn version(&self) -> u64 {
+        self.system.version
+    }
+
+    pub fn is_confirmed(&self) -> Result<bool> {
+        Ok(self.medium()?.confirmed()? == self.running())
     }
 
     pub fn run(&self, command: Command, as_json: bool) -> Result<()> {
@@ -69,8 +81,8 @@ impl Board {
         let (medium, lock) = (self.medium()?, File::create(INSTALL_LOCK)?);
         ensure!(lock.try_lock().is_ok(), "another update is being installed");
         // Until then, the other slot is the one to go back to.
-        let (version, is_confirmed) = (self.system.version, medium.confirmed()? == self.running());
-        ensure!(is_confirmed, "version {version} is not confirmed yet; see `board status`");
+        let running = self.version();
+        ensure!(self.is_confirmed()?, "version {running} is not confirmed yet; see `board status`");
         let version =
             medium.install(stdin().lock(), &self.system).context("the update is refused")?;
         Ok(match as_json {
@@ -91,12 +103,14 @@ impl Board {
         let (medium, running) = (self.medium()?, self.running());
         let mut unready_at = Instant::now();
         // A version that U-Boot has fallen back to becomes the confirmed one too.
-        while medium.confirmed()? != running {
+        let mut is_confirmed = self.is_confirmed()?;
+        while !is_confirmed {
             sleep(POLL_PAUSE);
             if !self.post.has(status::ALL_READY) || self.post.has(status::STOPPING) {
                 unready_at = Instant::now();
             } else if unready_at.elapsed() >= STEADY {
                 medium.confirm(running)?;
+                is_confirmed = true;
                 store::say(format_args!(
                     "trestlectl: version {} is confirmed",
                     self.system.version
@@ -111,7 +125,7 @@ impl Board {
 
     fn show(&self, as_json: bool) -> Result<()> {
         let (medium, running, version) = (self.medium()?, self.running(), self.system.version);
-        let is_confirmed = medium.confirmed()? == running;
+        let is_confirmed = self.is_confirmed()?;
         let other_version = medium.header(running.other()).ok().map(|it| it.manifest.version);
         let other_state = match other_version {
             None => "empty",

@@ -4,6 +4,7 @@ mod board;
 mod console;
 mod disk;
 mod guest;
+mod metrics;
 mod put;
 mod start;
 mod status;
@@ -61,6 +62,8 @@ enum Command {
     },
     /// Show a guest's exits, interrupts, time, I/O and restarts
     Stats { guest: String },
+    /// Print the same for every guest, and the board's version, in Prometheus's text format
+    Metrics,
     /// Install a whole system, from standard input, for the next boot to try
     Update,
     /// Show, reboot or switch off the board
@@ -99,6 +102,7 @@ fn run() -> Result<()> {
                 if json { format!("{}\n", serde_json::json!({ "text": text })) } else { text };
             return Ok(stdout().write_all(text.as_bytes())?);
         }
+        Command::Metrics => return metrics::print(),
         Command::Update => return Board::open()?.update(json),
         Command::Board(command) => return Board::open()?.run(command, json),
         Command::Disk(command) => return command.run(json),

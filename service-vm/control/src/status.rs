@@ -53,25 +53,32 @@ pub fn list(guests: &[Guest], as_json: bool) -> Result<()> {
     Ok(())
 }
 
+/// Times are in seconds.
+pub fn counters(report: &Report) -> impl Iterator<Item = (String, Value)> {
+    let named = COUNTERS.iter().map(|name| name.replace('-', "_")).zip(report.counters);
+    named.map(|(name, count)| match name.strip_suffix("_ticks") {
+        Some(time) => {
+            let milliseconds = count * 1000 / report.ticks_per_second;
+            (format!("{time}_seconds"), json!(milliseconds as f64 / 1000.0))
+        }
+        None => (name, count.into()),
+    })
+}
+
+/// Of each device that this service VM serves. One whose bridge is restarting has no count.
+pub fn requests(guest: &Guest) -> impl Iterator<Item = (usize, Option<u64>)> {
+    let served = guest.0.devices.iter().enumerate().filter(|(_, (_, is_served))| *is_served);
+    served.map(|(number, _)| {
+        let status = disk::ask(&format!("{}.{number}", guest.0.name), &DeviceRequest::Status);
+        (number, status.ok().map(|status| status.requests))
+    })
+}
+
 pub fn stats(guest: &Guest, as_json: bool) -> Result<()> {
-    let (report, mut stats) = (guest.tell(Verb::Report)?, Map::new());
-    for (name, count) in COUNTERS.iter().map(|name| name.replace('-', "_")).zip(report.counters) {
-        match name.strip_suffix("_ticks") {
-            Some(time) => stats.insert(
-                format!("{time}_seconds"),
-                json!((count * 1000 / report.ticks_per_second) as f64 / 1000.0),
-            ),
-            None => stats.insert(name, count.into()),
-        };
-    }
-    for (number, _) in guest.0.devices.iter().enumerate().filter(|(_, (_, is_served))| *is_served) {
-        // A device whose bridge is restarting has no count.
-        let status = disk::ask(&format!("{}.{number}", guest.0.name), &DeviceRequest::Status).ok();
-        stats.insert(
-            format!("device_{number}_requests"),
-            json!(status.map(|status| status.requests)),
-        );
-    }
+    let mut stats = Map::from_iter(counters(&guest.tell(Verb::Report)?));
+    stats.extend(
+        requests(guest).map(|(number, count)| (format!("device_{number}_requests"), json!(count))),
+    );
     match as_json {
         true => writeln!(stdout(), "{}", Value::from(stats))?,
         false => {

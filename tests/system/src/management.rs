@@ -84,6 +84,12 @@ fn a_manager_starts_pauses_and_stops_its_own_guests(lab: &Lab) -> Result<()> {
     assert_eq!(control(&mut machine, "stop slot --grace 1")?, off);
     assert!(machine.run("io", "trestlectl logs --vmm slot")?.ends_with("by force\npowered off\n"));
     assert_eq!(control(&mut machine, "stats slot")?["boots"], 3);
+    let boots =
+        "# TYPE trestle_guest_boots_total counter\ntrestle_guest_boots_total{guest=\"slot\"} 3\n";
+    assert!(machine.run("io", "trestlectl metrics")?.contains(boots));
+    machine.run("guest", "poweroff")?;
+    lab.step_until(&mut machine, "guest: powered off", 1)?;
+    assert!(!machine.has_ended());
     machine.shut_down()
 }
 

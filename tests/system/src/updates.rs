@@ -8,14 +8,15 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 use slots::{HEADER_BYTES, Header, Medium, Slot};
-use trestle::host::process::CommandOutcome;
+use trestle::host::process::{CommandOutcome, command};
+use trestle::host::tools;
 use trestle::run::Machine;
 use trestle::run::qemu::{self, Peripherals};
 
 use crate::command_line::text;
 use crate::load::DiskLoad;
 use crate::product::{ADMIN, make_ssh_key, ssh_command};
-use crate::{Lab, Test, case, records};
+use crate::{Lab, Test, case, records, script};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -23,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, u_boot_starts_nothing_that_fails_its_check).long(),
         case!(Sel4, a_board_goes_back_from_a_panic_a_hang_and_a_dead_sel4).long(),
         case!(Sel4, the_emulated_pi_moves_to_slots_updates_and_goes_back).long(),
+        case!(Sel4, a_new_card_and_a_boot_partition_have_a_signed_boot_loader).long(),
         case!(Sel4, an_update_is_whole_or_absent_after_each_power_cut, 50).long(),
     ]
 }
@@ -104,6 +106,7 @@ fn a_board_updates_over_ssh_under_guest_io(lab: &Lab) -> Result<()> {
         machine.run("io", "trestlectl board status")?,
         "running: version 2, confirmed, in slot B\nother:   version 1, former\n"
     );
+    assert!(machine.run("io", "trestlectl metrics")?.ends_with("\ntrestle_board_version 2\n"));
     machine.shut_down()
 }
 
@@ -247,6 +250,26 @@ fn the_emulated_pi_moves_to_slots_updates_and_goes_back(lab: &Lab) -> Result<()>
     while machine.step().is_ok() {}
     assert!(machine.qemu_id().is_none());
     assert_eq!(Medium(open(lab, "state/rpi4.img")?).confirmed()?, Slot::B);
+    Ok(())
+}
+
+fn a_new_card_and_a_boot_partition_have_a_signed_boot_loader(lab: &Lab) -> Result<()> {
+    make_keys(lab)?;
+    tools::install(
+        &lab.builder.cache,
+        &[&[("mcopy", "mtools"), ("openssl", "openssl"), ("xxd", "xxd")]],
+    )?;
+    fs::write(lab.path("system.toml"), system(7, ""))?;
+    for target in ["--output=card", "--boot-partition=partition"] {
+        lab.tool("build-image")?.args(["rpi4", "--key=release.key", target]).read()?;
+    }
+    assert_eq!(Medium(open(lab, "card")?).header(Slot::A)?.manifest.version, 7);
+    let check = script!("check-signed-boot");
+    let files = command("sh").current_dir(lab.path("")).args(["-c", &check]).read()?;
+    assert_eq!(
+        files,
+        "Verified OK\n::/bcm2711-rpi-4-b.dtb\n::/config.txt\n::/fixup4.dat\n::/start4.elf\n::/u-boot.bin\n"
+    );
     Ok(())
 }
 

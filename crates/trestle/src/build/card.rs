@@ -2,7 +2,7 @@
 //! device is needed.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -10,13 +10,18 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
 use mbrman::{BOOT_ACTIVE, BOOT_INACTIVE, CHS, MBR, MBRPartitionEntry};
+use rsa::RsaPrivateKey;
+use slots::keys;
 
 use super::boot_files::BootFiles;
-use crate::host::files::mirror;
+use crate::host::cache::remove_folder;
+use crate::host::files::{mirror, write};
 
 const SECTOR: u32 = 512;
 /// On erase-block boundaries. The boot partition holds the largest image that can be loaded.
 const BOOT: Range<u64> = 4 << 20..260 << 20;
+/// For the firmware and U-Boot, which take half of it.
+const SIGNED_IMAGE_BYTES: u64 = 6 << 20;
 const FAT32: u8 = 0x0c;
 const LINUX: u8 = 0x83;
 
@@ -71,18 +76,42 @@ pub fn boot_partition(boot: &BootFiles, first_system: &[u8], target: &File) -> R
     Ok(mirror(&card.0, BOOT, target, 0)?)
 }
 
+/// Replaces the boot files with what a Pi's boot ROM can verify: one image of them all, and its
+/// signature in the format of `rpi-eeprom-digest`.
+pub fn sign_for_rom(boot: &BootFiles, key: &RsaPrivateKey) -> Result<()> {
+    let mut image = Vec::new();
+    let mut packed = fat(&boot.folder, SIGNED_IMAGE_BYTES, FormatVolumeOptions::new())?;
+    packed.rewind().and_then(|()| packed.read_to_end(&mut image))?;
+    let signature =
+        String::from_iter(keys::sign(key, &image)?.iter().map(|byte| format!("{byte:02x}")));
+    let digest = format!("{}\nts: 0\nrsa2048: {signature}\n", slots::sha256(&image));
+    remove_folder(&boot.folder)?;
+    fs::create_dir(&boot.folder)?;
+    // With signed boot off, `config.txt` leads to the same image, unchecked.
+    let files = [
+        ("boot.img", image),
+        ("boot.sig", digest.into()),
+        ("config.txt", "boot_ramdisk=1\n".into()),
+    ];
+    files.iter().try_for_each(|(name, bytes)| write(boot.folder.join(name), bytes))
+}
+
 /// With system slots, it ends where they begin.
 fn file_system(boot: &BootFiles) -> Result<File> {
     // Larger clusters would be too few for FAT32.
     let (end, cluster_bytes) =
         if boot.first_system.is_some() { (slots::FIRST_BYTE, 512) } else { (BOOT.end, 2048) };
-    let mut partition = tempfile::tempfile()?;
-    partition.set_len(end - BOOT.start)?;
     let options =
         FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(cluster_bytes);
+    fat(&boot.folder, end - BOOT.start, options)
+}
+
+fn fat(folder: &Path, len: u64, options: FormatVolumeOptions) -> Result<File> {
+    let mut partition = tempfile::tempfile()?;
+    partition.set_len(len)?;
     fatfs::format_volume(&mut partition, options.volume_label(*b"TRESTLE    "))?;
     let volume = FileSystem::new(&mut partition, FsOptions::new())?;
-    let mut files = fs::read_dir(&boot.folder)?.collect::<io::Result<Vec<_>>>()?;
+    let mut files = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     files.sort_by_key(fs::DirEntry::file_name);
     for file in files {
         let mut copy = volume.root_dir().create_file(&file.file_name().to_string_lossy())?;

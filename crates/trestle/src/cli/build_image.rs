@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use system_plan::{Access, Board, Layout, Size};
 
+use super::signing::read_update_key;
 use super::{ModelArgument, SystemArgument};
 use crate::application;
 use crate::build::boot_files::BootFiles;
@@ -35,6 +36,9 @@ pub struct Arguments {
     /// The same for a system with [update]: write the contents of the whole boot partition, as this file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["output", "boot_files"])]
     boot_partition: Option<PathBuf>,
+    /// With [update]: sign the boot loader with this key, for a Pi that has signed boot on
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
     /// Pin what this build uses, in a file beside the system's that later builds obey
     #[arg(long)]
     lock: bool,
@@ -45,6 +49,7 @@ impl Arguments {
         let layout = self.system.layout(self.model.board(&self.board)?)?;
         let has_card = layout.board.card.is_some();
         self.check_wanted(&layout)?;
+        let key = self.key.as_ref().map(|file| read_update_key(file, &layout)).transpose()?;
         let is_partition = self.boot_partition.is_some();
         let target = self.output.or(self.boot_partition);
         let target = target.unwrap_or_else(|| format!("trestle-{}.img", self.board).into());
@@ -61,6 +66,7 @@ impl Arguments {
         let builder = Builder::new(cache)?;
         let mut built = builder.sel4_image(&sdk, &layout, Access::AsDeclared)?;
         let boot = has_card.then(|| builder.boot_files(&layout, &mut built)).transpose()?;
+        boot.as_ref().zip(key).map(|(boot, key)| card::sign_for_rom(boot, &key)).transpose()?;
 
         if let Some(file) = new_lock {
             let mut inputs = inputs_of_every_board(&builder, &sdk)?;

@@ -1,14 +1,14 @@
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Error, Result, ensure};
 use clap::builder::PossibleValuesParser;
-use rsa::RsaPrivateKey;
-use slots::{HEADER_BYTES, Header, keys};
-use system_plan::{Access, Board, Layout};
+use slots::{HEADER_BYTES, Header};
+use system_plan::{Access, Board};
 
 use super::build_image::warn_of_open_doors;
+use super::signing::read_update_key;
 use super::{ModelArgument, SystemArgument};
 use crate::build::Builder;
 use crate::build::update::SlotContents;
@@ -44,7 +44,7 @@ impl Arguments {
         let is_for_qemu = self.emulated || board.card.is_none();
         let access = if is_for_qemu { Access::Open } else { Access::AsDeclared };
         let layout = self.system.layout(board)?;
-        let key = self.read_key(&layout)?;
+        let key = read_update_key(&self.key, &layout)?;
         check_replaceable(&self.output)?;
 
         let cache = self.system.pinned_cache()?;
@@ -62,17 +62,6 @@ impl Arguments {
         }
         warn_of_open_doors(&layout);
         Ok(())
-    }
-
-    fn read_key(&self, layout: &Layout) -> Result<RsaPrivateKey> {
-        let (system, file) = (layout.system.name(), self.key.display());
-        let update = layout.system.update.as_ref();
-        let update = update.with_context(|| format!("{system} has no [update] table"))?;
-        let key = fs::read(&self.key).map_err(Error::new).and_then(|text| keys::private(&text));
-        let key = key.with_context(|| format!("cannot use {file}"))?;
-        let is_pair = key.to_public_key() == keys::public(update.public_key.get_ref().as_bytes())?;
-        ensure!(is_pair, "{file} is not the private half of the `public_key` in {system}");
-        Ok(key)
     }
 }
 

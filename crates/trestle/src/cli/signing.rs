@@ -13,6 +13,8 @@ use ed25519_dalek::{Signer, SigningKey};
 use rsa::RsaPrivateKey;
 use rsa::rand_core::OsRng;
 use service_manifest::DEFAULT_CMDLINE;
+use slots::keys;
+use system_plan::Layout;
 use vm_config::{BootLayout, GuestRange};
 use vm_control::signature::{Hashes, MAGIC};
 
@@ -28,7 +30,7 @@ pub fn make_key(private: &Path) -> Result<()> {
     // Without the public half, which OpenSSL would not read.
     let secret =
         KeypairBytes { secret_key: key.to_bytes(), public_key: None }.to_pkcs8_pem(LineEnding::LF);
-    let rsa = RsaPrivateKey::new(&mut OsRng, slots::keys::BITS)?;
+    let rsa = RsaPrivateKey::new(&mut OsRng, keys::BITS)?;
     let secrets = [secret?, rsa.to_pkcs8_pem(LineEnding::LF)?];
     let texts = [
         secrets.map(|pem| pem.to_string()).concat(),
@@ -53,6 +55,18 @@ pub fn make_key(private: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The private half of the key in `[update]`.
+pub fn read_update_key(path: &Path, layout: &Layout) -> Result<RsaPrivateKey> {
+    let (system, file) = (layout.system.name(), path.display());
+    let update = layout.system.update.as_ref();
+    let update = update.with_context(|| format!("{system} has no [update] table"))?;
+    let key = fs::read(path).map_err(Into::into).and_then(|text| keys::private(&text));
+    let key = key.with_context(|| format!("cannot use {file}"))?;
+    let is_pair = key.to_public_key() == keys::public(update.public_key.get_ref().as_bytes())?;
+    ensure!(is_pair, "{file} is not the private half of the `public_key` in {system}");
+    Ok(key)
+}
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// From `make-key`, or any Ed25519 private key in PEM
@@ -75,8 +89,7 @@ impl Arguments {
         let read = |path: &PathBuf| {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
-        let key =
-            slots::keys::find(&read(&self.key)?, |block| SigningKey::from_pkcs8_pem(block).ok());
+        let key = keys::find(&read(&self.key)?, |block| SigningKey::from_pkcs8_pem(block).ok());
         let key = key.with_context(|| {
             format!("{} is not an Ed25519 private key in PEM", self.key.display())
         })?;

@@ -77,6 +77,7 @@ pub fn members(layout: &Layout, access: Access) -> Vec<Member> {
                 is_vm: true,
                 is_service: vm.is_service,
                 has_agent,
+                is_managed: layout.system.manager(index).is_some(),
                 reaches_host: forward::is_on_qemus_network(layout, index),
             }
         }

@@ -59,6 +59,7 @@ pub struct Member {
     pub is_vm: bool,
     pub is_service: bool,
     pub has_agent: bool,
+    pub is_managed: bool,
     /// It has a NIC on QEMU's network, where this machine is the gateway.
     pub reaches_host: bool,
 }
@@ -183,12 +184,15 @@ impl Machine {
         self.index(vm).map(|index| self.send(index, Stream::Console, bytes.into()))
     }
 
-    /// Whether every guest has powered off, or every VM if there is no guest.
+    /// Whether every guest has powered off. With no guest, or one that a manager could start
+    /// again, the service VMs have to be off too.
     pub fn has_ended(&self) -> bool {
         let vms = || self.ports.iter().filter(|port| port.member.is_vm);
-        let has_guests = vms().any(|port| !port.member.is_service);
-        !self.is_restarting
-            && vms().all(|port| port.member.is_service && has_guests || port.phase == Phase::Off)
+        let only_guests_count =
+            vms().any(|port| !port.member.is_service) && !vms().any(|port| port.member.is_managed);
+        let is_done =
+            |port: &Port| port.phase == Phase::Off || port.member.is_service && only_guests_count;
+        !self.is_restarting && vms().all(is_done)
     }
 
     /// Fails if the VM will wait for ever for a device that it cannot use.
