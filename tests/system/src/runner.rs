@@ -49,7 +49,12 @@ pub fn run(cache: Cache, sdk: Result<Sdk>, choice: &Choice) -> Result<bool> {
                 (builder.clone(), tally.clone(), platform.as_ref().ok().cloned());
             let trial = Trial::test(name, move || {
                 tally.failed.fetch_add(1, Ordering::Relaxed);
-                Lab::run(builder, usable.expect("otherwise it is ignored"), &test)?;
+                let outcome = Lab::run(builder, usable.expect("otherwise it is ignored"), &test);
+                // At once, as the run may be cut off before its summary.
+                outcome.map_err(|report| {
+                    println!("---- {} ----\n{report}", test.name);
+                    "see above"
+                })?;
                 tally.failed.fetch_sub(1, Ordering::Relaxed);
                 tally.passed.fetch_add(1, Ordering::Relaxed);
                 Ok(())

@@ -100,6 +100,7 @@ fn a_board_updates_over_ssh_under_guest_io(lab: &Lab) -> Result<()> {
     machine.run("io", "trestlectl board poweroff")?;
     while machine.step().is_ok() {}
     assert!(machine.qemu_id().is_none());
+    machine.check_devices()?;
 
     let mut machine = lab.boot(&first)?;
     assert_eq!(
@@ -153,7 +154,8 @@ fn u_boot_starts_nothing_that_fails_its_check(lab: &Lab) -> Result<()> {
     medium.write_all_at(b"x", Slot::B.image_start())?;
     fs::remove_file(lab.path("console"))?;
     let launch = lab.launch(&lab.platform, &lab.layout(&system(1, ""))?)?;
-    let peripherals = Peripherals::new(&lab.path("state/qemu-virt.img"), "2:0:0:0:0:1".into());
+    let peripherals =
+        Peripherals::new(&lab.path("state/qemu-virt.img"), "02:00:00:00:00:01".into());
     let mut qemu = qemu::virt(&peripherals, 1);
     qemu::boot_from_slots(&mut qemu, &launch.output.path("flash"), &peripherals);
     let _board = lab.start_with_socket(qemu)?;
@@ -162,9 +164,9 @@ fn u_boot_starts_nothing_that_fails_its_check(lab: &Lab) -> Result<()> {
     lab.wait_for(|| {
         _ = (&keyboard).write(b"\x03\rversion\r");
         _ = (&keyboard).read(&mut [0; 4096]);
-        lab.count("Slot B has no system") >= 2 || lab.count("=> ") > 0
+        lab.count("Slot B has no system") >= 2 || lab.count("\n=> ") > 0
     })?;
-    assert_eq!(lab.count("=> "), 0);
+    assert_eq!(lab.count("\n=> "), 0);
     Ok(())
 }
 
@@ -229,7 +231,8 @@ fn the_emulated_pi_moves_to_slots_updates_and_goes_back(lab: &Lab) -> Result<()>
         lens.push(len);
     }
     let first = system(1, "").replace("'16M' }]", &format!("'16M' }}, {disks}"));
-    let without_slots = &first[first.find("[service").expect("it has one")..];
+    let vms = first.lines().skip_while(|line| !line.contains("[service"));
+    let without_slots = &Vec::from_iter(vms.filter(|line| !line.contains("ssh_keys"))).join("\n");
     let mut machine = lab.boot_on(&lab.platform, &lab.layout_for("rpi4", without_slots)?)?;
     machine.run("guest", &records::write("/dev/vda", 1..=3))?;
     machine.shut_down()?;

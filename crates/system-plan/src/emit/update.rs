@@ -101,7 +101,7 @@ for attempt in ${{order}}; do
   if itest ${{attempt}} == 0 || itest ${{attempt}} == {a_on_trial}; then {in_a}; else {in_b}; fi
   mw.l {status:x} ${{attempt}}
   {interface} read {scratch:x} ${{header}} {header_sectors:x}
-  if hash -v sha256 {scratch:x} {HEADER_BYTES:x} {first_hash}; then
+  if hash sha256 {scratch:x} {HEADER_BYTES:x} digest && test ${{digest}} = {first_hash}; then
 {first_script}  else
     source {scratch:x}:{SCRIPT_NODE}
   fi
