@@ -21,7 +21,7 @@ pub struct Arguments {
     /// Fail if the seL4 tests cannot run
     #[arg(long)]
     require_sel4: bool,
-    /// Add the system tests that take minutes each
+    /// Add the slow system tests, and repeat on KVM those that run on both hypervisors
     #[arg(long)]
     long: bool,
     /// Run only the system tests whose names contain one of these

@@ -22,7 +22,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, nginx_and_mosquitto_run_from_packages_alone),
         case!(Sel4, a_container_keeps_its_database_across_a_power_cut),
-        case!(Core, a_root_runs_its_own_init),
+        case!(Core, a_root_runs_its_own_init).long(),
         case!(Sel4, a_container_of_a_gibibyte_runs_in_a_small_guest).long(),
         case!(Sel4, a_debian_root_runs_systemd_on_the_window).long(),
         case!(Sel4, python_has_sqlite_and_certificates).long(),

@@ -87,8 +87,8 @@ pub fn tests() -> Vec<Test> {
                 strike(lab, case.expect("each type needs a case"), &[KILL, HANG])
             },
         );
-        // Its driver takes a kernel of its own.
-        if name == "can" { test.long() } else { test }
+        // The others' hangs take 10 s to notice.
+        if ["block", "net", "rng", "scsi"].contains(&name) { test } else { test.long() }
     });
     let custom = ["none", "relay"].into_iter().flat_map(|recovery| {
         [

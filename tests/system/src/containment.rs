@@ -13,7 +13,7 @@ use crate::{Lab, Test, case};
 pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, a_hostile_guest_harms_no_neighbours_data),
-        case!(Sel4, a_hostile_guest_takes_no_more_than_its_share),
+        case!(Sel4, a_hostile_guest_takes_no_more_than_its_share).long(),
         case!(Sel4, a_service_vm_that_scribbles_on_its_links_harms_nobody_else),
         case!(Sel4, no_call_on_a_window_hangs_the_service_vm),
         case!(Sel4, a_backend_reaches_only_its_own_files),

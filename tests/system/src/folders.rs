@@ -11,11 +11,11 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_folder_keeps_attributes_and_carries_an_overlay),
         case!(Sel4, an_open_file_outlives_another_guests_unlink),
         case!(Sel4, a_full_folder_leaves_its_neighbour_room),
-        case!(Sel4, a_neighbour_does_not_notice_many_files, 30_000),
+        case!(Sel4, a_neighbour_does_not_notice_many_files, 30_000).long(),
         case!(Sel4, a_neighbour_does_not_notice_many_files, 500_000).long(),
         case!(Sel4, a_folders_backend_keeps_to_its_share_of_memory),
         case!(Sel4, deep_open_folders_cost_only_their_own_guest).long(),
-        case!(Sel4, a_slow_request_is_not_taken_for_a_hang),
+        case!(Sel4, a_slow_request_is_not_taken_for_a_hang).long(),
         case!(Sel4, a_custom_daemon_serves_a_folder),
     ]
 }

@@ -25,7 +25,7 @@ const RECORDS: u32 = 100_000;
 pub fn tests() -> Vec<Test> {
     let on_small_disk = [
         case!(Core, a_full_host_disk_ends_the_run_and_keeps_what_was_flushed, "qemu-virt"),
-        case!(Sel4, a_full_host_disk_ends_the_run_and_keeps_what_was_flushed, "rpi4"),
+        case!(Sel4, a_full_host_disk_ends_the_run_and_keeps_what_was_flushed, "rpi4").long(),
         case!(Core, a_full_host_disk_fails_the_shutdown),
         case!(Sel4, a_full_host_disk_ends_the_console_and_restores_the_terminal),
         case!(Core, a_run_that_starts_on_a_full_host_disk_names_it_and_spoils_nothing),

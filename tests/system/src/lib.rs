@@ -49,7 +49,7 @@ use system_plan::Hypervisor;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Tier {
-    /// Runs on every hypervisor.
+    /// Runs on every hypervisor. Where seL4 can run, KVM's turn needs `--long`.
     Core,
     Sel4,
     Kvm,

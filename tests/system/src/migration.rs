@@ -17,10 +17,10 @@ const DISK: &str = "state/qemu-virt.img";
 pub fn tests() -> Vec<Test> {
     vec![
         case!(Core, a_released_state_folder_opens_whole),
-        case!(Sel4, a_released_card_opens_whole),
-        case!(Sel4, released_data_exports_the_same_before_and_after_its_migration),
-        case!(Sel4, a_full_disk_is_migrated_in_place),
-        case!(Sel4, a_migration_survives_cuts, 11),
+        case!(Sel4, a_released_card_opens_whole).long(),
+        case!(Sel4, released_data_exports_the_same_before_and_after_its_migration).long(),
+        case!(Sel4, a_full_disk_is_migrated_in_place).long(),
+        case!(Sel4, a_migration_survives_cuts, 11).long(),
         case!(Sel4, a_migration_survives_cuts, 1).long(),
     ]
 }

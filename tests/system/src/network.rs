@@ -20,7 +20,8 @@ pub fn tests() -> Vec<Test> {
     ];
     for sharing in SHARING {
         tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "trestle-net", 256).long());
-        tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "vhost-net", 256));
+        tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "vhost-net", 256).long());
+        tests.push(case!(Sel4, tcp_moves_data_both_ways, sharing, "vhost-net", 8));
     }
     tests
 }

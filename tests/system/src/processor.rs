@@ -10,17 +10,17 @@ const DEVICES_WORK: &str = "echo data | dd of=/dev/vda conv=fsync && ping -c 1 1
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
-        case!(Core, four_vcpus_go_offline_and_online),
+        case!(Core, four_vcpus_go_offline_and_online).long(),
         case!(Core, the_clock_is_set_and_the_generator_seeded),
         case!(Core, poweroff_stops_that_vm_alone),
         case!(Core, devices_work_after_each_reboot, 2),
-        case!(Sel4, devices_work_after_each_reboot, 20),
+        case!(Sel4, devices_work_after_each_reboot, 20).long(),
         case!(Sel4, io_goes_on_while_both_vms_compute),
         case!(Sel4, devices_work_after_the_service_vm_reboots),
         case!(Sel4, a_guest_and_its_service_vm_have_four_vcpus_each),
         case!(Sel4, vms_on_separate_cores_do_io).long(),
         case!(Sel4, a_panic_is_reported_and_the_guest_comes_back),
-        case!(Sel4, a_reboot_from_inside_an_interrupt_handler_leaves_nothing_active),
+        case!(Sel4, a_reboot_from_inside_an_interrupt_handler_leaves_nothing_active).long(),
     ];
     tests.extend(SHARING.map(|sharing| case!(Sel4, idle_vms_sleep_and_still_wake, sharing)));
     tests

@@ -23,7 +23,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, components_in_rust_and_c_answer_a_guest),
         case!(Sel4, networks_keep_guests_apart),
         case!(Sel4, trestlectl_takes_ssh_only_with_a_key),
-        case!(Sel4, a_locked_build_repeats_without_a_network),
+        case!(Sel4, a_locked_build_repeats_without_a_network).long(),
         case!(Sel4, one_lock_file_serves_every_board).long(),
         case!(Sel4, the_gateway_signs_and_gets_out_only_through_wan).long(),
         case!(Sel4, the_gateway_builds_twice_alike_for_the_pi).long(),

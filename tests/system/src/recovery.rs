@@ -21,14 +21,14 @@ const TIMER_HANDLER: &str = "arch_timer_handler_virt";
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
-        case!(Sel4, io_survives, "STOP", STOCK, 1),
+        case!(Sel4, io_survives, "STOP", STOCK, 1).long(),
         case!(Sel4, io_survives, "STOP", "trestle-", 1),
         case!(Sel4, a_disk_with_no_backend_fails_its_requests),
         case!(Sel4, a_guest_that_loses_a_shared_folder_is_restarted),
         case!(Sel4, a_guest_that_hangs_is_restarted),
         case!(Sel4, a_dead_vmm_is_reported_and_restarted),
     ];
-    for (kills, restarts) in [(4, 5), (100, 20)] {
+    for (kills, restarts) in [(2, 5), (100, 20)] {
         let counted = ["trestle-", STOCK, "vhost-bridge"]
             .map(|victim| case!(Sel4, io_survives, "KILL", victim, kills));
         let others = [

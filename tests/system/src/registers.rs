@@ -31,8 +31,8 @@ pub fn tests() -> Vec<Test> {
         // On KVM the processor steps, which shows that the expected stops are right.
         case!(Core, stepping_is_exact_and_stops_nobody, "qemu-virt", "0"),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "0,0"),
-        case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "1"),
-        case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "0"),
+        case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "1").long(),
+        case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "0").long(),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "3").long(),
         case!(Sel4, stepping_is_exact_under_debians_kernel).long(),
         case!(Sel4, gdb_breaks_steps_and_watches).long(),

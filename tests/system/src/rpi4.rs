@@ -14,8 +14,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(Sel4, the_card_boots_and_keeps_its_guests_files),
         case!(Sel4, a_card_that_asks_for_neither_has_no_prompt_and_no_shell),
-        case!(Sel4, the_self_test_tells_working_devices_from_missing_ones),
-        case!(Sel4, every_model_builds_single_core_and_smp),
+        case!(Sel4, the_self_test_tells_working_devices_from_missing_ones).long(),
+        case!(Sel4, every_model_builds_single_core_and_smp).long(),
         case!(Sel4, boot_files_leave_other_files_alone),
     ]
 }

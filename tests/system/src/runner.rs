@@ -11,7 +11,7 @@ use trestle::host::cache::Cache;
 use trestle::host::sdk::Sdk;
 use trestle::run::Platform;
 
-use crate::Lab;
+use crate::{Lab, Test, Tier};
 
 pub struct Choice {
     /// If there are any, a test's name has to contain one of them.
@@ -27,7 +27,7 @@ struct Tally {
 
 /// True if none failed. Without an SDK the seL4 tests are skipped, with the reason.
 pub fn run(cache: Cache, sdk: Result<Sdk>, choice: &Choice) -> Result<bool> {
-    let is_all = choice.filters.is_empty();
+    let (is_all, has_sdk) = (choice.filters.is_empty(), sdk.is_ok());
     let builder = Arc::new(Builder::new(cache)?);
     let platforms =
         [(Hypervisor::Sel4, sdk.map(Platform::Sel4)), (Hypervisor::Kvm, Ok(Platform::Kvm))];
@@ -35,7 +35,10 @@ pub fn run(cache: Cache, sdk: Result<Sdk>, choice: &Choice) -> Result<bool> {
     for (hypervisor, platform) in &platforms {
         let tally = Arc::new(Tally::default());
         let wanted = crate::tests().into_iter().filter(|test| test.tier.runs_on(*hypervisor));
-        let wanted = wanted.filter(|test| !test.is_long || choice.includes_long || !is_all);
+        let is_repeat =
+            |test: &Test| has_sdk && *hypervisor == Hypervisor::Kvm && test.tier == Tier::Core;
+        let is_default = |test: &Test| !test.is_long && !is_repeat(test);
+        let wanted = wanted.filter(|test| is_default(test) || choice.includes_long || !is_all);
         let named = wanted.map(|test| (format!("{hypervisor}::{}", test.name), test));
         let chosen: Vec<_> = named
             .filter(|(name, _)| is_all || choice.filters.iter().any(|text| name.contains(text)))

@@ -12,7 +12,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(Core, a_service_has_its_user_and_is_waited_for),
         case!(Sel4, a_service_that_keeps_failing_backs_off_and_is_reported),
-        case!(Sel4, a_guest_has_its_gateway_and_a_machine_id_that_lasts),
+        case!(Sel4, a_guest_has_its_gateway_and_a_machine_id_that_lasts).long(),
     ]
 }
 

@@ -21,14 +21,14 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_read_only_disk_cannot_be_changed),
         case!(Core, each_disk_keeps_a_serial_number_of_its_own),
         case!(Sel4, a_guest_keeps_its_room_when_the_service_vm_fills_its_disk),
-        case!(Sel4, a_discard_lasts_and_shrinks_the_state_file),
-        case!(Sel4, first_writes_need_few_flushes_and_outlive_the_service_vm),
+        case!(Sel4, a_discard_lasts_and_shrinks_the_state_file).long(),
+        case!(Sel4, first_writes_need_few_flushes_and_outlive_the_service_vm).long(),
     ];
     for sharing in SHARING {
-        tests.push(case!(Core, files_survive_a_reboot_and_a_new_run, sharing, OURS, "disk.img"));
-        tests.extend(
-            [OURS, STOCK].map(|backend| case!(Sel4, fio_verifies_at_depth_32, sharing, backend)),
-        );
+        let files = case!(Core, files_survive_a_reboot_and_a_new_run, sharing, OURS, "disk.img");
+        tests.push(if sharing == "window" { files } else { files.long() });
+        tests.push(case!(Sel4, fio_verifies_at_depth_32, sharing, OURS));
+        tests.push(case!(Sel4, fio_verifies_at_depth_32, sharing, STOCK).long());
     }
     tests.extend([OURS, STOCK].map(|backend| case!(Sel4, flushes_reach_the_boards_disk, backend)));
     tests

@@ -13,7 +13,7 @@ pub fn tests() -> Vec<Test> {
         case!(Core, folders_whose_paths_end_alike_stay_apart),
         case!(Sel4, a_new_name_is_announced_and_a_renamed_disk_keeps_its_data),
         case!(Sel4, an_upload_that_is_cut_off_leaves_nothing),
-        case!(Sel4, a_full_board_refuses_changes_and_its_guests_go_on),
+        case!(Sel4, a_full_board_refuses_changes_and_its_guests_go_on).long(),
     ]
 }
 

@@ -22,7 +22,8 @@ const CHANGES_IN_A_RUN: u32 = 8;
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
-        case!(Sel4, random_changes_agree_with_a_model, 1, 5),
+        case!(Sel4, random_changes_agree_with_a_model, 1, 2),
+        case!(Sel4, random_changes_agree_with_a_model, 1, 5).long(),
         case!(Sel4, each_change_is_whole_or_absent_after_a_cut_at_each_flush).long(),
     ];
     tests
