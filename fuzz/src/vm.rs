@@ -12,7 +12,7 @@ use fake_guest::{
 use sel4_virt_sys::feature;
 use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
 use virtio_mmio_front::register::STATUS;
-use vm_config::{Restart, VmConfig};
+use vm_config::{Restart, Start, VmConfig};
 use vm_control::{Order, State, Verb};
 use vmm::{Exit, Frame, Notifications, SystemRegister};
 
@@ -62,7 +62,7 @@ fn config(input: &mut Input) -> VmConfig {
         0 => fake_guest::config(1 + input.below::<usize>(4)),
         1 => VmConfig { is_service: true, ..fake_guest::config(input.pick(&[1, 1, 2])) },
         _ => VmConfig {
-            waits_for_manager: input.one_in(2),
+            start: if input.one_in(2) { Start::OnRequest } else { Start::ByItsVmm },
             ..managed(input.pick(&[0, 300, 4096]), input.one_in(4).then_some(key))
         },
     };
@@ -229,6 +229,7 @@ fn be_manager(input: &mut Input, guest: &mut Guest) {
 
 fn give_order(input: &mut Input, guest: &mut Guest) {
     let order = Order {
+        label: 0,
         serial: 0,
         verb: input.mostly(&[0, 1, 2, 3, 4, 4, 5, 6, 7, 8]),
         part: input.mostly(&[0, 1, 2]),

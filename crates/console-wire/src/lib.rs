@@ -11,6 +11,7 @@ pub mod agent;
 mod backlog;
 pub mod event;
 mod framed;
+mod journal;
 mod mux;
 pub mod packet;
 mod plain;
@@ -18,6 +19,7 @@ mod port;
 mod text;
 
 pub use event::Event;
+pub use journal::{Journal, Record, Records};
 pub use mux::{Mux, Serial};
 pub use plain::SWITCH_KEY;
 pub use port::{Duplex, Port, Ring, Stream, StreamId};

@@ -8,7 +8,7 @@ use crate::backlog::Backlog;
 use crate::framed::Framed;
 use crate::packet::DATA_BYTES;
 use crate::plain::Plain;
-use crate::{Port, Ring, Stream, StreamId};
+use crate::{Port, Records, Ring, Stream, StreamId};
 
 pub trait Serial {
     fn receive(&mut self) -> Option<u8>;
@@ -19,6 +19,8 @@ pub trait Serial {
 pub(crate) struct Ports<'a> {
     named: Vec<(String, &'a Port)>,
     backlogs: Vec<Backlog>,
+    /// Empty unless the board has a caretaker.
+    logbook: Vec<&'a Records>,
     turn: usize,
     /// One bit for each port whose PD should be told.
     changed: u64,
@@ -57,6 +59,7 @@ impl Ports<'_> {
         let most = DATA_BYTES.min(allowance as usize);
         let bytes: Vec<u8> = core::iter::from_fn(|| ring.pop()).take(most).collect();
         self.backlogs[usize::from(id.port)].note_sent(id.stream, bytes.len().try_into().ok()?);
+        self.logbook.get(usize::from(id.port)).inspect(|records| records.note(id.stream, &bytes));
         Some((id, bytes))
     }
 
@@ -80,8 +83,13 @@ impl<'a> Mux<'a> {
     /// The first `vms` of `ports` are VMs.
     pub fn new(ports: Vec<(String, &'a Port)>, vms: u8, attached: u8) -> Self {
         let backlogs = alloc::vec![Backlog::default(); ports.len()];
-        let ports = Ports { named: ports, backlogs, turn: 0, changed: 0 };
+        let ports = Ports { named: ports, backlogs, logbook: Vec::new(), turn: 0, changed: 0 };
         Self { ports, mode: Mode::Plain(Plain::new(vms, attached)), has_unsent: false }
+    }
+
+    /// Copies each port's console and log there too.
+    pub fn keep_logbook(&mut self, logbook: Vec<&'a Records>) {
+        self.ports.logbook = logbook;
     }
 
     pub fn start_framing(&mut self) {

@@ -4,12 +4,12 @@
 
 use core::mem::MaybeUninit;
 
-use console_wire::{Port, Ring};
+use console_wire::{Port, Records, Ring};
 use linked_list_allocator::{Heap, LockedHeap};
 use microkit_rt::memory::{self, Foreign, Registers};
 use vm_config::PAGE;
-use vm_config::pd::{FACT_BYTES, VmmSetup, address};
-use vm_control::Desk;
+use vm_config::pd::{BootWords, FACT_BYTES, VmmSetup, address};
+use vm_control::{Desk, Notice};
 use vmm::boot::Images;
 use vmm::devices::VirtioPages;
 use vmm::{Events, Slot};
@@ -40,6 +40,21 @@ pub(crate) fn setup() -> &'static [u8] {
 pub fn port(index: usize) -> &'static Port {
     // SAFETY: the planner maps it, and a port is all atomics.
     unsafe { memory::shared(address::port(index)) }
+}
+
+pub fn records(port: usize) -> &'static Records {
+    // SAFETY: the planner maps the logbook, which is all atomics.
+    unsafe { memory::shared(address::LOGBOOK + port as u64 * Records::SIZE) }
+}
+
+pub fn notice(setup: &VmmSetup) -> Option<&'static Notice> {
+    // SAFETY: the planner maps it for such a VM, and it is all atomics.
+    setup.vm.awaits_notice.then(|| unsafe { memory::shared(address::NOTICE) })
+}
+
+pub fn boot_words(physical: u64) -> Foreign {
+    // SAFETY: the planner maps them for the keeper, and no Rust object lives there.
+    unsafe { Foreign::new(address::physical(physical), BootWords::BYTES) }
 }
 
 pub fn component_log(index: usize) -> &'static Ring {

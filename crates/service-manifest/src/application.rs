@@ -19,6 +19,22 @@ pub struct Application {
     pub serial: String,
     /// With None, the root's own init runs. What this leaves open comes from the image.
     pub container: Option<Service>,
+    /// With `[update]`, the build fills this in.
+    pub verity: Option<Verity>,
+}
+
+/// All that dm-verity needs to check a root. Its hash tree follows its data.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verity {
+    pub data_bytes: u64,
+    /// SHA-256, of the tree's top block.
+    pub hash: String,
+}
+
+impl Verity {
+    pub fn volume(&self) -> volumes::Name {
+        volumes::Name::of_sealed_root(&self.hash)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

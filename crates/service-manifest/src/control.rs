@@ -18,6 +18,8 @@ pub enum DiskChange {
     /// Serves this file from now on, or with None the disk's own. The path is canonical.
     Attach(Option<PathBuf>),
     Grow(u64),
+    /// Serves this sealed root, until the service VM restarts.
+    Root(volumes::Name),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

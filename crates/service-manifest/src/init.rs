@@ -26,6 +26,8 @@ pub struct Init {
     pub watchdog_seconds: Option<u32>,
     /// The address of the registers that lead to the board's keeper, if it has one.
     pub post: Option<u64>,
+    /// The address of what the board's caretaker tells this VM.
+    pub notice: Option<u64>,
     /// Device files that appear late, and that have to be there before anything else.
     pub devices: Vec<String>,
     /// Kernel modules to load, in order.
@@ -34,7 +36,7 @@ pub struct Init {
     pub application: Option<Application>,
     /// Done in order. The VM fails to start if one does.
     pub setup: Vec<Step>,
-    /// Then started, and started again whenever they end.
+    /// Then started, and started again whenever they end. `{hostname}` is the name that the VM then has.
     pub daemons: Vec<Argv>,
     /// Then these are waited for, for a few seconds.
     pub awaited: Vec<String>,

@@ -4,6 +4,7 @@
 mod application;
 mod backend;
 mod bridge;
+mod caretaker;
 mod control;
 mod init;
 mod kvm;
@@ -14,6 +15,7 @@ mod size;
 pub use application::*;
 pub use backend::*;
 pub use bridge::*;
+pub use caretaker::*;
 pub use control::*;
 pub use init::*;
 pub use kvm::*;

@@ -29,11 +29,13 @@ impl Listed {
             let own = catalog.named(&declared.name);
             own.is_some_and(|own| own.id == volume.id || own.served() == volume.id)
         };
+        let users = system.iter().filter(is_user).flat_map(|it| it.users.clone());
+        let sealed = volume.name().filter(|name| name.is_sealed_root());
         Self {
             name: volume.id.to_string(),
             kind: Some(volume.form.kind()),
             bytes,
-            users: system.iter().filter(is_user).flat_map(|it| it.users.clone()).collect(),
+            users: users.chain(sealed.map(|_| volumes::SEALED_ROOTS_USER.into())).collect(),
             attached: volume.attached.clone().map(|file| Id::Upload(file).to_string()),
         }
     }

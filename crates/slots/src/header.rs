@@ -1,14 +1,18 @@
 //! The start of a slot: a FIT, U-Boot's image format, with one signed script. That script loads the
 //! boot image and checks its hash. Its first line is a comment that has the [`Manifest`].
 
+use std::collections::BTreeMap;
+use std::io::Read;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use rsa::{RsaPrivateKey, RsaPublicKey};
 use serde::{Deserialize, Serialize};
+use service_manifest::Verity;
 use vm_fdt::FdtWriter;
 
 use crate::{Target, keys};
 
-pub const HEADER_BYTES: usize = 8192;
+pub const HEADER_BYTES: usize = 16 << 10;
 pub const SCRIPT_NODE: &str = "script";
 pub const KEY_NAME: &str = "release";
 const FIT_MAGIC: [u8; 4] = [0xd0, 0x0d, 0xfe, 0xed];
@@ -22,6 +26,18 @@ pub struct Manifest {
     pub key: String,
     pub image_bytes: u64,
     pub image_sha256: String,
+    /// By guest. They follow the image in this order, each as a zlib stream.
+    pub roots: BTreeMap<String, Verity>,
+    pub bundle: Option<Bundle>,
+}
+
+/// The image is a signature for the guest's VMM, and then the three parts that it signs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bundle {
+    pub guest: String,
+    pub shape: String,
+    /// Of the kernel, the initrd and the command line.
+    pub lens: [u64; 3],
 }
 
 pub struct Header {
@@ -60,7 +76,11 @@ impl Header {
     }
 
     /// Takes only what [`Self::to_bytes`] writes, so U-Boot finds the same script.
-    pub fn parse(bytes: &[u8; HEADER_BYTES]) -> Result<Self> {
+    pub fn read(source: impl Read) -> Result<Self> {
+        let mut bytes = Vec::new();
+        source.take(HEADER_BYTES as u64).read_to_end(&mut bytes)?;
+        ensure!(!bytes.is_empty(), "it is empty");
+        bytes.resize(HEADER_BYTES, 0);
         ensure!(bytes.starts_with(&FIT_MAGIC), "it is not an update from `trestle build-update`");
         let (signature, script) = bytes[TRAILER_START..].split_at(keys::BITS / 8);
         let read = || {

@@ -1,12 +1,18 @@
 //! A *system slot* is one of two places on a board's medium that hold a whole system: a [`Header`],
-//! and then seL4's boot image. An update file has the same bytes.
+//! and then seL4's boot image. An update file has the same bytes, and then each of its roots.
+//! A *bundle* is such a file with one guest's images in place of the boot image.
 #![forbid(unsafe_code)]
 
 mod header;
+mod identity;
+mod incoming;
 pub mod keys;
 mod medium;
+pub mod verity;
 
-pub use header::{HEADER_BYTES, Header, KEY_NAME, Manifest, SCRIPT_NODE};
+pub use header::{Bundle, HEADER_BYTES, Header, KEY_NAME, Manifest, SCRIPT_NODE};
+pub use identity::Identity;
+pub use incoming::Incoming;
 pub use medium::{CONFIRMED_MARK, FIRST_BYTE, MOST_IMAGE_BYTES, Medium, Slot, TRIAL_MARK};
 
 pub const SECTOR: u64 = 512;

@@ -2,15 +2,15 @@
 //!
 //! Two marks, of one word each, choose the slot. U-Boot erases the trial mark before it tries that
 //! slot, so any reset leads back to the confirmed one. A torn mark names no slot, which is safe.
+//! A copy of the mark follows it, and U-Boot leaves that.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, Read};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, bail, ensure};
-use sha2::{Digest, Sha256};
+use anyhow::{Context, Result, ensure};
 
-use crate::{HEADER_BYTES, Header, SECTOR, Updater, keys};
+use crate::{HEADER_BYTES, Header, Incoming, SECTOR};
 
 const MIB: u64 = 1 << 20;
 /// On a card, the boot partition's file system ends here.
@@ -62,13 +62,13 @@ impl Medium {
         Ok(Slot::ALL.into_iter().find(|slot| slot.mark() == u32::from_le_bytes(word)))
     }
 
-    fn write(&self, place: u64, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write(&self, place: u64, bytes: &[u8]) -> Result<()> {
         let written = self.0.write_all_at(bytes, place).and_then(|()| self.0.sync_data());
         written.context("cannot write the board's medium")
     }
 
     fn write_mark(&self, place: u64, slot: Option<Slot>) -> Result<()> {
-        let mut sector = slot.map_or(0, Slot::mark).to_le_bytes().to_vec();
+        let mut sector = slot.map_or(0, Slot::mark).to_le_bytes().repeat(2);
         sector.resize(SECTOR.try_into()?, 0);
         self.write(place, &sector)
     }
@@ -82,6 +82,11 @@ impl Medium {
         self.read_mark(TRIAL_MARK)
     }
 
+    /// The slot that was last given an update, whether or not that has been tried.
+    pub fn last_installed(&self) -> Result<Option<Slot>> {
+        self.read_mark(TRIAL_MARK + 4)
+    }
+
     pub fn confirm(&self, slot: Slot) -> Result<()> {
         self.write_mark(CONFIRMED_MARK, Some(slot))
     }
@@ -89,7 +94,7 @@ impl Medium {
     pub fn header(&self, slot: Slot) -> Result<Header> {
         let mut bytes = [0; HEADER_BYTES];
         self.0.read_exact_at(&mut bytes, slot.start())?;
-        Header::parse(&bytes)
+        Header::read(&bytes[..])
     }
 
     /// Makes `system` the only one, as on a new card.
@@ -100,56 +105,30 @@ impl Medium {
         self.confirm(Slot::A)
     }
 
-    /// Fills the slot that is not confirmed, for the next boot to try. Returns the new version.
-    pub fn install(&self, mut update: impl Read, running: &Updater) -> Result<u64> {
-        let mut bytes = Vec::new();
-        update.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut bytes)?;
-        ensure!(!bytes.is_empty(), "it is empty");
-        bytes.resize(HEADER_BYTES, 0);
-        let header = Header::parse(bytes.as_slice().try_into()?)?;
-        check(&header, running)?;
-
+    /// Fills the slot that is not confirmed, for the next boot to try. That slot is empty while
+    /// `take_roots` runs.
+    pub fn install<R: BufRead>(
+        &self,
+        update: &mut Incoming<R>,
+        take_roots: impl FnOnce(&mut Incoming<R>) -> Result<()>,
+    ) -> Result<()> {
+        ensure!(update.header.manifest.image_bytes <= MOST_IMAGE_BYTES, "it is larger than a slot");
         let slot = self.confirmed()?.other();
         self.write_mark(TRIAL_MARK, None)?;
         self.write(slot.start(), &[0; HEADER_BYTES])?;
-        self.copy_image(update, &header, slot)?;
-        self.write(slot.start(), &bytes)?;
-        self.write_mark(TRIAL_MARK, Some(slot))?;
-        Ok(header.manifest.version)
+        self.copy_image(update.image(), slot)?;
+        take_roots(update)?;
+        self.write(slot.start(), &update.header.to_bytes()?)?;
+        self.write_mark(TRIAL_MARK, Some(slot))
     }
 
-    fn copy_image(&self, mut update: impl Read, header: &Header, slot: Slot) -> Result<()> {
-        let (len, mut copied) = (header.manifest.image_bytes, 0);
-        let (mut hash, mut chunk) = (Sha256::new(), Vec::new());
-        while copied < len {
+    fn copy_image(&self, mut image: impl Read, slot: Slot) -> Result<()> {
+        let (mut place, mut chunk) = (slot.image_start(), Vec::new());
+        while let count @ 1.. = image.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk)? {
+            self.write(place, &chunk)?;
+            place += count as u64;
             chunk.clear();
-            let count =
-                update.by_ref().take(CHUNK_BYTES.min(len - copied)).read_to_end(&mut chunk)?;
-            ensure!(count != 0, "it is cut short: it lacks {} bytes", len - copied);
-            hash.update(&chunk);
-            self.write(slot.image_start() + copied, &chunk)?;
-            copied += count as u64;
         }
-        let is_whole = format!("{:x}", hash.finalize()) == header.manifest.image_sha256;
-        ensure!(is_whole, "it is damaged: its contents are not those that were signed");
-        ensure!(update.read(&mut [0])? == 0, "it is damaged: it goes on past its end");
         Ok(())
     }
-}
-
-fn check(header: &Header, running: &Updater) -> Result<()> {
-    header.verify(&keys::public(running.public_key.as_bytes())?)?;
-    let (manifest, ours) = (&header.manifest, &running.target);
-    let theirs = &manifest.target;
-    ensure!(theirs.board == ours.board, "it is for {}, and this is {}", theirs.board, ours.board);
-    if let Some(line) = theirs.firmware.iter().find(|line| !ours.firmware.contains(line)) {
-        bail!("it needs `{line}` in the firmware's configuration, which no update changes");
-    }
-    let (new, confirmed) = (manifest.version, running.version);
-    ensure!(
-        new >= confirmed,
-        "it is version {new}, and the board has confirmed version {confirmed}"
-    );
-    ensure!(manifest.image_bytes <= MOST_IMAGE_BYTES, "it is larger than a slot");
-    Ok(())
 }

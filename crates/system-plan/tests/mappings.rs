@@ -160,3 +160,19 @@ fn check_says_who_can_draw_a_guests_traffic() {
     // The other guest, and the service VM.
     assert_eq!(counts, [0, 2, 2]);
 }
+
+#[test]
+fn only_the_caretaker_reads_the_logbook_and_a_guest_reads_only_its_own_notice() {
+    use Permissions::*;
+    let (_, description) = describe(
+        "[service.io]\nmemory = '64M'\npassthrough = ['storage']\ncontrols_board = true
+         [vm.a]\nmemory = '64M'\n[vm.b]\nmemory = '64M'\nstandalone = true",
+    );
+    let seen = ["io", "a", "b"].map(|vm| {
+        let mut regions = reach(&description, vm);
+        regions.retain(|(name, _)| name.starts_with("notice") || *name == "logbook");
+        regions
+    });
+    let all = ["logbook", "notice-a", "notice-b", "notice-io"].map(|name| (name, Write));
+    assert_eq!(seen, [all.into(), vec![("notice-a", Read)], vec![]]);
+}

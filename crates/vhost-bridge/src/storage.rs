@@ -49,6 +49,7 @@ pub fn change(change: &DiskChange, site: Site) -> Result<()> {
     let store = &site.settings.store;
     match change {
         &DiskChange::Grow(size) => store.grow(&disk.volume, size),
+        DiskChange::Root(sealed) => store.choose_root(&disk.volume.name, sealed),
         DiskChange::Attach(image) => store.attach(&disk.volume, image.as_deref()),
     }
 }

@@ -35,6 +35,8 @@ pub struct VmConfig {
     pub has_agent: bool,
     /// It can talk to the board's keeper.
     pub has_post: bool,
+    /// It takes its time from the board's caretaker, and does not boot before that is known.
+    pub awaits_notice: bool,
     /// Devices that this VM uses.
     pub virtio: Vec<Virtio>,
     /// A service VM takes its real devices' interrupts through its event page.
@@ -54,7 +56,18 @@ pub struct VmConfig {
     /// Whoever is on the serial line may shut it down.
     pub obeys_host: bool,
     pub management: Option<Management>,
-    pub waits_for_manager: bool,
+    pub start: Start,
+}
+
+/// Who boots a VM when the board starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    #[default]
+    ByItsVmm,
+    /// The caretaker may have a newer image of it.
+    ByCaretaker,
+    /// It is off until its manager is asked to start it.
+    OnRequest,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

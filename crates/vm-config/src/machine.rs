@@ -83,6 +83,21 @@ impl DeviceMap {
         self.base + 0x108_0000
     }
 
+    /// What the board's caretaker tells this VM.
+    pub fn notice(self) -> GuestAddress {
+        self.base + 0x110_0000
+    }
+
+    /// In the caretaker: every port's records.
+    pub fn logbook(self) -> GuestAddress {
+        self.base + 0x120_0000
+    }
+
+    /// In the caretaker: every VM's notice.
+    pub fn notices(self) -> GuestAddress {
+        self.base + 0x1a0_0000
+    }
+
     pub fn virtio(self, index: usize) -> GuestAddress {
         self.base + 0x200_0000 + index as u64 * PAGE
     }

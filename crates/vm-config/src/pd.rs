@@ -21,6 +21,8 @@ pub mod address {
     pub const CONTROL_LINK: u64 = 0x3400_0000;
     pub const DESK: u64 = 0x3420_0000;
     pub const STUB: u64 = 0x3600_0000;
+    pub const NOTICE: u64 = 0x3800_0000;
+    pub const LOGBOOK: u64 = 0x3900_0000;
     pub const STORE: u64 = 0x8_0000_0000;
     pub const KERNEL: u64 = 0x10_0000_0000;
     pub const INITRD: u64 = 0x20_0000_0000;
@@ -157,6 +159,7 @@ pub struct ConsoleSetup {
     pub attached: u8,
     /// The host tool is known to be listening, so there is no need to wait for its greeting.
     pub starts_framed: bool,
+    pub has_logbook: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -172,16 +175,31 @@ pub struct TimerSetup {
 #[derive(Serialize, Deserialize)]
 pub struct KeeperSetup {
     pub plan: vm_control::keeper::Plan,
-    /// Where the boot loader has left its choice of slot.
-    pub boot_status: u64,
+    /// The address of a [`BootWords`].
+    pub boot_words: u64,
+    /// Whether the boot loader has filled that in.
+    pub has_slots: bool,
     pub power: Power,
+}
+
+/// Words of RAM that seL4 leaves alone, by their offsets.
+pub struct BootWords;
+
+impl BootWords {
+    /// Why the board is stopping, or has stopped.
+    pub const FAREWELL: u64 = 0;
+    /// The boot loader moves that here, so that a hang of seL4's start is on record too.
+    pub const LAST_FAREWELL: u64 = 4;
+    /// The boot loader's choice of slot.
+    pub const SLOT: u64 = 8;
+    pub const BYTES: u64 = 12;
 }
 
 /// How a board is reset, switched off and watched.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Power {
-    /// The boot loader does this, so that the watchdog covers seL4's start.
+    /// With system slots the boot loader does this too, so that the watchdog covers seL4's start.
     pub start: Vec<RegisterWrite>,
     pub feed: Vec<RegisterWrite>,
     pub reset: Vec<RegisterWrite>,

@@ -1,5 +1,5 @@
 //! The *keeper* decides when the board resets, and shuts the VMs down first. It runs in the timer PD.
-//! The *updater* is the service VM that has the board's disk.
+//! The *caretaker* is the one service VM that may ask it to.
 
 use core::fmt;
 use core::sync::atomic::Ordering::Relaxed;
@@ -10,27 +10,49 @@ use crate::post::{Post, flag, status};
 pub const GRACE_SECONDS: u32 = 30;
 /// After this the keeper goes on, as a VMM may be dead.
 const STOP_SECONDS: u64 = GRACE_SECONDS as u64 + 15;
-/// An updater that is not up for this long at a stretch is crashing again and again.
+/// A caretaker that is not up for this long at a stretch is crashing again and again.
 const STEADY_SECONDS: u64 = 20;
 const DEAD_SECONDS: u64 = 120;
 
 /// Each set of VMs has one bit for each.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Plan {
-    pub updater: usize,
+    pub caretaker: usize,
     pub services: u64,
     /// Those that a trial waits for. Any other cannot say that it is ready, or need not start.
     pub awaited: u64,
     pub trial_seconds: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
+#[repr(u8)]
 pub enum Reason {
+    /// The keeper never decides this. It is what stands on record while the board runs.
+    Hang = 1,
     RebootRequest,
     PowerOffRequest,
     CrashOnTrial,
     NotConfirmed,
-    DeadUpdater,
+    DeadCaretaker,
+}
+
+/// The rest of a *farewell*: a word in RAM that outlasts a reset, and says why that came.
+const FAREWELL_MAGIC: u32 = u32::from_le_bytes(*b"\0Bye");
+
+impl Reason {
+    pub fn farewell(self) -> u32 {
+        FAREWELL_MAGIC | self as u32
+    }
+
+    /// None for what RAM has after a loss of power.
+    pub fn of_farewell(word: u32) -> Option<Self> {
+        zerocopy::try_transmute!(u8::try_from(word ^ FAREWELL_MAGIC).ok()?).ok()
+    }
+
+    /// Of the board's last stop, from the caretaker's [`status`].
+    pub fn of_status(status: u32) -> Option<Self> {
+        Self::of_farewell(FAREWELL_MAGIC | status >> status::LAST_STOP_SHIFT)
+    }
 }
 
 /// What the timer PD has to do.
@@ -55,8 +77,8 @@ pub struct Keeper {
     plan: Plan,
     /// The [`status`] of the boot.
     slot: u32,
-    /// The updater's boot, and since when that has been up.
-    updater_up: Option<(u32, u64)>,
+    /// The caretaker's boot, and since when that has been up.
+    caretaker_up: Option<(u32, u64)>,
     well_at: u64,
     stop: Option<Stop>,
 }
@@ -67,15 +89,16 @@ fn members(posts: &[&Post], test: impl Fn(usize, u32) -> bool) -> u64 {
 }
 
 impl Keeper {
-    pub fn new(plan: Plan, from_boot_loader: u32) -> Self {
-        let slot = from_boot_loader & (status::SECOND_SLOT | status::ON_TRIAL);
-        Self { plan, slot, updater_up: None, well_at: 0, stop: None }
+    pub fn new(plan: Plan, from_boot_loader: u32, last_stop: Option<Reason>) -> Self {
+        let slot = from_boot_loader & (status::SECOND_SLOT | status::ON_TRIAL)
+            | last_stop.map_or(0, |reason| (reason as u32) << status::LAST_STOP_SHIFT);
+        Self { plan, slot, caretaker_up: None, well_at: 0, stop: None }
     }
 
     /// `now` is in seconds since the keeper began.
     pub fn look(&mut self, now: u64, posts: &[&Post]) -> Outcome {
-        let (updater, mut outcome) = (posts[self.plan.updater], Outcome::default());
-        if updater.flags.load(Relaxed) & flag::CONFIRM != 0 {
+        let (caretaker, mut outcome) = (posts[self.plan.caretaker], Outcome::default());
+        if caretaker.flags.load(Relaxed) & flag::CONFIRM != 0 {
             self.slot &= !status::ON_TRIAL;
         }
         let on = members(posts, |_, flags| flags & flag::OFF == 0);
@@ -102,17 +125,17 @@ impl Keeper {
         }
         let told = posts.iter().enumerate().filter(|(vm, _)| outcome.to_wake >> vm & 1 != 0);
         told.for_each(|(_, post)| post.must_stop.store(1, Relaxed));
-        self.watch_updater(now, updater);
-        updater.status.store(self.status(posts), Relaxed);
+        self.watch_caretaker(now, caretaker);
+        caretaker.status.store(self.status(posts), Relaxed);
         outcome
     }
 
-    fn watch_updater(&mut self, now: u64, updater: &Post) {
+    fn watch_caretaker(&mut self, now: u64, caretaker: &Post) {
         let (boot, is_up) =
-            (updater.boots.load(Relaxed), updater.flags.load(Relaxed) & flag::UP != 0);
-        let earlier = self.updater_up.filter(|&(known, _)| known == boot);
-        self.updater_up = is_up.then_some(earlier.unwrap_or((boot, now)));
-        if self.updater_up.is_some_and(|(_, since)| now - since >= STEADY_SECONDS) {
+            (caretaker.boots.load(Relaxed), caretaker.flags.load(Relaxed) & flag::UP != 0);
+        let earlier = self.caretaker_up.filter(|&(known, _)| known == boot);
+        self.caretaker_up = is_up.then_some(earlier.unwrap_or((boot, now)));
+        if self.caretaker_up.is_some_and(|(_, since)| now - since >= STEADY_SECONDS) {
             self.well_at = now;
         }
     }
@@ -134,14 +157,14 @@ fn reason_to_stop(
     posts: &[&Post],
 ) -> Option<Reason> {
     let (requests, is_trial) =
-        (posts[plan.updater].flags.load(Relaxed), slot & status::ON_TRIAL != 0);
+        (posts[plan.caretaker].flags.load(Relaxed), slot & status::ON_TRIAL != 0);
     let has_crash = members(posts, |_, flags| flags & flag::CRASHED != 0) != 0;
     let reasons = [
         (requests & flag::POWER_OFF != 0, Reason::PowerOffRequest),
         (requests & flag::REBOOT != 0, Reason::RebootRequest),
         (is_trial && has_crash, Reason::CrashOnTrial),
         (is_trial && now >= plan.trial_seconds, Reason::NotConfirmed),
-        (now - well_at >= DEAD_SECONDS, Reason::DeadUpdater),
+        (now - well_at >= DEAD_SECONDS, Reason::DeadCaretaker),
     ];
     reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
 }
@@ -149,11 +172,12 @@ fn reason_to_stop(
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
+            Self::Hang => "the board hangs, and its watchdog resets it",
             Self::RebootRequest => "the board restarts, as it was asked to",
             Self::PowerOffRequest => "the board powers off, as it was asked to",
             Self::CrashOnTrial => "the board goes back, as a VM of the new version has crashed",
             Self::NotConfirmed => "the board goes back, as the new version has not come up in time",
-            Self::DeadUpdater => "the board restarts, as the service VM with its disk stays down",
+            Self::DeadCaretaker => "the board restarts, as the service VM with its disk stays down",
         })
     }
 }
@@ -165,9 +189,9 @@ mod tests {
     use super::*;
     use crate::post::{SAY_REGISTER, STATUS_REGISTER};
 
-    const PLAN: Plan = Plan { updater: 0, services: 0b01, awaited: 0b11, trial_seconds: 60 };
+    const PLAN: Plan = Plan { caretaker: 0, services: 0b01, awaited: 0b11, trial_seconds: 60 };
 
-    /// The updater and a guest, both up.
+    /// The caretaker and a guest, both up.
     fn posts() -> [Post; 2] {
         let posts = <[Post; 2]>::new_zeroed();
         posts.iter().for_each(|post| post.write(SAY_REGISTER, flag::UP));
@@ -179,7 +203,7 @@ mod tests {
         status: u32,
         mut each_second: impl FnMut(u64, &[Post; 2]),
     ) -> Option<(u64, Reason)> {
-        let (mut keeper, posts) = (Keeper::new(PLAN, status), posts());
+        let (mut keeper, posts) = (Keeper::new(PLAN, status, None), posts());
         (0..600).find_map(|now| {
             each_second(now, &posts);
             Some((now, keeper.look(now, &posts.each_ref()).announcement?))
@@ -188,7 +212,7 @@ mod tests {
 
     #[test]
     fn guests_stop_before_service_vms_and_a_deaf_one_is_not_waited_for() {
-        let (mut keeper, posts) = (Keeper::new(PLAN, 0), posts());
+        let (mut keeper, posts) = (Keeper::new(PLAN, 0, None), posts());
         let mut look = |now| keeper.look(now, &posts.each_ref());
         posts[0].write(SAY_REGISTER, flag::REBOOT);
         assert_eq!((look(0).to_wake, look(1)), (0b10, Outcome::default()));
@@ -222,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn an_updater_that_keeps_crashing_is_dead_but_one_crash_is_ridden_out() {
+    fn a_caretaker_that_keeps_crashing_is_dead_but_one_crash_is_ridden_out() {
         let crash_every = |period: u64| {
             move |now: u64, posts: &[Post; 2]| {
                 if now.is_multiple_of(period) {
@@ -232,13 +256,24 @@ mod tests {
                 }
             }
         };
-        assert_eq!(first_stop(0, crash_every(10)), Some((120, Reason::DeadUpdater)));
+        assert_eq!(first_stop(0, crash_every(10)), Some((120, Reason::DeadCaretaker)));
         assert_eq!(first_stop(0, crash_every(200)), None);
     }
 
     #[test]
-    fn only_the_updater_learns_that_all_are_ready() {
-        let (mut keeper, posts) = (Keeper::new(PLAN, status::SECOND_SLOT), posts());
+    fn the_last_stop_reaches_the_caretaker_and_stray_words_are_none() {
+        for word in [0, !0, FAREWELL_MAGIC, FAREWELL_MAGIC | 0xff, Reason::Hang as u32] {
+            assert_eq!(Reason::of_farewell(word), None);
+        }
+        let last_stop = Reason::of_farewell(Reason::NotConfirmed.farewell());
+        let posts = posts();
+        Keeper::new(PLAN, !0, last_stop).look(0, &posts.each_ref());
+        assert_eq!(Reason::of_status(posts[0].read(STATUS_REGISTER)), Some(Reason::NotConfirmed));
+    }
+
+    #[test]
+    fn only_the_caretaker_learns_that_all_are_ready() {
+        let (mut keeper, posts) = (Keeper::new(PLAN, status::SECOND_SLOT, None), posts());
         let seen = posts.each_ref().map(|post| {
             post.write(SAY_REGISTER, flag::READY);
             keeper.look(0, &posts.each_ref());

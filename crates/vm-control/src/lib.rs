@@ -5,10 +5,12 @@
 
 mod desk;
 pub mod keeper;
+mod notice;
 mod order;
 pub mod post;
 pub mod signature;
 
 pub use console_wire::event::COUNTERS;
-pub use desk::{Desk, Journal};
+pub use desk::Desk;
+pub use notice::Notice;
 pub use order::{Order, Refusal, Report, State, Verb};

@@ -35,6 +35,8 @@ pub struct Order {
     /// One bit for each of the slot's devices that the guest does not get.
     pub absent_devices: u32,
     pub signature: [u8; 64],
+    /// The manager's own note of what it starts, which each [`Report`] repeats.
+    pub label: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
@@ -83,6 +85,11 @@ pub struct Report {
     pub vcpus: u32,
     pub memory_mebibytes: u32,
     pub absent_devices: u32,
+    /// Whether the occupant is one that the manager has loaded.
+    pub is_loaded: u32,
+    /// Whether it has told the keeper that its services are ready.
+    pub is_ready: u32,
+    pub label: u64,
     pub ticks_per_second: u64,
     pub counters: [u64; COUNTERS.len()],
 }

@@ -6,9 +6,9 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::FromBytes;
 
-/// Any VM writes [`flag::UP`] and [`flag::READY`] here. Only the updater's requests are heeded.
+/// Any VM writes [`flag::UP`] and [`flag::READY`] here. Only the caretaker's requests are heeded.
 pub const SAY_REGISTER: usize = 0;
-/// The updater reads [`status`] here, and any other VM zero.
+/// The caretaker reads [`status`] here, and any other VM zero.
 pub const STATUS_REGISTER: usize = 4;
 
 pub mod flag {
@@ -30,6 +30,7 @@ pub mod status {
     pub const ON_TRIAL: u32 = 1 << 1;
     pub const ALL_READY: u32 = 1 << 2;
     pub const STOPPING: u32 = 1 << 3;
+    pub(crate) const LAST_STOP_SHIFT: u32 = 8;
 }
 
 #[derive(FromBytes)]
@@ -51,6 +52,10 @@ impl Post {
         if register == SAY_REGISTER {
             self.flags.fetch_or(value & (flag::CRASHED - 1), Relaxed);
         }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.flags.load(Relaxed) & flag::READY != 0
     }
 
     pub fn note_boot(&self) {

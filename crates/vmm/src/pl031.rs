@@ -14,7 +14,10 @@ const CLEAR_INTERRUPT: usize = 0x1c;
 /// `uptime` is the system counter in whole seconds.
 #[derive(Default)]
 pub struct Pl031 {
-    offset: u32,
+    /// The board's time at an uptime of zero.
+    epoch: u32,
+    /// How far the guest has set its own time ahead of the board's.
+    lead: u32,
     loaded: u32,
     matched: u32,
     /// The uptime at which the alarm rings.
@@ -32,12 +35,12 @@ impl Pl031 {
         self.rang |= self.alarm.take_if(|alarm| *alarm <= uptime).is_some();
     }
 
-    pub fn set(&mut self, seconds: u32, uptime: u64) {
-        self.offset = seconds.wrapping_sub(crate::low32(uptime));
+    pub fn follow(&mut self, epoch: u32) {
+        self.epoch = epoch;
     }
 
     fn seconds(&self, uptime: u64) -> u32 {
-        crate::low32(uptime).wrapping_add(self.offset)
+        crate::low32(uptime).wrapping_add(self.epoch).wrapping_add(self.lead)
     }
 
     pub fn read(&self, offset: usize, uptime: u64) -> u32 {
@@ -58,7 +61,7 @@ impl Pl031 {
             MATCH => self.matched = value,
             LOAD => {
                 self.loaded = value;
-                self.set(value, uptime);
+                self.lead = self.lead.wrapping_add(value.wrapping_sub(self.seconds(uptime)));
             }
             INTERRUPT_MASK => self.unmasked = value & 1 != 0,
             CLEAR_INTERRUPT if value & 1 != 0 => self.rang = false,
@@ -84,5 +87,7 @@ mod tests {
         assert_eq!((rtc.read(DATA, 11), rtc.interrupt()), (1004, false));
         rtc.tick(12);
         assert!(rtc.interrupt());
+        rtc.follow(500);
+        assert_eq!(rtc.read(DATA, 12), 1505);
     }
 }

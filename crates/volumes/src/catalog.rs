@@ -195,6 +195,8 @@ impl Catalog {
         let holder = self.volumes.iter().find(|it| it.id != *id && it.served() == *id);
         let user = declared.map(|declared| declared.users.join(" and "));
         let user = user.or_else(|| holder.map(|holder| format!("the disk {}", holder.id)));
+        let is_sealed = matches!(id, Id::Named(name) if name.is_sealed_root());
+        let user = user.or(is_sealed.then(|| crate::SEALED_ROOTS_USER.into()));
         user.map_or(Ok(()), |user| Err(Error::InUse(id.to_string(), user)))
     }
 

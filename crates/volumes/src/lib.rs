@@ -22,6 +22,9 @@ pub const VOLUME_FOLDER: &str = "volumes";
 pub const LINK_FOLDER: &str = "disks";
 pub const UPLOAD_FOLDER: &str = "images";
 
+/// What listings and refusals call the user of a sealed root.
+pub const SEALED_ROOTS_USER: &str = "an installed version";
+
 pub const SECTOR: u64 = 512;
 /// Of the data disk's file system, and of each folder's.
 pub const BLOCK: u64 = 4096;

@@ -9,6 +9,7 @@ const SERIAL_BYTES: usize = 20;
 const SERIAL_HASH_BYTES: usize = 6;
 const MAX_BASE_BYTES: usize = 200;
 const ROOTS: &str = ".trestle-roots/";
+const SEALED_ENDING: &str = ".sealed";
 
 /// What the system file calls a disk or a folder: its whole path, so that `alice/data` and
 /// `bob/data` differ, and in one spelling, so that `./data/` and `data` do not.
@@ -33,6 +34,15 @@ impl Name {
     /// Of the disk that the tool builds from a guest's `container` or `root`.
     pub fn of_root(guest: &str) -> Self {
         Self(format!("{ROOTS}{guest}.root"))
+    }
+
+    /// With `[update]` a root is *sealed* with a hash tree, and each version is a volume of its own.
+    pub fn of_sealed_root(hash: &str) -> Self {
+        Self(format!("{ROOTS}{hash:.32}{SEALED_ENDING}"))
+    }
+
+    pub fn is_sealed_root(&self) -> bool {
+        self.is_root() && self.0.ends_with(SEALED_ENDING)
     }
 
     /// Such a disk has nothing that a guest wrote, so the tool replaces and deletes it unasked.

@@ -16,11 +16,15 @@ const POLL: Duration = Duration::from_millis(20);
 /// After the end of input, the guest may finish its answer until it has been silent this long.
 const QUIET_POLLS: u32 = 50;
 
-/// Without control characters, so that a guest cannot command the reader's terminal.
-pub fn history(guest: &Guest, of_vmm: bool) -> Result<String> {
+/// What a manager has, if it is not the caretaker.
+pub fn history(guest: &Guest, of_vmm: bool) -> Result<Vec<u8>> {
     let desk = guest.desk()?;
-    let bytes: Vec<u8> = if of_vmm { &desk.log } else { &desk.console }.read(&mut 0).collect();
-    Ok(String::from_utf8_lossy(&bytes).replace(|c: char| c.is_control() && !"\n\t".contains(c), ""))
+    Ok(if of_vmm { &desk.log } else { &desk.console }.read(&mut 0).collect())
+}
+
+/// Without control characters, so that a guest cannot command the reader's terminal.
+pub fn harmless(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace(|c: char| c.is_control() && !"\n\t".contains(c), "")
 }
 
 pub fn attach(guest: &Guest) -> Result<()> {

@@ -5,6 +5,7 @@ use std::io::{Write, stdout};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use service_manifest::{
@@ -16,6 +17,8 @@ use volumes::{Declared, Id};
 
 use crate::guest::Guest;
 use crate::put;
+
+const BRIDGE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -59,6 +62,15 @@ pub fn ask(label: &str, request: &DeviceRequest) -> Result<DeviceStatus> {
     stream.shutdown(Shutdown::Write)?;
     let reply: Result<DeviceStatus, String> = serde_json::from_reader(stream)?;
     reply.map_err(Error::msg).context(label.to_owned())
+}
+
+/// For when the bridge may still be starting.
+pub fn ask_patiently(label: &str, request: &DeviceRequest) -> Result<()> {
+    let (socket, begun) = (DeviceRequest::socket(Path::new(RUN_DIRECTORY), label), Instant::now());
+    while !socket.exists() && begun.elapsed() < BRIDGE_LIMIT {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    ask(label, request).map(drop)
 }
 
 fn change(label: &str, change: DiskChange, as_json: bool) -> Result<()> {

@@ -1,15 +1,17 @@
 //! Giving orders to a guest's VMM.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sel4_virt_sys::{CONTROL, End};
 use service_manifest::{CONTROL_MANIFEST, ManagedGuest};
 use vhost_bridge::{ModulePort, Port, Signal, wait_readable};
-use vm_control::{Desk, Order, Refusal, Report, State, Verb};
+use vm_control::signature::PARTS;
+use vm_control::{COUNTERS, Desk, Order, Refusal, Report, State, Verb};
 use zerocopy::FromZeros;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -29,6 +31,10 @@ pub fn order(verb: Verb) -> Order {
 
 pub fn state(report: &Report) -> Result<State> {
     zerocopy::try_transmute!(report.state).map_err(|_| anyhow!("the VMM reports an unknown state"))
+}
+
+pub fn counter(report: &Report, name: &str) -> u64 {
+    report.counters[COUNTERS.iter().position(|it| *it == name).expect("a VMM counts it")]
 }
 
 impl Guest {
@@ -67,6 +73,41 @@ impl Guest {
 
     pub fn tell(&self, verb: Verb) -> Result<Report> {
         self.connect()?.order(order(verb))
+    }
+
+    /// Returns once the guest is off, or has begun its next boot.
+    pub fn shut_down(&self, verb: Verb, grace_seconds: u32) -> Result<()> {
+        let mut report = self.connect()?.order(Order { grace_seconds, ..order(verb) })?;
+        while state(&report)? == State::Stopping {
+            std::thread::sleep(Duration::from_millis(50));
+            report = self.tell(Verb::Report)?;
+        }
+        Ok(())
+    }
+
+    /// `parts` are the kernel, the initrd and the command line.
+    pub fn load_and_start(&self, parts: [impl Read; PARTS], start: Order) -> Result<()> {
+        let (vmm, desk) = (self.connect()?, self.desk()?);
+        vmm.order(order(Verb::Unload))?;
+        (0..).zip(parts).try_for_each(|(part, source)| load(&vmm, desk, part, source))?;
+        vmm.order(start).map(drop)
+    }
+}
+
+fn load(vmm: &Connection, desk: &Desk, part: u32, mut source: impl Read) -> Result<()> {
+    let mut piece = Vec::with_capacity(Desk::STAGING_BYTES + 8);
+    loop {
+        piece.clear();
+        let len = source.by_ref().take(Desk::STAGING_BYTES as u64).read_to_end(&mut piece)?;
+        if len == 0 {
+            return Ok(());
+        }
+        piece.resize(len.next_multiple_of(8), 0);
+        desk.staging
+            .iter()
+            .zip(piece.as_chunks().0)
+            .for_each(|(word, bytes)| word.store(u64::from_ne_bytes(*bytes), Relaxed));
+        vmm.order(Order { part, len: len.try_into()?, ..order(Verb::Load) })?;
     }
 }
 

@@ -13,10 +13,10 @@ use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use board::Board;
+use board::{Board, Bundles};
 use clap::Parser;
 use guest::Guest;
-use vm_control::{Order, State, Verb};
+use vm_control::Verb;
 
 /// Manages the guests that the system file gives to this service VM.
 #[derive(Parser)]
@@ -53,9 +53,10 @@ enum Command {
     Resume { guest: String },
     /// Attach to a guest's console, until Ctrl-\ or the end of input
     Console { guest: String },
-    /// Print the latest 64 KiB of a guest's console
+    /// Print a guest's console. The board's caretaker has every VM's and component's, across resets
     Logs {
-        guest: String,
+        /// [default: the board's own log, which says why it has restarted]
+        name: Option<String>,
         /// Print what its VMM has logged instead
         #[arg(long)]
         vmm: bool,
@@ -64,7 +65,7 @@ enum Command {
     Stats { guest: String },
     /// Print the same for every guest, and the board's version, in Prometheus's text format
     Metrics,
-    /// Install a whole system, from standard input, for the next boot to try
+    /// Install a whole system or one guest, from standard input, for its next boot to try
     Update,
     /// Show, reboot or switch off the board
     #[command(subcommand)]
@@ -92,23 +93,31 @@ fn run() -> Result<()> {
         words.splice(1.., line.into_iter().skip_while(|word| word == "trestlectl"));
     }
     let Arguments { json, command } = Arguments::parse_from(words);
+    let board = Board::find()?;
+    let bundles = |guest: &str| board.as_ref().map_or(Ok(None), |board| Bundles::of(board, guest));
     let changed = match command {
-        Command::List => return status::list(&Guest::all()?, json),
+        Command::List => return status::list(&Guest::all()?, board.as_ref(), json),
         Command::Stats { guest } => return status::stats(&Guest::named(&guest)?, json),
         Command::Console { guest } => return console::attach(&Guest::named(&guest)?),
-        Command::Logs { guest, vmm } => {
-            let text = console::history(&Guest::named(&guest)?, vmm)?;
+        Command::Logs { name, vmm } => {
+            let text = console::harmless(&match name.as_deref() {
+                Some(name) if board.is_none() => console::history(&Guest::named(name)?, vmm)?,
+                name => Board::open()?.history(name, vmm)?,
+            });
             let text =
                 if json { format!("{}\n", serde_json::json!({ "text": text })) } else { text };
             return Ok(stdout().write_all(text.as_bytes())?);
         }
-        Command::Metrics => return metrics::print(),
+        Command::Metrics => return metrics::print(board.as_ref()),
         Command::Update => return Board::open()?.update(json),
         Command::Board(command) => return Board::open()?.run(command, json),
         Command::Disk(command) => return command.run(json),
-        Command::Start(arguments) => arguments.run()?,
-        Command::Stop(shutdown) => shutdown.run(Verb::Stop)?,
-        Command::Reboot(shutdown) => shutdown.run(Verb::Reboot)?,
+        Command::Start(arguments) => {
+            let bundles = bundles(&arguments.guest)?;
+            arguments.run(bundles)?
+        }
+        Command::Stop(shutdown) => shutdown.stop(bundles(&shutdown.guest)?.as_ref())?,
+        Command::Reboot(shutdown) => shutdown.reboot(bundles(&shutdown.guest)?)?,
         Command::Pause { guest } => {
             Guest::named(&guest).and_then(|it| it.tell(Verb::Pause).map(|_| it))?
         }
@@ -116,19 +125,22 @@ fn run() -> Result<()> {
             Guest::named(&guest).and_then(|it| it.tell(Verb::Resume).map(|_| it))?
         }
     };
-    if json { status::list(&[changed], true) } else { Ok(()) }
+    if json { status::list(&[changed], board.as_ref(), true) } else { Ok(()) }
 }
 
 impl Shutdown {
-    /// Returns once the guest is off, or has begun its next boot.
-    fn run(self, verb: Verb) -> Result<Guest> {
+    fn stop(&self, bundles: Option<&Bundles>) -> Result<Guest> {
         let guest = Guest::named(&self.guest)?;
-        let mut report =
-            guest.connect()?.order(Order { grace_seconds: self.grace, ..guest::order(verb) })?;
-        while guest::state(&report)? == State::Stopping {
-            std::thread::sleep(std::time::Duration::from_millis(50));
-            report = guest.tell(Verb::Report)?;
+        guest.shut_down(Verb::Stop, self.grace)?;
+        bundles.map_or(Ok(()), Bundles::end_trial).map(|()| guest)
+    }
+
+    fn reboot(&self, bundles: Option<Bundles>) -> Result<Guest> {
+        if let Some(bundles) = bundles.filter(Bundles::has_change) {
+            let guest = self.stop(Some(&bundles))?;
+            return bundles.start(guest::order(Verb::Start)).map(|()| guest);
         }
-        Ok(guest)
+        let guest = Guest::named(&self.guest)?;
+        guest.shut_down(Verb::Reboot, self.grace).map(|()| guest)
     }
 }

@@ -38,12 +38,11 @@ impl Metrics {
     }
 }
 
-pub fn print() -> Result<()> {
+pub fn print(board: Option<&Board>) -> Result<()> {
     let mut metrics = Metrics::default();
     Guest::all()?.iter().try_for_each(|guest| metrics.add_guest(guest))?;
-    if Board::is_ours() {
-        let board = Board::open()?;
-        metrics.add("board_version", "", board.version());
+    if let Some((board, version)) = board.zip(board.and_then(Board::version)) {
+        metrics.add("board_version", "", version);
         metrics.add("board_confirmed", "", u8::from(board.is_confirmed()?));
     }
     for (name, samples) in metrics.0 {

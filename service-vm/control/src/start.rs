@@ -1,20 +1,20 @@
 //! Filling a guest's slot.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
 use service_manifest::{DEFAULT_CMDLINE, IMAGE_DIRECTORY, Size};
 use vm_control::signature::MAGIC;
-use vm_control::{Desk, Order, Verb};
+use vm_control::{Order, Verb};
 
-use crate::guest::{Connection, Guest, order};
+use crate::board::Bundles;
+use crate::guest::{Guest, order};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    guest: String,
+    pub guest: String,
     /// An uncompressed arm64 Image. A relative path is in /data/images
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
@@ -48,25 +48,8 @@ fn read_signature(path: &Path) -> Result<[u8; 64]> {
     signature.with_context(|| format!("{} is not a signature from `trestle sign`", path.display()))
 }
 
-fn load(vmm: &Connection, desk: &Desk, part: u32, mut source: impl Read) -> Result<()> {
-    let mut piece = Vec::with_capacity(Desk::STAGING_BYTES + 8);
-    loop {
-        piece.clear();
-        let len = source.by_ref().take(Desk::STAGING_BYTES as u64).read_to_end(&mut piece)?;
-        if len == 0 {
-            return Ok(());
-        }
-        piece.resize(len.next_multiple_of(8), 0);
-        desk.staging
-            .iter()
-            .zip(piece.as_chunks().0)
-            .for_each(|(word, bytes)| word.store(u64::from_ne_bytes(*bytes), Relaxed));
-        vmm.order(Order { part, len: len.try_into()?, ..order(Verb::Load) })?;
-    }
-}
-
 impl Arguments {
-    pub fn run(self) -> Result<Guest> {
+    pub fn run(self, bundles: Option<Bundles>) -> Result<Guest> {
         let guest = Guest::named(&self.guest)?;
         let count = guest.0.devices.len();
         let devices = self.devices.unwrap_or_else(|| (0..count).collect());
@@ -88,17 +71,19 @@ impl Arguments {
             signature: self.signature.as_deref().map_or(Ok([0; _]), read_signature)?,
             ..order(if self.kernel.is_some() { Verb::StartLoaded } else { Verb::Start })
         };
-        let vmm = guest.connect()?;
-        if let Some(kernel) = &self.kernel {
-            let (kernel, initrd, desk) =
-                (open(kernel)?, self.initrd.as_deref().map(open).transpose()?, guest.desk()?);
-            vmm.order(order(Verb::Unload))?;
-            load(&vmm, desk, 0, kernel)?;
-            initrd.map(|initrd| load(&vmm, desk, 1, initrd)).transpose()?;
-            load(&vmm, desk, 2, self.cmdline.as_bytes())?;
+        match (&self.kernel, bundles) {
+            (None, None) => _ = guest.connect()?.order(start)?,
+            (None, Some(bundles)) => bundles.start(start)?,
+            (Some(kernel), _) => {
+                let initrd: Box<dyn Read> = match &self.initrd {
+                    Some(file) => Box::new(open(file)?),
+                    None => Box::new(io::empty()),
+                };
+                let parts: [Box<dyn Read>; _] =
+                    [Box::new(open(kernel)?), initrd, Box::new(self.cmdline.as_bytes())];
+                guest.load_and_start(parts, start)?
+            }
         }
-        vmm.order(start)?;
-        drop(vmm);
         Ok(guest)
     }
 }

@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 use service_manifest::DeviceRequest;
 use vm_control::{COUNTERS, Report, Verb};
 
+use crate::board::{Board, Bundles};
 use crate::disk;
 use crate::guest::{Guest, state};
 
@@ -34,23 +35,40 @@ fn plain(value: &Value) -> String {
     }
 }
 
-pub fn list(guests: &[Guest], as_json: bool) -> Result<()> {
-    let rows = guests
-        .iter()
-        .map(|guest| summary(guest, &guest.tell(Verb::Report)?))
-        .collect::<Result<Vec<_>>>()?;
-    if as_json {
-        return Ok(writeln!(stdout(), "{}", Value::from(rows))?);
+/// Adds which version the guest runs, or last ran. Returns the same in words.
+fn add_versions(row: &mut Value, guest: &Guest, report: &Report, board: &Board) -> Result<String> {
+    let bundles = Bundles::of(board, &guest.0.name)?.map(|it| it.all()).unwrap_or_default();
+    let (image, version) = match (report.is_loaded, report.label) {
+        (0, _) => ("system", board.version()),
+        (_, 0) => ("files", None),
+        (_, version) => ("bundle", Some(version)),
+    };
+    (row["image"], row["version"]) = (image.into(), version.into());
+    let described = bundles.iter().map(|(version, it)| json!({ "version": version, "state": it }));
+    row["bundles"] = described.collect();
+    let runs = version.map_or(image.into(), |version| format!("{image} {version}"));
+    let others = bundles.iter().filter(|(_, state)| *state != "confirmed");
+    Ok(others.fold(runs, |text, (version, state)| format!("{text}; {version} {state}")))
+}
+
+pub fn list(guests: &[Guest], board: Option<&Board>, as_json: bool) -> Result<()> {
+    let board = board.filter(|board| board.version().is_some());
+    let line = |[name, state, memory, vcpus, devices]: [&str; 5], runs: Option<&str>| {
+        let runs = runs.map(|runs| format!("{runs:<22}  ")).unwrap_or_default();
+        format!("{name:<24} {state:<10} {memory:>5} {vcpus:>5}  {runs}{devices}\n")
+    };
+    let mut text = line(["NAME", "STATE", "MiB", "VCPUS", "DEVICES"], board.map(|_| "RUNS"));
+    let mut rows = Vec::new();
+    for guest in guests {
+        let report = guest.tell(Verb::Report)?;
+        let mut row = summary(guest, &report)?;
+        let runs = board.map(|board| add_versions(&mut row, guest, &report, board)).transpose()?;
+        let cells = ["name", "state", "memory_mib", "vcpus", "devices"].map(|key| plain(&row[key]));
+        text += &line(cells.each_ref().map(String::as_str), runs.as_deref());
+        rows.push(row);
     }
-    let cells = rows
-        .iter()
-        .map(|row| ["name", "state", "memory_mib", "vcpus", "devices"].map(|key| plain(&row[key])));
-    for [name, state, memory, vcpus, devices] in
-        [["NAME", "STATE", "MiB", "VCPUS", "DEVICES"].map(String::from)].into_iter().chain(cells)
-    {
-        writeln!(stdout(), "{name:<24} {state:<10} {memory:>5} {vcpus:>5}  {devices}")?;
-    }
-    Ok(())
+    let text = if as_json { format!("{}\n", Value::from(rows)) } else { text };
+    Ok(stdout().write_all(text.as_bytes())?)
 }
 
 /// Times are in seconds.

@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::unistd::{chdir, pivot_root};
-use service_manifest::{Application, BUILT_IN_ROOT, CONTAINER_PROCESS, Service};
+use service_manifest::{Application, BUILT_IN_ROOT, CONTAINER_PROCESS, Service, Verity};
 
 use crate::disk;
 use crate::root::{NONE, make_way, mount_new, mount_overlay};
@@ -18,6 +19,10 @@ const RESOLVER: &str = "/etc/resolv.conf";
 /// Returns the container's service, with what its image adds.
 pub fn enter(application: &Application, hostname: &str) -> Result<Option<Service>> {
     let device = disk::find(&application.serial).context("cannot find the application's root")?;
+    let device = match &application.verity {
+        Some(verity) => verify_reads(&device, verity)?,
+        None => device,
+    };
     mount_new(&device, IMAGE, "ext4", MsFlags::MS_RDONLY, "")?;
     let mut container = application.container.clone();
     if let Some(service) = &mut container {
@@ -49,6 +54,18 @@ pub fn enter(application: &Application, hostname: &str) -> Result<Option<Service
     let own_hosts = fs::read("/etc/hosts").ok().filter(|_| container.is_none());
     replace("/etc/hosts", [hosts, own_hosts.unwrap_or_default()].concat())?;
     Ok(container)
+}
+
+/// Returns a device that fails each read of `disk` that is not what the boot image was built with.
+fn verify_reads(disk: &str, Verity { data_bytes, hash }: &Verity) -> Result<String> {
+    let (sectors, blocks) = (data_bytes / 512, data_bytes / 4096);
+    let table =
+        format!("0 {sectors} verity 1 {disk} {disk} 4096 4096 {blocks} {blocks} sha256 {hash} -");
+    let mut dmsetup = Command::new("/usr/sbin/dmsetup");
+    dmsetup.args(["create", "root", "--readonly", "--noudevsync", "--table", &table]);
+    ensure!(dmsetup.status()?.success(), "cannot set up the check of the application's root");
+    // The VM has no other such device yet.
+    Ok("/dev/dm-0".into())
 }
 
 pub fn replace(file: &str, contents: impl AsRef<[u8]>) -> Result<()> {

@@ -52,15 +52,14 @@ pub fn write_machine_id(hostname: &str) -> Result<()> {
 
 /// Debian's `ssl-cert` makes one as it is installed, which the build has emptied.
 pub fn make_default_tls_key(hostname: &str, children: &Children) -> Result<()> {
-    if !fs::metadata(DEFAULT_TLS_KEY).is_ok_and(|key| key.len() == 0) {
+    let Some(emptied) = fs::metadata(DEFAULT_TLS_KEY).ok().filter(|key| key.len() == 0) else {
         return Ok(());
-    }
+    };
     let (subject, name) = (format!("/CN={hostname}"), format!("subjectAltName=DNS:{hostname}"));
-    let permissions = fs::metadata(DEFAULT_TLS_KEY)?.permissions();
     let mut openssl = children.command(&["openssl", "req", "-x509", "-noenc", "-quiet"]);
     openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-days", "36500"]);
     openssl.args(["-subj", &subject, "-addext", &name, "-keyout", DEFAULT_TLS_KEY]);
     openssl.args(["-out", "/etc/ssl/certs/ssl-cert-snakeoil.pem"]);
     children.succeed(openssl, &["openssl req"])?;
-    Ok(fs::set_permissions(DEFAULT_TLS_KEY, permissions)?)
+    Ok(fs::set_permissions(DEFAULT_TLS_KEY, emptied.permissions())?)
 }

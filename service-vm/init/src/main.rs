@@ -6,6 +6,7 @@ mod children;
 mod copy;
 mod disk;
 mod identity;
+mod notice;
 mod own_init;
 mod root;
 mod service;
@@ -25,10 +26,10 @@ use children::Children;
 use identity::Identity;
 use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::signal::{SigSet, Signal, kill};
-use nix::unistd::{Pid, sethostname, sync};
+use nix::unistd::{Pid, gethostname, sethostname, sync};
 use own_init::OwnInit;
-use post::{Post, flag};
-use service_manifest::{INIT_MANIFEST, Init, Service, Step};
+use post::{Access, Post, flag};
+use service_manifest::{INIT_MANIFEST, Init, Service, Step, Values, expand};
 
 /// How long to wait for a device or a DHCP lease before going on without it.
 const AWAIT_LIMIT: Duration = Duration::from_secs(10);
@@ -149,6 +150,7 @@ fn await_files(paths: impl Iterator<Item = impl AsRef<Path>> + Clone) {
 
 fn set_up(vm: &'static Vm) -> Result<()> {
     let Vm { init, children, .. } = vm;
+    init.notice.map(|address| post::map(address, Access::Read).map(notice::follow)).transpose()?;
     let user = vm.container.as_ref().and_then(|it| it.process.user.as_deref());
     let has_disks = init.setup.iter().any(|step| matches!(step, Step::MountDisk { .. }));
     let owner = user.filter(|_| has_disks).map(Identity::find).transpose()?;
@@ -156,8 +158,10 @@ fn set_up(vm: &'static Vm) -> Result<()> {
     if init.application.is_none() {
         identity::make_default_tls_key(&init.hostname, children)?;
     }
+    let values = Values::from([("hostname".into(), gethostname()?.display().to_string())]);
     for argv in &init.daemons {
-        keep_running(children, move || Ok(children.built_in_command(argv)));
+        let argv = Vec::from_iter(argv.iter().map(|word| expand(word, &values)));
+        keep_running(children, move || Ok(children.built_in_command(&argv)));
     }
     await_files(init.awaited.iter().map(|path| children.built_in_path(path)));
     for argv in &init.startup {

@@ -12,6 +12,7 @@ mod folder;
 mod prepare;
 mod reserve;
 mod room;
+mod roots;
 pub mod sys;
 mod upload;
 pub mod zeroing;
@@ -22,7 +23,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use service_manifest::{DATA_DIRECTORY, RUN_DIRECTORY};
-pub use upload::Upload;
+pub use upload::{Nameless, Upload};
 use volumes::{CATALOG_FILE, Catalog};
 
 #[derive(Clone, Debug)]

@@ -17,6 +17,7 @@ impl Store {
     /// Returns the disk's file, or the place where the folder is mounted. Only the first call in a
     /// boot has work to do.
     pub fn prepare(&self, declared: &Declared) -> Result<PathBuf> {
+        let declared = &self.with_chosen_root(declared)?;
         let volume = match served(&self.catalog()?, declared)? {
             Some(volume) if self.ready_mark(&volume.file).exists() => volume,
             _ => self.change()?.prepare(declared).context(declared.name.clone())?,

@@ -28,7 +28,7 @@ fn allocated(path: &Path) -> Result<u64> {
 }
 
 impl Store {
-    pub(crate) fn free_bytes(&self) -> Result<u64> {
+    pub fn free_bytes(&self) -> Result<u64> {
         Ok(self.unused_bytes()?.saturating_sub(MARGIN))
     }
 

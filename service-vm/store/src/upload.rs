@@ -17,10 +17,12 @@ use crate::room::check_room;
 const CHUNK_BYTES: u64 = 1 << 20;
 
 /// A file that has no name yet, so nothing is left of it if this is dropped or the power goes.
+pub struct Nameless(pub File);
+
 pub struct Upload<'a> {
     store: &'a Store,
     target: PathBuf,
-    file: File,
+    file: Nameless,
 }
 
 fn upload_path(name: &str) -> Result<PathBuf> {
@@ -30,17 +32,22 @@ fn upload_path(name: &str) -> Result<PathBuf> {
 }
 
 impl Store {
-    /// Takes all of `source`, into room that is promised to no guest.
-    pub fn receive(&self, name: &str, mut source: impl Read) -> Result<Upload<'_>> {
+    pub fn receive(&self, name: &str, source: impl Read) -> Result<Upload<'_>> {
         ensure!(self.root.exists(), "this service VM has no disk");
-        let (target, folder) = (upload_path(name)?, self.path(UPLOAD_FOLDER));
+        let target = upload_path(name)?;
         self.check_free(&target)?;
-        make_private_folder(&folder)?;
-        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-        let file = File::from(open(&folder, flags, Mode::RUSR | Mode::WUSR)?);
+        make_private_folder(&self.path(UPLOAD_FOLDER))?;
+        Ok(Upload { store: self, target, file: self.receive_nameless(name, source)? })
+    }
+
+    /// Takes all of `source`, into room that is promised to no guest. An error calls it `name`.
+    pub fn receive_nameless(&self, name: &str, mut source: impl Read) -> Result<Nameless> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let file = File::from(open(&self.root, flags, Mode::RUSR | Mode::WUSR)?);
+        let zeroes = vec![0; CHUNK_BYTES.try_into()?];
         let (mut len, mut chunk) = (0, Vec::new());
         while let count @ 1.. = source.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk)? as u64 {
-            if chunk.iter().any(|&byte| byte != 0) {
+            if !zeroes.starts_with(&chunk) {
                 self.take_room(&file, len, count).with_context(|| format!("cannot save {name}"))?;
                 file.write_all_at(&chunk, len)?;
             }
@@ -49,7 +56,7 @@ impl Store {
         }
         file.set_len(len)?;
         file.sync_all()?;
-        Ok(Upload { store: self, target, file })
+        Ok(Nameless(file))
     }
 
     /// The lock is not held while the source is awaited.
@@ -112,8 +119,20 @@ impl Upload<'_> {
         let mut change = store.change()?;
         change.delete_discarded()?;
         store.check_free(&target)?;
-        let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
-        linkat(CWD, nameless, CWD, store.path(target), AtFlags::SYMLINK_FOLLOW)?;
-        Ok(rustix::fs::syncfs(file)?)
+        file.link(&store.path(target))?;
+        Ok(rustix::fs::syncfs(file.0)?)
+    }
+}
+
+impl AsRef<File> for Nameless {
+    fn as_ref(&self) -> &File {
+        &self.0
+    }
+}
+
+impl Nameless {
+    pub fn link(&self, path: &Path) -> Result<()> {
+        let nameless = format!("/proc/self/fd/{}", self.0.as_raw_fd());
+        Ok(linkat(CWD, nameless, CWD, path, AtFlags::SYMLINK_FOLLOW)?)
     }
 }

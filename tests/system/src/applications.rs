@@ -100,7 +100,7 @@ fn link_to_busybox(root: &Path, programs: &[&str]) -> Result<()> {
 }
 
 /// `prepare` may add to its root.
-fn make_container(lab: &Lab, prepare: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+pub fn make_container(lab: &Lab, prepare: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     tools::install(&lab.builder.cache, &[&[("umoci", "umoci")]])?;
     unpack(lab, &["busybox", "socat", "sqlite3"])?;
     link_to_busybox(&lab.path("root"), &["bin/sh", "bin/id"])?;

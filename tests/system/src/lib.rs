@@ -3,7 +3,9 @@
 mod addresses;
 mod applications;
 mod backend_failures;
+mod bundles;
 mod capacity;
+mod caretaker;
 mod command_line;
 mod containment;
 mod daily_loop;
@@ -140,6 +142,8 @@ fn tests() -> Vec<Test> {
         rpi4::tests,
         rpi4_tree::tests,
         updates::tests,
+        bundles::tests,
+        caretaker::tests,
         applications::tests,
         services::tests,
         mounts::tests,

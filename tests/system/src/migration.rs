@@ -33,7 +33,7 @@ fn unpack(lab: &Lab, release: &str) -> Result<String> {
     Ok(fs::read_to_string(lab.path("system.toml"))?)
 }
 
-fn assert_has_samples(machine: &mut Machine) -> Result<()> {
+pub fn assert_has_samples(machine: &mut Machine) -> Result<()> {
     let read = "for it in /dev/vda /dev/vdb /mnt/note; do tr -d '\\0' <$it | head -n 1; done";
     assert_eq!(machine.run("guest", read)?, "raw-0.1.0\nqcow2-0.1.0\nfolder-0.1.0\n");
     Ok(())
@@ -53,14 +53,19 @@ fn a_released_state_folder_opens_whole(lab: &Lab) -> Result<()> {
 }
 
 fn a_released_card_opens_whole(lab: &Lab) -> Result<()> {
+    let system = unpack_card(lab)?;
+    let mut machine = lab.boot_on(&lab.platform, &lab.layout_for("rpi4", &system)?)?;
+    assert_has_samples(&mut machine)?;
+    machine.shut_down()
+}
+
+pub fn unpack_card(lab: &Lab) -> Result<String> {
     let system = unpack(lab, "0.1.0")?;
     let (disk, card) = (File::open(lab.path(DISK))?, File::create(lab.path("state/rpi4.img"))?);
     let len = disk.metadata()?.len();
     card.set_len(DATA_START + len)?;
     mirror(&disk, 0..len, &card, DATA_START)?;
-    let mut machine = lab.boot_on(&lab.platform, &lab.layout_for("rpi4", &system)?)?;
-    assert_has_samples(&mut machine)?;
-    machine.shut_down()
+    Ok(system)
 }
 
 fn md5(shell: &str) -> Result<String> {

@@ -14,7 +14,7 @@ use trestle::run::Machine;
 
 use crate::command_line::text;
 use crate::network::LOOPBACK;
-use crate::{Lab, Test, case, script};
+use crate::{Lab, Test, case, script, updates};
 
 const SEED: [u8; 32] = *b"only the signer has these bytes.";
 
@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_locked_build_repeats_without_a_network).long(),
         case!(Sel4, one_lock_file_serves_every_board).long(),
         case!(Sel4, the_gateway_signs_and_gets_out_only_through_wan).long(),
+        case!(Sel4, the_gateway_is_updated_whole_and_in_part).long(),
         case!(Sel4, the_gateway_builds_twice_alike_for_the_pi).long(),
     ]
 }
@@ -282,7 +283,7 @@ fn one_lock_file_serves_every_board(lab: &Lab) -> Result<()> {
 /// Follows the example's README, and returns its system.
 fn set_up_gateway(lab: &Lab) -> Result<String> {
     build_signer(lab)?;
-    make_ssh_key(lab, "admin")?;
+    updates::make_keys(lab)?;
     lab.tool("debian-guest")?.read()?;
     copy(lab, &[&gateway_folder().join("files").to_string_lossy()], ".")?;
     Ok(fs::read_to_string(gateway_folder().join("gateway.toml"))?)
@@ -329,7 +330,32 @@ fn the_gateway_signs_and_gets_out_only_through_wan(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+fn the_gateway_is_updated_whole_and_in_part(lab: &Lab) -> Result<()> {
+    let system = set_up_gateway(lab)?;
+    let version = |number: u64| system.replace("version = 1", &format!("version = {number}"));
+    let (mut machine, port) = boot_with_ssh(lab, &system)?;
+    updates::build_update(lab, "qemu-virt", &version(2))?;
+    machine.run("app", "echo kept >/root/note")?;
+    updates::over_ssh(lab, port, "update")?;
+    updates::reboot(&mut machine)?;
+    lab.step_until(&mut machine, "version 2 is confirmed", 1)?;
+    Lab::be_patient(&mut machine);
+    assert_eq!(machine.run("app", "mount -t virtiofs app /opt; cat /root/note")?, "kept\n");
+    assert_signs(&mut machine, "app", "/opt/sign /dev/mem")?;
+
+    updates::build_with(lab, &["qemu-virt", "--guest=wan"], &version(3))?;
+    updates::over_ssh(lab, port, "update")?;
+    updates::over_ssh(lab, port, "reboot wan")?;
+    lab.step_until(&mut machine, "version 3 of wan is confirmed", 1)?;
+    assert_eq!(lab.count("app: booting"), 2);
+    machine.shut_down()
+}
+
 fn the_gateway_builds_twice_alike_for_the_pi(lab: &Lab) -> Result<()> {
     fs::write(lab.path("system.toml"), set_up_gateway(lab)?)?;
-    assert_builds_alike(lab, "rpi4", &["built", "debian", "files", "admin.pub", "signing.key"])
+    assert_builds_alike(
+        lab,
+        "rpi4",
+        &["built", "debian", "files", "admin.pub", "release.key.pub", "signing.key"],
+    )
 }

@@ -16,7 +16,7 @@ use trestle::run::qemu::{self, Peripherals};
 use crate::command_line::text;
 use crate::load::DiskLoad;
 use crate::product::{ADMIN, make_ssh_key, ssh_command};
-use crate::{Lab, Test, case, records, script};
+use crate::{Lab, Test, case, migration, records, script};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -24,16 +24,17 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, u_boot_starts_nothing_that_fails_its_check).long(),
         case!(Sel4, a_board_goes_back_from_a_panic_a_hang_and_a_dead_sel4).long(),
         case!(Sel4, the_emulated_pi_moves_to_slots_updates_and_goes_back).long(),
+        case!(Sel4, a_released_card_keeps_its_data_when_it_gets_slots).long(),
         case!(Sel4, a_new_card_and_a_boot_partition_have_a_signed_boot_loader).long(),
         case!(Sel4, an_update_is_whole_or_absent_after_each_power_cut, 50).long(),
     ]
 }
 
-const SLOTS: &str = "state/qemu-virt.slots";
-const PANICS: &str = "startup = ['echo c >/proc/sysrq-trigger']";
+pub const SLOTS: &str = "state/qemu-virt.slots";
+pub const PANICS: &str = "startup = ['echo c >/proc/sysrq-trigger']";
 
 /// `guest` has a disk, and its table ends with `rest`.
-fn system(version: u64, rest: &str) -> String {
+pub fn system(version: u64, rest: &str) -> String {
     format!(
         "[update]\npublic_key = 'release.key.pub'\nversion = {version}
          [service.io]\nmemory = '128M'\npassthrough = ['net', 'storage']\nssh_keys = ['admin.pub']
@@ -42,19 +43,23 @@ fn system(version: u64, rest: &str) -> String {
     )
 }
 
-fn make_keys(lab: &Lab) -> Result<()> {
+pub fn make_keys(lab: &Lab) -> Result<()> {
     lab.tool("make-key")?.arg("release.key").read()?;
     make_ssh_key(lab, "admin")
 }
 
 /// Writes the file `update`.
-fn build_update(lab: &Lab, board: &str, system: &str) -> Result<()> {
-    fs::write(lab.path("next.toml"), system)?;
-    let options = ["--emulated", "--system=next.toml", "--key=release.key", "--output=update"];
-    lab.tool("build-update")?.arg(board).args(options).read().map(drop)
+pub fn build_update(lab: &Lab, board: &str, system: &str) -> Result<()> {
+    build_with(lab, &[board], system)
 }
 
-fn over_ssh(lab: &Lab, port: u16, line: &str) -> Result<String> {
+pub fn build_with(lab: &Lab, arguments: &[&str], system: &str) -> Result<()> {
+    fs::write(lab.path("next.toml"), system)?;
+    let options = ["--emulated", "--system=next.toml", "--key=release.key", "--output=update"];
+    lab.tool("build-update")?.args(arguments).args(options).read().map(drop)
+}
+
+pub fn over_ssh(lab: &Lab, port: u16, line: &str) -> Result<String> {
     let output =
         ssh_command(lab, port, ADMIN, line).stdin(File::open(lab.path("update"))?).output()?;
     ensure!(output.status.success(), "{}", text(&output.stderr));
@@ -70,7 +75,7 @@ fn running_version(machine: &mut Machine) -> Result<u64> {
     Ok(in_guest)
 }
 
-fn reboot(machine: &mut Machine) -> Result<()> {
+pub fn reboot(machine: &mut Machine) -> Result<()> {
     machine.run("io", "trestlectl board reboot").map(drop)
 }
 
@@ -105,7 +110,8 @@ fn a_board_updates_over_ssh_under_guest_io(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(&first)?;
     assert_eq!(
         machine.run("io", "trestlectl board status")?,
-        "running: version 2, confirmed, in slot B\nother:   version 1, former\n"
+        "running: version 2, confirmed, in slot B\nother:   version 1, former\n\
+         started: the board had been shut down\n"
     );
     assert!(machine.run("io", "trestlectl metrics")?.ends_with("\ntrestle_board_version 2\n"));
     machine.shut_down()
@@ -117,7 +123,7 @@ fn force_into_slot(medium: &File, update: &[u8]) -> Result<()> {
     Ok(medium.write_all_at(&Slot::B.mark().to_le_bytes(), slots::TRIAL_MARK)?)
 }
 
-fn open(lab: &Lab, name: &str) -> Result<File> {
+pub fn open(lab: &Lab, name: &str) -> Result<File> {
     Ok(File::options().read(true).write(true).open(lab.path(name))?)
 }
 
@@ -126,7 +132,7 @@ fn u_boot_starts_nothing_that_fails_its_check(lab: &Lab) -> Result<()> {
     build_update(lab, "qemu-virt", &system(2, ""))?;
     let good = fs::read(lab.path("update"))?;
     let flipped = |index: usize| [&good[..index], &[good[index] ^ 1], &good[index + 1..]].concat();
-    let manifest = Header::parse(good[..HEADER_BYTES].try_into()?)?.manifest;
+    let manifest = Header::read(&good[..])?.manifest;
     let unsigned = Header::new(manifest.clone(), "echo forged script")?.to_bytes()?;
     let mut strangers = Header::new(manifest, "echo forged script")?;
     lab.tool("make-key")?.arg("other.key").read()?;
@@ -158,6 +164,7 @@ fn u_boot_starts_nothing_that_fails_its_check(lab: &Lab) -> Result<()> {
         Peripherals::new(&lab.path("state/qemu-virt.img"), "02:00:00:00:00:01".into());
     let mut qemu = qemu::virt(&peripherals, 1);
     qemu::boot_from_slots(&mut qemu, &launch.output.path("flash"), &peripherals);
+    qemu::add_watchdog(&mut qemu);
     let _board = lab.start_with_socket(qemu)?;
     let keyboard = UnixStream::connect(lab.path("serial"))?;
     keyboard.set_nonblocking(true)?;
@@ -176,28 +183,27 @@ fn a_board_goes_back_from_a_panic_a_hang_and_a_dead_sel4(lab: &Lab) -> Result<()
     machine.run("guest", &records::write("/dev/vda", 1..=3))?;
     let hangs = system(3, "startup = ['sleep 9999']")
         .replace("[update]", "[update]\nconfirm_within = '30s'");
-    for (version, next, reason) in [
-        (2, system(2, PANICS), Some("a VM of the new version has crashed")),
-        (3, hangs, Some("the new version has not come up in time")),
-        (4, system(4, ""), None),
+    for (version, next, cause) in [
+        (2, system(2, PANICS), "a VM crashed in a version that was on trial"),
+        (3, hangs, "a version on trial did not come up in time"),
+        (4, system(4, ""), "the watchdog reset the board, as seL4 had hung"),
     ] {
         build_update(lab, "qemu-virt", &next)?;
-        if reason.is_none() {
+        if version == 4 {
             make_sel4_hang(lab)?;
         }
         over_ssh(lab, port, "update")?;
         reboot(&mut machine)?;
         lab.step_until(&mut machine, "Starting version 1", version)?;
-        assert!(reason.is_none_or(|reason| lab.count(reason) == 1));
         assert_eq!(
             (running_version(&mut machine)?, lab.count(&format!("Starting version {version}"))),
             (1, 1)
         );
-        assert!(
-            over_ssh(lab, port, "board status")?.ends_with(&format!("version {version}, failed\n"))
-        );
+        let status = over_ssh(lab, port, "board status")?;
+        assert!(status.ends_with(&format!("{version}, failed\nstarted: {cause}\n")), "{status}");
         machine.run("guest", &records::check("/dev/vda", 3))?;
     }
+    assert!(over_ssh(lab, port, "logs guest")?.contains("Kernel panic - not syncing: sysrq"));
     machine.shut_down()
 }
 
@@ -205,7 +211,7 @@ fn a_board_goes_back_from_a_panic_a_hang_and_a_dead_sel4(lab: &Lab) -> Result<()
 fn make_sel4_hang(lab: &Lab) -> Result<()> {
     const BRANCH_TO_ITSELF: [u8; 4] = [0, 0, 0, 0x14];
     let mut update = fs::read(lab.path("update"))?;
-    let mut manifest = Header::parse(update[..HEADER_BYTES].try_into()?)?.manifest;
+    let mut manifest = Header::read(&update[..])?.manifest;
     update[HEADER_BYTES..][..4].copy_from_slice(&BRANCH_TO_ITSELF);
     manifest.image_sha256 = slots::sha256(&update[HEADER_BYTES..]);
     let layout = lab.layout(&system(1, ""))?;
@@ -254,6 +260,16 @@ fn the_emulated_pi_moves_to_slots_updates_and_goes_back(lab: &Lab) -> Result<()>
     assert!(machine.qemu_id().is_none());
     assert_eq!(Medium(open(lab, "state/rpi4.img")?).confirmed()?, Slot::B);
     Ok(())
+}
+
+fn a_released_card_keeps_its_data_when_it_gets_slots(lab: &Lab) -> Result<()> {
+    make_keys(lab)?;
+    let released = migration::unpack_card(lab)?;
+    let system = format!("[update]\npublic_key = 'release.key.pub'\nversion = 1\n{released}");
+    let mut machine = lab.boot_on(&lab.platform, &lab.layout_for("rpi4", &system)?)?;
+    migration::assert_has_samples(&mut machine)?;
+    assert_eq!(lab.count("Starting version 1"), 1);
+    machine.shut_down()
 }
 
 fn a_new_card_and_a_boot_partition_have_a_signed_boot_loader(lab: &Lab) -> Result<()> {

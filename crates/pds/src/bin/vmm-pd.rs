@@ -58,7 +58,7 @@ impl Monitor {
             config: &setup.vm,
             images: mapped::images(setup),
             devices: Devices::new(&setup.vm, mapped::port(0), mapped::desk(setup), pages)
-                .with_post(&mapped::timer_page(0).post),
+                .with_board(&mapped::timer_page(0).post, mapped::notice(setup), &kernel),
             events: mapped::events(setup),
             slot: mapped::slot(setup),
         };

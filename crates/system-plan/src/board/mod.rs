@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::{Table, Value};
 pub(crate) use tree::device_nodes;
 use vm_config::PhysicalAddress;
-use vm_config::pd::{Alarm, Entropy, FACT_BYTES, Power, RegisterWrite, Rtc, Uart};
+use vm_config::pd::{Alarm, BootWords, Entropy, FACT_BYTES, Power, RegisterWrite, Rtc, Uart};
 use vm_config::{DeviceMap, PAGE, PhysicalRange, Trigger};
 
 use crate::error::choices;
@@ -43,6 +43,8 @@ pub struct Board {
     pub kernel_config: Option<String>,
     pub card: Option<Card>,
     pub update: Option<Updating>,
+    /// What a system with a caretaker needs.
+    pub power: Option<Power>,
     pub emulator: Option<Emulator>,
     pub console: Console,
     pub timer: Timer,
@@ -80,7 +82,6 @@ pub struct Updating {
     /// Linux's name for that medium, and the board's device that it is.
     pub medium: String,
     pub device: String,
-    pub power: Power,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -236,9 +237,9 @@ impl Board {
         (0..).map(|index| first + index * FACT_BYTES).zip(facts.cloned()).collect()
     }
 
-    /// Where U-Boot leaves its choice of system slot, in the facts' page.
-    pub fn boot_status(&self) -> Option<u64> {
-        self.firmware_facts.map(|first| first - 4)
+    /// Where the [`BootWords`] are, in the facts' page.
+    pub fn boot_words(&self) -> Option<u64> {
+        self.firmware_facts.map(|first| first - BootWords::BYTES)
     }
 
     pub fn serial_number_fact(&self) -> Option<u64> {

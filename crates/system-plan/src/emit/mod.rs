@@ -2,6 +2,7 @@
 
 pub mod bridge;
 pub mod card;
+pub mod caretaker;
 pub mod json;
 pub mod kvm;
 pub mod microkit;

@@ -235,6 +235,12 @@ impl Report<'_> {
                     (_, None) => "start and stop it, use its console, and load any image",
                 });
             }
+            if self.layout.system.is_caretaker(other) {
+                can(match vm.is_standalone {
+                    true => "reset the board, and read its console",
+                    false => "reset the board, read its console, and set its clock",
+                });
+            }
             if !devices.is_empty() && vm.shared_memory == SharedMemory::All {
                 can("read and change all of its memory, as shared_memory is \"all\"");
             } else if self.layout.dma_limit(other).is_some() {

@@ -1,33 +1,17 @@
-//! What U-Boot, the keeper and the updater are told in a system with `[update]`.
+//! What U-Boot and the caretaker are told in a system with `[update]`.
 
 use slots::{
     CONFIRMED_MARK, HEADER_BYTES, Manifest, SCRIPT_NODE, SECTOR, Slot, TRIAL_MARK, Target, Updater,
 };
-use vm_config::pd::{KeeperSetup, Width};
-use vm_control::keeper::Plan;
+use vm_config::pd::{BootWords, Width};
+use vm_control::keeper::Reason;
 use vm_control::post::status::{ON_TRIAL, SECOND_SLOT};
 
 use crate::Layout;
 use crate::board::Updating;
-use crate::system::Vm;
 
 /// Below the boot image, U-Boot has room for a header or a mark.
 const SCRATCH_BYTES: u64 = 1 << 20;
-
-pub fn keeper(layout: &Layout) -> Option<KeeperSetup> {
-    let (update, board) = layout.updating()?;
-    let those = |test: fn(&Vm) -> bool| {
-        let vms = layout.system.vms.iter().enumerate();
-        vms.filter(|(_, vm)| test(vm)).map(|(index, _)| 1 << index).sum()
-    };
-    let plan = Plan {
-        updater: update.updater,
-        services: those(|vm| vm.is_service),
-        awaited: those(|vm| vm.own.is_none() && vm.lifecycle.no_autostart.is_none()),
-        trial_seconds: update.trial_seconds,
-    };
-    Some(KeeperSetup { plan, boot_status: layout.board.boot_status()?, power: board.power.clone() })
-}
 
 pub fn updater(layout: &Layout) -> Option<Updater> {
     let (update, board) = layout.updating()?;
@@ -46,7 +30,7 @@ pub fn slot_script(layout: &Layout, board: &Updating, manifest: &Manifest) -> St
     let (Updating { interface, .. }, address) = (board, layout.board.load_address);
     // An emulator's facts are there already.
     let facts = layout.board.card.as_ref().map(|_| super::card::copy_facts(layout));
-    let start_watchdog = board.power.start.iter().map(|step| {
+    let start_watchdog = layout.board.power.iter().flat_map(|power| &power.start).map(|step| {
         let width = match step.width {
             Width::Byte => 'b',
             Width::Half => 'w',
@@ -74,7 +58,10 @@ pub fn boot_command(
     first_script: &str,
 ) -> String {
     let (interface, scratch) = (&board.interface, layout.board.load_address - SCRATCH_BYTES);
-    let status = layout.board.boot_status().expect("a board that takes updates has facts");
+    let words = layout.board.boot_words().expect("a board that takes updates has facts");
+    let [status, farewell, last_farewell] =
+        [BootWords::SLOT, BootWords::FAREWELL, BootWords::LAST_FAREWELL].map(|it| words + it);
+    let hang = Reason::Hang.farewell();
     let [trial, confirmed] = [TRIAL_MARK, CONFIRMED_MARK].map(|place| place / SECTOR);
     let [a, b] = Slot::ALL.map(Slot::mark);
     // Each attempt is the status that it leaves for the keeper.
@@ -86,7 +73,9 @@ pub fn boot_command(
     let (in_a, in_b, header_sectors) =
         (place(Slot::A), place(Slot::B), HEADER_BYTES as u64 / SECTOR);
     format!(
-        "{interface} dev 0
+        "cp.l {farewell:x} {last_farewell:x} 1
+mw.l {farewell:x} {hang:x}
+{interface} dev 0
 setenv order 0 {SECOND_SLOT}
 if {interface} read {scratch:x} {confirmed:x} 1 && itest.l *{scratch:x} == {b:x}; then setenv order {SECOND_SLOT} 0; fi
 if {interface} read {scratch:x} {trial:x} 1; then

@@ -2,6 +2,7 @@
 
 use crate::board::Hardware;
 use crate::error::choices;
+use crate::system::Caretaker;
 use crate::{Error, Layout, Spanned};
 
 /// Every service VM gets this device, on boards that have it.
@@ -27,13 +28,14 @@ impl Layout {
                 self.give(index, IDENTITY, &vm.name)?;
             }
         }
-        if let Some(update) = self.system.update.clone() {
-            let board = self.board.update.clone().ok_or_else(|| {
-                self.system
-                    .source
-                    .at(&update.public_key, format!("{} takes no updates", self.board.name))
-            })?;
-            self.give(update.updater, &board.device, &update.public_key)?;
+        if let Some(Caretaker { vm, .. }) = self.system.caretaker.clone() {
+            let lacks = |what| self.system.source.at(&vm, format!("{} {what}", self.board.name));
+            if self.board.power.is_none() || self.board.boot_words().is_none() {
+                return Err(lacks("cannot be reset by Trestle"));
+            } else if let Some(update) = self.system.update.clone() {
+                let board = self.board.update.clone().ok_or_else(|| lacks("takes no updates"))?;
+                self.give(*vm.get_ref(), &board.device, &update.public_key)?;
+            }
         }
         self.check_components()
     }

@@ -33,6 +33,8 @@ impl Hypervisor {
         }
         if let Some(update) = &system.update {
             return Err(source.at(&update.public_key, only("[update]")));
+        } else if let Some(caretaker) = &system.caretaker {
+            return Err(source.at(&caretaker.vm, only("`controls_board`")));
         }
         for (index, vm) in system.vms.iter().enumerate() {
             if vm.is_service != (index == 0) {

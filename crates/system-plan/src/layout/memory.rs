@@ -1,7 +1,7 @@
 //! Where each VM's RAM and windows are, and how the VM sees them.
 
 use vm_config::PhysicalAddress;
-use vm_config::{DeviceMap, GuestAddress, GuestRange, PhysicalRange, Virtio, VmConfig};
+use vm_config::{DeviceMap, GuestAddress, GuestRange, PhysicalRange, Start, Virtio, VmConfig};
 use vm_control::Desk;
 
 use super::placement::{ANYWHERE, FreeMemory, LARGE_PAGE};
@@ -121,9 +121,14 @@ impl Layout {
             watchdog_seconds,
             watches_boot: watchdog_seconds.is_some() && vm.own.is_none(),
             restart: vm.lifecycle.restart,
-            waits_for_manager: vm.lifecycle.no_autostart.is_some(),
-            has_post: self.system.update.is_some(),
-            has_rtc: self.board.timer.rtc.is_some(),
+            start: match &vm.lifecycle.no_autostart {
+                Some(_) => Start::OnRequest,
+                None if self.system.check_takes_bundles(index).is_ok() => Start::ByCaretaker,
+                None => Start::ByItsVmm,
+            },
+            has_post: self.system.caretaker.is_some(),
+            awaits_notice: self.system.follows_caretaker(index),
+            has_rtc: self.board.timer.rtc.is_some() || self.system.follows_caretaker(index),
             virtio: virtio.collect(),
             passthrough_nodes: board::device_nodes(&hardware, &placed.interrupts, vm.is_service),
             passthrough_interrupts: placed.interrupts.iter().map(|irq| irq.trigger).collect(),

@@ -95,6 +95,8 @@ pub struct Vm {
     pub services: Vec<Spanned<ShortOrTable<Command, ServiceKeys>>>,
     /// Whether an image from `build-image` has a root shell on its console.
     pub shell: bool,
+    /// With true, it does not wait for the board's caretaker, and takes no time or identity from it.
+    pub standalone: bool,
 
     /// A service VM's own: "dhcp", "none", or one such as "192.168.1.2/24".
     pub address: Option<Spanned<Address>>,
@@ -108,6 +110,10 @@ pub struct Vm {
     pub manages: Vec<Text>,
     /// Files of public keys that may reach `trestlectl` over ssh.
     pub ssh_keys: Vec<Text>,
+    /// Makes this service VM the board's caretaker, which can reset the board, reads every console, and sets every clock. [update] implies it.
+    pub controls_board: Option<Spanned<bool>>,
+    /// The caretaker's time servers, each as HOST or HOST:PORT.
+    pub ntp: Vec<Text>,
 
     /// A Docker or OCI archive, whose entry point runs as this guest's service.
     pub container: Option<Spanned<ShortOrTable<String, ContainerKeys>>>,
@@ -246,6 +252,8 @@ impl Vm {
         key("profile", self.profile.as_ref())
             .or(key("manages", self.manages.first()))
             .or(key("ssh_keys", self.ssh_keys.first()))
+            .or(key("controls_board", self.controls_board.as_ref()))
+            .or(key("ntp", self.ntp.first()))
     }
 
     /// A guest has these in its NIC's table.

@@ -2,6 +2,7 @@
 
 mod address;
 mod application;
+mod caretaker;
 mod contents;
 mod device;
 mod file;
@@ -21,6 +22,7 @@ use std::path::Path;
 
 pub use address::{Address, Routing};
 pub use application::Application;
+pub use caretaker::Caretaker;
 pub use contents::{Contents, Profile};
 pub use device::{Device, Nic};
 pub use lifecycle::Lifecycle;
@@ -55,6 +57,7 @@ pub struct System {
     pub(crate) source: Source,
     pub has_boot_prompt: bool,
     pub update: Option<Update>,
+    pub caretaker: Option<Caretaker>,
     /// The service VMs and then the guests, each in the file's order.
     pub vms: Vec<Vm>,
     pub networks: Vec<Network>,
@@ -85,6 +88,7 @@ pub struct Vm {
     pub lifecycle: Lifecycle,
     pub contents: Contents,
     pub shell: bool,
+    pub is_standalone: bool,
     /// A service VM's own, on its default network, if the file sets it.
     pub address: Option<Spanned<Address>>,
     /// A service VM's. A guest's is in its NICs.
@@ -134,11 +138,12 @@ impl System {
             return Err(source.at(name, message));
         }
 
-        let (update, vms, networks, components, regions) = Default::default();
+        let (update, caretaker, vms, networks, components, regions) = Default::default();
         let mut system = Self {
             source,
             has_boot_prompt: file.boot.prompt,
             update,
+            caretaker,
             vms,
             networks,
             components,
@@ -165,16 +170,9 @@ impl System {
             system.components.push(system.read_component(name, table, folder)?);
         }
         system.regions = system.read_regions(file::in_order(file.region))?;
-        system.update = file.update.map(|table| system.read_update(&table, folder)).transpose()?;
-        for (index, (_, table)) in services.iter().enumerate() {
-            let is_updater = system.update.as_ref().is_some_and(|update| update.updater == index);
-            if let Some(key) =
-                table.ssh_keys.first().filter(|_| table.manages.is_empty() && !is_updater)
-            {
-                let message = "`ssh_keys` lead to trestlectl, which needs `manages`, or else [update] and `storage`";
-                return Err(system.source.at(key, message));
-            }
-        }
+        system.update =
+            file.update.as_ref().map(|it| system.read_update(it, folder)).transpose()?;
+        system.caretaker = system.read_caretaker(&services, file.update.map(|it| it.span()))?;
         system.check().map(|()| system)
     }
 
@@ -284,6 +282,7 @@ impl System {
             lifecycle,
             contents: Contents::default(),
             shell: table.shell,
+            is_standalone: table.standalone,
             address: table.address.clone(),
             cmdline: table.cmdline.clone().map(Spanned::into_inner),
             own,

@@ -16,8 +16,6 @@ pub struct Update {
     pub public_key: Spanned<String>,
     pub version: u64,
     pub trial_seconds: u64,
-    /// The service VM that has the board's disk.
-    pub updater: usize,
 }
 
 impl System {
@@ -34,7 +32,7 @@ impl System {
             return Err(source.at(table, message));
         }
         self.check_updatable()?;
-        let updater = self.storage_service().ok_or_else(|| {
+        self.storage_service().ok_or_else(|| {
             source.at(table, "updates need a service VM with \"storage\" in its `passthrough`")
         })?;
         let key = own_guest::read_file(source, public_key, folder)?;
@@ -54,15 +52,26 @@ impl System {
             public_key: Spanned::new(public_key.span(), String::from_utf8_lossy(&key).into()),
             version: *version,
             trial_seconds: confirm_within.as_ref().map_or(DEFAULT_TRIAL_SECONDS, seconds),
-            updater,
         })
     }
 
-    fn check_updatable(&self) -> Result<(), Error> {
-        if let Some(application) = self.applications().next() {
-            let message = "[update] neither carries nor verifies a `container` or a `root`";
-            return Err(self.source.at(&application.source, message));
+    /// Fails, with the reason, unless a bundle can update this guest alone.
+    pub fn check_takes_bundles(&self, guest: usize) -> Result<(), String> {
+        let (vm, name) = (&self.vms[guest], &self.vms[guest].name);
+        if self.update.is_none() {
+            Err(format!("{} has no [update] table", self.name()))
+        } else if vm.is_service {
+            Err(format!("{name} is a service VM, which is updated with the whole system"))
+        } else if !self.manager(guest).is_some_and(|manager| self.is_caretaker(manager)) {
+            Err(format!("the service VM that has `storage` needs {name} in its `manages`"))
+        } else if vm.lifecycle.key.is_none() {
+            Err(format!("{name} needs a `public_key`, with which its VMM checks a bundle"))
+        } else {
+            Ok(())
         }
+    }
+
+    fn check_updatable(&self) -> Result<(), Error> {
         let renamed = self.volume_uses().find_map(|(_, used)| used.renamed_from.as_ref());
         renamed.map_or(Ok(()), |name| {
             Err(self

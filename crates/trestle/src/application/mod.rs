@@ -6,6 +6,7 @@
 mod bundle;
 mod container;
 mod entries;
+mod sealed;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -16,6 +17,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use container::Container;
+pub use sealed::{Sealed, fingerprint};
 use service_manifest::{CONTAINER_PROCESS, OWN_INIT};
 use system_plan::System;
 use system_plan::system::Application;

@@ -67,7 +67,8 @@ pub fn has_been_used(file: &Path) -> bool {
 }
 
 /// All of the boot partition of a card with system slots.
-pub fn boot_partition(boot: &BootFiles, first_system: &[u8], target: &File) -> Result<()> {
+pub fn boot_partition(boot: &BootFiles, target: &File) -> Result<()> {
+    let first_system = boot.first_system.as_ref().context("the system has no slots")?;
     let card = slots::Medium(tempfile::tempfile()?);
     card.0.set_len(BOOT.end)?;
     card.start_with(first_system)?;

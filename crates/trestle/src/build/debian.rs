@@ -45,7 +45,11 @@ pub fn extract(
     root: &Path,
     step: &mut Step,
 ) -> Result<Vec<Input>> {
-    bootstrap(cache, architecture, packages, root, step)?;
+    bootstrap(&[], cache, architecture, packages, root, step)?;
+    describe_archives(root)
+}
+
+fn describe_archives(root: &Path) -> Result<Vec<Input>> {
     archives(root)?.iter().map(|file| describe(file, root)).collect()
 }
 
@@ -60,7 +64,7 @@ pub fn package_names(cache: &Cache) -> Result<String> {
     let entry = cache.entry(&key("package-names", [SUITE]), |entry| {
         let mut step = Step::begin("getting the list of Debian's packages");
         let (root, mut names) = (entry.join("root"), BTreeSet::new());
-        bootstrap(cache, BOARD_ARCHITECTURE, &[LICENCES], &root, &mut step)?;
+        bootstrap(&[], cache, BOARD_ARCHITECTURE, &[LICENCES], &root, &mut step)?;
         for list in fs::read_dir(root.join("var/lib/apt/lists"))?.flatten() {
             if list.file_name().as_encoded_bytes().ends_with(b"_Packages") {
                 let text = fs::read_to_string(list.path())?;
@@ -79,16 +83,6 @@ pub fn package_names(cache: &Cache) -> Result<String> {
     Ok(fs::read_to_string(entry.join("names"))?)
 }
 
-fn bootstrap(
-    cache: &Cache,
-    architecture: &str,
-    packages: &[&str],
-    root: &Path,
-    step: &mut Step,
-) -> Result<()> {
-    bootstrap_with(&[], cache, architecture, packages, root, step)
-}
-
 /// Unpacks the source of the package `binary`, with Debian's patches, as the folder `target`.
 pub fn source(cache: &Cache, binary: &str, target: &Path, step: &mut Step) -> Result<Vec<Input>> {
     let hooks = [
@@ -98,18 +92,17 @@ pub fn source(cache: &Cache, binary: &str, target: &Path, step: &mut Step) -> Re
         ),
     ];
     let root = target.with_extension("root");
-    bootstrap_with(&hooks, cache, BOARD_ARCHITECTURE, &[binary], &root, step)?;
+    bootstrap(&hooks, cache, BOARD_ARCHITECTURE, &[binary], &root, step)?;
     let mut files = fs::read_dir(&root)?.flatten().map(|file| file.path());
     let description = files.find(|file| file.extension().is_some_and(|end| end == "dsc"));
     let description = description.with_context(|| format!("apt has left no source of {binary}"))?;
     command("dpkg-source").arg("--extract").args([&description, target]).run_in(step)?;
-    let inputs = archives(&root)?.into_iter().map(|file| describe(&file, &root));
-    let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let mut inputs = describe_archives(&root)?;
     inputs.retain(|input| input.name == binary);
     remove_folder(&root).map(|()| inputs)
 }
 
-fn bootstrap_with(
+fn bootstrap(
     hooks: &[&str],
     cache: &Cache,
     architecture: &str,

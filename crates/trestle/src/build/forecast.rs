@@ -33,9 +33,10 @@ const LAYER_BOUND: u64 = 2 * MIB;
 /// The character sets and translations of the C library, which come with any of the user's packages.
 const USERS_LAYER_BOUND: u64 = 3 * MIB;
 /// What each package that Trestle itself asks for adds to that, with its dependencies.
-const PACKAGE_BOUNDS: [(&str, u64); 9] = [
+const PACKAGE_BOUNDS: [(&str, u64); 10] = [
     ("alsa-utils", 10 * MIB),
     ("busybox", 768 * KIB),
+    ("dmsetup", 2 * MIB),
     ("dropbear-bin", 2 * MIB),
     ("e2fsprogs", 2 * MIB),
     ("evemu-tools", 256 * KIB),

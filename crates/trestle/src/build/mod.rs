@@ -19,7 +19,7 @@ pub mod sources;
 pub mod u_boot;
 pub mod update;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -30,6 +30,7 @@ pub use sel4::KERNEL_CONFIGS;
 use system_plan::Software;
 use tempfile::TempDir;
 
+use crate::application::Sealed;
 use crate::host::cache::{Cache, key};
 use crate::host::tools;
 
@@ -46,6 +47,8 @@ pub struct Output {
     pub inputs: BTreeSet<Input>,
     /// Files that have to be in RAM before seL4 starts, and their addresses.
     pub preloads: Vec<(PathBuf, u64)>,
+    /// With `[update]`, the roots that the guests in it will check, by guest.
+    pub roots: BTreeMap<String, Sealed>,
 }
 
 impl Output {
@@ -76,6 +79,6 @@ impl Builder {
         let inputs =
             inputs::recorded(self.programs.folder())?.into_iter().chain([trestle]).collect();
         let folder = tempfile::Builder::new().prefix("trestle-").tempdir()?;
-        Ok(Output { folder, inputs, preloads: Vec::new() })
+        Ok(Output { folder, inputs, preloads: Vec::new(), roots: BTreeMap::new() })
     }
 }

@@ -3,12 +3,14 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
+use service_manifest::Verity;
 use system_plan::emit;
 use system_plan::emit::microkit::{ImageStore, Region, check_capabilities};
 use system_plan::{Access, Layout};
 
 use super::loader::LoaderImage;
 use super::{Builder, Output};
+use crate::application::Sealed;
 use crate::host::files::write;
 use crate::host::process::CommandOutcome;
 use crate::host::sdk::Sdk;
@@ -46,7 +48,9 @@ impl Builder {
         let (kernel, initrd) = match &layout.system.vms[vm].own {
             Some(own) => (own.kernel.clone(), vec![own.initrd.clone()]),
             None => {
-                let software = emit::root::software(layout, vm, access).unwrap_or_default();
+                let mut software = emit::root::software(layout, vm, access).unwrap_or_default();
+                let verity = self.seal_root(layout, vm, output)?;
+                software.init.application.iter_mut().for_each(|it| it.verity = verity.clone());
                 (
                     fs::read(self.linux_for(&software)?.image)?,
                     self.initramfs_archives(&software, output)?,
@@ -55,6 +59,17 @@ impl Builder {
         };
         layout.check_images(vm, &kernel, initrd.iter().map(|part| part.len() as u64).sum())?;
         Ok((kernel, initrd))
+    }
+
+    /// None unless the system has `[update]`, and the VM a `container` or a `root`.
+    fn seal_root(&self, layout: &Layout, vm: usize, output: &mut Output) -> Result<Option<Verity>> {
+        let system = &layout.system;
+        let (Some(application), Some(_)) = (&system.vms[vm].application, &system.update) else {
+            return Ok(None);
+        };
+        let sealed = Sealed::get(&self.cache, system, application)?;
+        output.roots.insert(layout.name(vm).into(), sealed.clone());
+        Ok(Some(sealed.verity))
     }
 
     /// Writes [`Output::SEL4_IMAGE`], with all of the system in it.

@@ -4,16 +4,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use rsa::traits::PublicKeyParts;
 use rsa::{BigUint, RsaPublicKey};
 use slots::{KEY_NAME, keys};
 
 use super::boot_files::edit_tree;
 use super::inputs::Input;
+use super::linux::{Config, cross_make};
 use super::{debian, sources};
 use crate::host::cache::{Cache, key};
-use crate::host::process::{CommandOutcome, command};
+use crate::host::process::CommandOutcome;
 use crate::host::tools::{self, Tool};
 use crate::status::Step;
 
@@ -41,33 +42,23 @@ pub fn get(cache: &Cache, board: &str, defconfig: &str) -> Result<(PathBuf, Vec<
         let objects = tempfile::tempdir_in(entry)?;
         let mut step = Step::begin(format_args!("building U-Boot for {board}, once"));
         let mut make = |target: &str| {
-            let mut make = command("make");
-            make.current_dir(source.join("source")).arg(format!("O={}", objects.path().display()));
-            make.arg(format!("-j{}", std::thread::available_parallelism().map_or(1, usize::from)));
-            make.env("SOURCE_DATE_EPOCH", "0").args(["CROSS_COMPILE=aarch64-linux-gnu-", target]);
-            make.run_in(&mut step)
+            let mut make = cross_make(&source.join("source"), objects.path());
+            make.env("SOURCE_DATE_EPOCH", "0").arg(target).run_in(&mut step)
         };
         make(defconfig)?;
         let config = objects.path().join(".config");
         fs::write(&config, [fs::read(&config)?, changes.clone()].concat())?;
         make("olddefconfig")?;
-        check_config(&fs::read_to_string(config)?, str::from_utf8(&changes)?)?;
+        // An option that stayed on could be a way past the signature.
+        let wanted = Config::parse(str::from_utf8(&changes)?);
+        if let Some(line) = Config::parse(&fs::read_to_string(config)?).first_lacking(&wanted) {
+            bail!("U-Boot did not accept {line}");
+        }
         make(PROGRAM)?;
         fs::copy(objects.path().join(PROGRAM), entry.join(PROGRAM))?;
         Ok(inputs)
     })?;
     Ok((entry.join(PROGRAM), inputs))
-}
-
-/// An option that stayed on could be a way past the signature.
-fn check_config(config: &str, changes: &str) -> Result<()> {
-    let has = |wanted: &str| config.lines().any(|line| line == wanted);
-    for line in changes.lines().filter(|line| line.starts_with("CONFIG_")) {
-        let holds =
-            line.strip_suffix("=n").map_or_else(|| has(line), |name| !has(&format!("{name}=y")));
-        ensure!(holds, "U-Boot did not accept {line}");
-    }
-    Ok(())
 }
 
 /// Gives U-Boot, through its device tree, its command and the key that every script must have.

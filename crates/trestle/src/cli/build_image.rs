@@ -3,11 +3,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::PossibleValuesParser;
 use system_plan::{Access, Board, Layout, Size};
 
+use super::TargetArguments;
 use super::signing::read_update_key;
-use super::{ModelArgument, SystemArgument};
 use crate::application;
 use crate::build::boot_files::BootFiles;
 use crate::build::inputs::Input;
@@ -21,12 +20,8 @@ use crate::storage::{DataDisk, Reimport, Room};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(value_parser = PossibleValuesParser::new(Board::names()))]
-    board: String,
     #[command(flatten)]
-    model: ModelArgument,
-    #[command(flatten)]
-    system: SystemArgument,
+    target: TargetArguments,
     /// [default: trestle-BOARD.img]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -46,21 +41,21 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
-        let layout = self.system.layout(self.model.board(&self.board)?)?;
+        let layout = self.target.layout()?;
         let has_card = layout.board.card.is_some();
         self.check_wanted(&layout)?;
         let key = self.key.as_ref().map(|file| read_update_key(file, &layout)).transpose()?;
         let is_partition = self.boot_partition.is_some();
         let target = self.output.or(self.boot_partition);
-        let target = target.unwrap_or_else(|| format!("trestle-{}.img", self.board).into());
+        let target = target.unwrap_or_else(|| format!("trestle-{}.img", self.target.board).into());
         let target = std::path::absolute(target)?;
         if self.boot_files.is_none() {
             check_replaceable(&target)?;
         }
         let new_lock =
-            self.lock.then(|| self.system.lock_file().context("--lock needs a system file"));
+            self.lock.then(|| self.target.system.lock_file().context("--lock needs a system file"));
         let new_lock = new_lock.transpose()?;
-        let cache = if self.lock { Cache::open() } else { self.system.pinned_cache() }?;
+        let cache = if self.lock { Cache::open() } else { self.target.system.pinned_cache() }?;
         application::check(&layout.system)?;
         let sdk = Sdk::get(&cache)?;
         let builder = Builder::new(cache)?;
@@ -88,16 +83,13 @@ impl Arguments {
                 copy_files(&boot.folder, &folder)
                     .with_context(|| format!("cannot write in {}", folder.display()))?;
                 say(format_args!("wrote the boot files to {}", folder.display()));
-                for application in layout.system.applications() {
-                    let source = application.source.get_ref().display();
-                    say(format_args!(
-                        "{source} is not among them: a card keeps the copy that it has"
-                    ));
-                }
+                say_roots_are_missing(&layout, "among them: a card keeps the copy that it has");
                 folder.join("versions.txt")
             }
             (Some(boot), None) if is_partition => {
-                write_partition(&boot, &target).map(|()| versions_of(&target))?
+                write_partition(&boot, &target)?;
+                say_roots_are_missing(&layout, "in it; `trestlectl update` brings it");
+                versions_of(&target)
             }
             (Some(boot), None) => {
                 write_card(&layout, &boot, &target).map(|()| versions_of(&target))?
@@ -111,7 +103,7 @@ impl Arguments {
     }
 
     fn check_wanted(&self, layout: &Layout) -> Result<()> {
-        let (board, has_slots) = (&self.board, layout.updating().is_some());
+        let (board, has_slots) = (&self.target.board, layout.updating().is_some());
         if layout.board.card.is_none() {
             let is_whole = self.boot_files.is_none() && self.boot_partition.is_none();
             ensure!(is_whole, "{board} has no boot partition");
@@ -129,9 +121,14 @@ impl Arguments {
     }
 }
 
+fn say_roots_are_missing(layout: &Layout, place: &str) {
+    for application in layout.system.applications() {
+        say(format_args!("{} is not {place}", application.source.get_ref().display()));
+    }
+}
+
 fn write_partition(boot: &BootFiles, target: &Path) -> Result<()> {
-    let system = boot.first_system.as_ref().context("the system has no slots")?;
-    replace(target, |new| card::boot_partition(boot, system, &fs::File::create(new)?))?;
+    replace(target, |new| card::boot_partition(boot, &fs::File::create(new)?))?;
     say(format_args!("wrote {}, to be copied over a card's first partition", target.display()));
     Ok(())
 }
@@ -152,15 +149,18 @@ fn inputs_of_every_board(builder: &Builder, sdk: &Sdk) -> Result<BTreeSet<Input>
     Ok(inputs)
 }
 
-fn versions_of(image: &Path) -> PathBuf {
+pub(super) fn versions_of(image: &Path) -> PathBuf {
     with_suffix(image, ".versions")
+}
+
+pub(super) fn is_free(target: &Path) -> bool {
+    target.metadata().map_or(true, |file| file.is_file() && file.len() == 0)
 }
 
 /// The list of versions marks a file as an earlier image, and not somebody's disk.
 fn check_replaceable(target: &Path) -> Result<()> {
-    let is_free = target.metadata().map_or(true, |file| file.is_file() && file.len() == 0);
     ensure!(
-        is_free || versions_of(target).exists(),
+        is_free(target) || versions_of(target).exists(),
         "{} exists, and is not an earlier image",
         target.display()
     );

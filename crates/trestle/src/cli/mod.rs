@@ -8,6 +8,7 @@ mod debian_guest;
 mod disks;
 mod exec;
 mod housekeeping;
+mod identify;
 mod run_qemu;
 mod self_test;
 mod signing;
@@ -44,8 +45,10 @@ pub enum Command {
     Cp(copy::Arguments),
     /// Build a system's boot image for a board
     BuildImage(build_image::Arguments),
-    /// Build a signed file that updates a board to this system
+    /// Build a signed file that updates a board to this system, or one of its guests
     BuildUpdate(build_update::Arguments),
+    /// Give one card a name, keys and certificates of its own
+    Identify(identify::Arguments),
     /// Make a Debian guest's kernel, initrd, U-Boot and root disk
     DebianGuest(debian_guest::Arguments),
     /// Validate a system, and draw its VMs, windows and devices, and who trusts whom
@@ -92,6 +95,23 @@ pub struct ModelArgument {
     /// For rpi4: 1gb, 2gb, 4gb or 8gb [default: 4gb]
     #[arg(long)]
     model: Option<String>,
+}
+
+/// What an image or an update is built of, and for.
+#[derive(clap::Args)]
+pub struct TargetArguments {
+    #[arg(value_parser = PossibleValuesParser::new(Board::names()))]
+    board: String,
+    #[command(flatten)]
+    model: ModelArgument,
+    #[command(flatten)]
+    system: SystemArgument,
+}
+
+impl TargetArguments {
+    fn layout(&self) -> Result<Layout> {
+        self.system.layout(self.model.board(&self.board)?)
+    }
 }
 
 impl ModelArgument {
@@ -169,6 +189,7 @@ impl Command {
             Self::RunQemu(arguments) => return arguments.run(),
             Self::BuildImage(arguments) => arguments.run()?,
             Self::BuildUpdate(arguments) => arguments.run()?,
+            Self::Identify(arguments) => arguments.run()?,
             Self::DebianGuest(arguments) => arguments.run()?,
             Self::SelfTest(arguments) => return Ok((!arguments.run()?).into()),
             Self::Exec(arguments) => return arguments.run(),

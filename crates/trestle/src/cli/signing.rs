@@ -16,7 +16,7 @@ use service_manifest::DEFAULT_CMDLINE;
 use slots::keys;
 use system_plan::Layout;
 use vm_config::{BootLayout, GuestRange};
-use vm_control::signature::{Hashes, MAGIC};
+use vm_control::signature::{Hashes, MAGIC, PARTS};
 
 use crate::host::files::{Scratch, replace, sync_folder_of, with_suffix};
 use crate::run::state::random;
@@ -67,6 +67,19 @@ pub fn read_update_key(path: &Path, layout: &Layout) -> Result<RsaPrivateKey> {
     Ok(key)
 }
 
+pub fn read_image_key(path: &Path) -> Result<SigningKey> {
+    let text = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let key = keys::find(&text, |block| SigningKey::from_pkcs8_pem(block).ok());
+    key.with_context(|| format!("{} is not an Ed25519 private key in PEM", path.display()))
+}
+
+/// Of a kernel, an initrd and a command line, for a guest's VMM.
+pub fn sign_image(key: &SigningKey, parts: &[Vec<u8>; PARTS]) -> [u8; 64] {
+    let mut hashes = Hashes::default();
+    parts.iter().enumerate().for_each(|(part, bytes)| hashes.update(part, bytes));
+    key.sign(&hashes.message()).to_bytes()
+}
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// From `make-key`, or any Ed25519 private key in PEM
@@ -89,10 +102,7 @@ impl Arguments {
         let read = |path: &PathBuf| {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
-        let key = keys::find(&read(&self.key)?, |block| SigningKey::from_pkcs8_pem(block).ok());
-        let key = key.with_context(|| {
-            format!("{} is not an Ed25519 private key in PEM", self.key.display())
-        })?;
+        let key = read_image_key(&self.key)?;
         let parts = [
             read(&self.kernel)?,
             self.initrd.as_ref().map_or(Ok(Vec::new()), read)?,
@@ -102,14 +112,12 @@ impl Arguments {
             .with_context(|| {
                 format!("{}, if it is compressed, has to be unpacked", self.kernel.display())
             })?;
-        let mut hashes = Hashes::default();
-        parts.iter().enumerate().for_each(|(part, bytes)| hashes.update(part, bytes));
 
         let output = self.output.unwrap_or_else(|| with_suffix(&self.kernel, ".sig"));
         let is_replaceable =
             fs::read(&output).map_or(true, |old| old.is_empty() || old.starts_with(MAGIC));
         ensure!(is_replaceable, "{} exists, and is not a signature", output.display());
-        let signature = [MAGIC.as_slice(), &key.sign(&hashes.message()).to_bytes()].concat();
+        let signature = [MAGIC.as_slice(), &sign_image(&key, &parts)].concat();
         replace(&output, |new| Ok(fs::write(new, signature)?))?;
         say(format_args!("wrote {}", output.display()));
         Ok(())

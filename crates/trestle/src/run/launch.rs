@@ -209,6 +209,9 @@ impl Launch {
                 .for_each(|(file, address)| qemu::preload(&mut qemu, file, *address));
             output
         };
+        if layout.system.caretaker.is_some() {
+            qemu::add_watchdog(&mut qemu);
+        }
         if let Some(fact) = layout.board.serial_number_fact() {
             qemu::load_serial_number(&mut qemu, &peripherals.mac, fact);
         }

@@ -101,19 +101,24 @@ pub fn boot_from_slots(qemu: &mut Command, flash: &Path, peripherals: &Periphera
     qemu.arg("-bios").arg(flash);
     qemu.args(["-drive", &format!("if=none,id=slots,format=raw,werror=stop,rerror=stop,{slots}")]);
     qemu.args(["-device", "virtio-blk-device,drive=slots,bus=virtio-mmio-bus.24"]);
+}
+
+/// Adds what `[power]` there expects.
+pub fn add_watchdog(qemu: &mut Command) {
     qemu.args(["-device", "i6300esb,addr=1", "-device", "pvpanic-pci,addr=2"]);
     qemu.args(["-action", "watchdog=reset,panic=shutdown"]);
 }
 
 pub fn load_sel4(qemu: &mut Command, image: &Path, address: u64) {
-    let loader =
-        format!("loader,file={},addr={address:#x},cpu-num=0,force-raw=on", option_value(image));
-    qemu.args(["-device", &loader]);
+    qemu.args(["-device", &(loader(image, address) + ",cpu-num=0")]);
 }
 
 pub fn preload(qemu: &mut Command, file: &Path, address: u64) {
-    let loader = format!("loader,file={},addr={address:#x},force-raw=on", option_value(file));
-    qemu.args(["-device", &loader]);
+    qemu.args(["-device", &loader(file, address)]);
+}
+
+fn loader(file: &Path, address: u64) -> String {
+    format!("loader,file={},addr={address:#x},force-raw=on", option_value(file))
 }
 
 /// Leaves the NIC's address in memory, as a card's boot script leaves the board's serial number.

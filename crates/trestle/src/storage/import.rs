@@ -1,5 +1,6 @@
 //! Making a data disk ready for a system: its imports, and room for the rest.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,8 @@ use super::contents::Contents;
 use super::draft::Edit;
 use super::sources::{Relation, Sources};
 use super::{DataDisk, folder, image};
-use crate::application;
+use crate::application::{self, Sealed};
+use crate::host::cache::Cache;
 use crate::host::files::Scratch;
 use crate::status::{Step, say};
 
@@ -39,8 +41,9 @@ pub enum Room {
     ForImports,
 }
 
-struct Import<'a> {
-    declared: &'a Declared,
+struct Import {
+    name: Name,
+    kind: Kind,
     /// In the form in which it is served.
     file: PathBuf,
 }
@@ -53,16 +56,19 @@ impl DataDisk {
         let mut sources = Sources::beside(&self.file)?;
         let mut catalog = old.as_ref().map_or_else(Catalog::default, |old| old.catalog.clone());
         let chosen = choose(&volumes, &catalog, reimport, &mut sources)?;
-        let mut imports = Vec::new();
-        let roots = choose_roots(system, &volumes, &catalog, &mut sources)?;
+        let (mut imports, roots) = match system.update {
+            Some(_) => (choose_sealed_roots(system, &catalog)?, Vec::new()),
+            None => (Vec::new(), choose_roots(system, &volumes, &catalog, &mut sources)?),
+        };
+        let has_imports = !(chosen.is_empty() && roots.is_empty() && imports.is_empty());
         let has_dropped_roots = drop_unused_roots(system, &mut catalog);
-        if old.is_none() || !chosen.is_empty() || !roots.is_empty() || has_dropped_roots {
+        if old.is_none() || has_imports || has_dropped_roots {
             old.iter().flat_map(|old| &old.notices).for_each(say);
             let scratch = Scratch::beside(&self.file)?;
             for (number, (declared, source)) in chosen.into_iter().enumerate() {
                 let file = convert(declared, source, &scratch.path(&number.to_string()));
                 let file = file.with_context(|| format!("cannot import {}", source.display()))?;
-                imports.push(Import { declared, file });
+                imports.push(Import { name: declared.name.clone(), kind: declared.kind, file });
             }
             for (declared, application) in roots {
                 let file = scratch.path(declared.name.base());
@@ -70,7 +76,7 @@ impl DataDisk {
                 let mut step = Step::begin(format_args!("importing {source}"));
                 application::write_image(application, &file, &mut step)
                     .map_err(|error| system.error_in(application, format_args!("{error:#}")))?;
-                imports.push(Import { declared, file });
+                imports.push(Import { name: declared.name.clone(), kind: declared.kind, file });
             }
             self.edit(old.as_ref(), &plan_edit(old.as_ref(), catalog, &imports)?, &scratch)?;
         }
@@ -183,9 +189,22 @@ fn choose_roots<'a>(
     Ok(chosen)
 }
 
+fn choose_sealed_roots(system: &System, catalog: &Catalog) -> Result<Vec<Import>> {
+    let mut lacking = BTreeMap::new();
+    for application in system.applications() {
+        let Sealed { image, verity } = Sealed::get(&Cache::open()?, system, application)?;
+        lacking.extend(catalog.named(&verity.volume()).is_none().then(|| (verity.volume(), image)));
+    }
+    Ok(lacking.into_iter().map(|(name, file)| Import { name, kind: Kind::Disk, file }).collect())
+}
+
+/// With `[update]`, only the board knows which sealed roots its slots need.
 fn drop_unused_roots(system: &System, catalog: &mut Catalog) -> bool {
     let roots = catalog.volumes.iter().filter_map(Volume::name).filter(|name| name.is_root());
-    let unused = roots.filter(|name| system.applications().all(|it| it.disk != **name));
+    let unused = roots.filter(|name| match system.update {
+        Some(_) => !name.is_sealed_root(),
+        None => system.applications().all(|it| it.disk != **name),
+    });
     let unused: Vec<Id> = unused.cloned().map(Id::Named).collect();
     unused.iter().for_each(|id| catalog.remove(id));
     !unused.is_empty()
@@ -212,10 +231,10 @@ fn convert(declared: &Declared, source: &Path, scratch: &Path) -> Result<PathBuf
 
 fn plan_edit(old: Option<&Contents>, mut catalog: Catalog, imports: &[Import]) -> Result<Edit> {
     let (mut new_files, mut data) = (Vec::new(), 0);
-    for Import { declared, file: source } in imports {
-        let id = Id::Named(declared.name.clone());
+    for Import { name, kind, file: source } in imports {
+        let id = Id::Named(name.clone());
         let (file, found) = (catalog.new_file(&id), source.metadata()?);
-        catalog.insert(Volume::new(id, Form::served(declared.kind), file.clone()));
+        catalog.insert(Volume::new(id, Form::served(*kind), file.clone()));
         new_files.push((file, source.clone()));
         // A file system that compresses or shares blocks reports fewer than the file has.
         let ranges = crate::host::files::data_ranges(&File::open(source)?, 0..found.size())?;

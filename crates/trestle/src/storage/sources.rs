@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -14,6 +14,7 @@ use system_plan::system::Application;
 use volumes::{BLOCK, Declared};
 use walkdir::WalkDir;
 
+use crate::application::fingerprint;
 use crate::host::files::{data_ranges, with_suffix};
 use crate::run::state::{read_json, write_json};
 
@@ -139,20 +140,9 @@ impl Sources {
         Ok(())
     }
 
-    /// Returns whether anything of the source has changed, even an owner or a mode. Importing it
-    /// again loses nothing, so its contents are not compared.
+    /// Returns whether it has changed. Importing it again loses nothing, so its contents are not compared.
     pub fn note_root(&mut self, application: &Application) -> Result<bool> {
-        let (source, mut hash) = (application.source.get_ref().canonicalize()?, Sha256::new());
-        let has_command = application.container.as_ref().map(|it| !it.process.command.is_empty());
-        hash.update(format!("{} {has_command:?} {source:?}", env!("CARGO_PKG_VERSION")));
-        for entry in WalkDir::new(source).sort_by_file_name() {
-            let found = entry?.metadata()?;
-            hash.update(format!(
-                "{:?}",
-                (found.ino(), found.len(), found.ctime(), found.ctime_nsec())
-            ));
-        }
-        let record = Record { digest: Some(format!("{:x}", hash.finalize())), ..Record::default() };
+        let record = Record { digest: Some(fingerprint(application)?), ..Record::default() };
         Ok(self.records.insert(application.disk.to_string(), record.clone()) != Some(record))
     }
 

@@ -15,7 +15,7 @@ pub const PEER: usize = 2;
 /// A guest of two vCPUs that is off until its manager starts it.
 pub fn managed(store_bytes: u64, key: Option<[u8; 32]>) -> VmConfig {
     let management = Some(Management { peer: PEER, store_bytes, key });
-    VmConfig { management, waits_for_manager: true, ..crate::config(2) }
+    VmConfig { management, start: vm_config::Start::OnRequest, ..crate::config(2) }
 }
 
 pub fn order(verb: Verb) -> Order {

@@ -7,8 +7,8 @@ use console_wire::{Port, Ring, Stream};
 use transports::Transports;
 pub use transports::VirtioPages;
 use vm_config::{Line, PAGE, VmConfig};
-use vm_control::Desk;
 use vm_control::post::Post;
+use vm_control::{Desk, Notice};
 
 use crate::pl011::Pl011;
 use crate::pl031::Pl031;
@@ -17,6 +17,8 @@ use crate::{Clock, Log, Signals, low32};
 
 /// How long a built-in VM may take to enable its watchdog.
 const BOOT_SECONDS: u64 = 300;
+/// A VM boots without the time once the caretaker has taken this long.
+const NOTICE_SECONDS: u64 = 60;
 /// Console output is batched for at most a 500th of a second.
 const FLUSHES_PER_SECOND: u64 = 500;
 
@@ -49,6 +51,8 @@ pub struct Devices<'a> {
     pub(crate) watchdog: Watchdog,
     desk: Option<&'a Desk>,
     pub(crate) post: Option<&'a Post>,
+    notice: Option<&'a Notice>,
+    notice_by: u64,
     flush_by: Option<u64>,
     pub log: Log<'a>,
 }
@@ -69,18 +73,38 @@ impl<'a> Devices<'a> {
             rtc: Pl031::default(),
             virtio: Transports::new(config, pages),
             post: None,
+            notice: None,
+            notice_by: 0,
             flush_by: None,
             log: Log::new(&port[Stream::Log], desk),
         }
     }
 
-    pub fn with_post(self, post: &'a Post) -> Self {
-        Self { post: Some(post), ..self }
+    pub fn with_board(
+        self,
+        post: &'a Post,
+        notice: Option<&'a Notice>,
+        clock: &impl Clock,
+    ) -> Self {
+        let notice_by = clock.now() + NOTICE_SECONDS * clock.ticks_per_second();
+        Self { post: Some(post), notice, notice_by, ..self }
+    }
+
+    pub(crate) fn awaits_notice(&self, now: u64) -> bool {
+        now < self.notice_by && self.notice.is_some_and(|notice| notice.epoch().is_none())
+    }
+
+    /// The real-time clock, moved as far as the caretaker's time has moved.
+    fn rtc(&mut self) -> &mut Pl031 {
+        if let Some(nanoseconds) = self.notice.and_then(Notice::epoch) {
+            self.rtc.follow(low32(nanoseconds.div_euclid(1_000_000_000).cast_unsigned()));
+        }
+        &mut self.rtc
     }
 
     pub fn set_wall_clock(&mut self, seconds: u64, clock: &impl Clock) {
         self.rtc = Pl031::default();
-        self.rtc.set(low32(seconds), uptime(clock));
+        self.rtc.follow(low32(seconds.wrapping_sub(uptime(clock))));
     }
 
     /// The device at a guest-physical address, and the offset in its page.
@@ -116,7 +140,7 @@ impl<'a> Devices<'a> {
             Target::Watchdog(frame) => self.watchdog.read(frame + word),
             Target::Doorbell(_) => 0,
             Target::Post => self.post.map_or(0, |post| post.read(word)),
-            Target::Rtc => self.rtc.read(word, uptime(host)),
+            Target::Rtc => self.rtc().read(word, uptime(host)),
             Target::Uart(index) => {
                 let uart = &mut self.uarts[index];
                 // The console stops reading the serial line while this ring is full.
@@ -148,7 +172,7 @@ impl<'a> Devices<'a> {
             }
             Target::Doorbell(region) => host.wake_peer(self.config.regions[region].peer),
             Target::Post => _ = self.post.map(|post| post.write(offset, low32(value(host)))),
-            Target::Rtc => self.rtc.write(offset, low32(value(host)), uptime(host)),
+            Target::Rtc => self.rtc().write(offset, low32(value(host)), uptime(host)),
             Target::Uart(index) => {
                 self.uarts[index].write(offset, low32(value(host)));
                 match self.uarts[index].rings.output.len() {

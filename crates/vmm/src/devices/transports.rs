@@ -34,6 +34,7 @@ pub struct Transports<'a> {
     absent: u32,
     /// A device that was working has failed for good.
     has_lost_device: bool,
+    is_guest_on: bool,
     kicks: OwedKicks,
 }
 
@@ -56,11 +57,17 @@ impl<'a> Transports<'a> {
                 was_missed: false,
             }
         });
-        Self { all: all.collect(), absent: 0, has_lost_device: false, kicks: OwedKicks::default() }
+        Self {
+            all: all.collect(),
+            absent: 0,
+            has_lost_device: false,
+            is_guest_on: false,
+            kicks: OwedKicks::default(),
+        }
     }
 
     pub fn begin_boot(&mut self, absent: u32) {
-        (self.absent, self.has_lost_device) = (absent, false);
+        (self.absent, self.has_lost_device, self.is_guest_on) = (absent, false, true);
         self.all.iter_mut().for_each(|it| it.was_missed = false);
     }
 
@@ -123,6 +130,7 @@ impl<'a> Transports<'a> {
     }
 
     pub fn stop(&mut self, log: &mut Log, host: &mut (impl Clock + Signals)) {
+        self.is_guest_on = false;
         for index in 0..self.all.len() {
             let outcome = self.all[index].front.stop();
             self.follow(index, outcome, log, host);
@@ -180,6 +188,8 @@ impl<'a> Transports<'a> {
         }
         match outcome.fault {
             None => {}
+            // A service VM that powers off after its guest takes the backends with it.
+            Some(Fault::Backend) if !self.is_guest_on => {}
             Some(Fault::WindowUnused) => log.report_unused_window(index, host),
             Some(fault @ (Fault::Backend | Fault::Unanswered | Fault::Link(_))) => {
                 self.has_lost_device |= transport.front.is_started();

@@ -6,7 +6,7 @@ mod state;
 use console_wire::{Event, Ring, event};
 pub use host::{Host, Scrub};
 pub use state::{After, Life, Power};
-use vm_config::Restart;
+use vm_config::{Restart, Start};
 use vm_control::keeper;
 use vm_control::post::Post;
 
@@ -28,6 +28,7 @@ const CLEAN_BYTES: u64 = 256 << 10;
 const CLEANS_IN_A_TURN: usize = 1024;
 /// A turn at either also ends after a 200th of a second. Others then get as long as it took.
 const TURNS_PER_SECOND: u64 = 200;
+const LOOKS_FOR_NOTICE_PER_SECOND: u64 = 20;
 
 /// What can happen to a VM. Every [`Host`] has these.
 pub trait LifeCycle<'a>: Host<'a> + Sized {
@@ -44,6 +45,11 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
 
     fn boot(&mut self) {
         let began = now(self);
+        if self.devices().0.awaits_notice(began) {
+            let until = began + second(self) / LOOKS_FOR_NOTICE_PER_SECOND;
+            self.life().power = Power::Resting { until };
+            return;
+        }
         if let Err(error) = self.start_guest() {
             report(self, Event::remark(error));
             return stop(self, After::Off);
@@ -222,11 +228,13 @@ fn scrub<'a>(host: &mut impl Host<'a>, mut offset: u64, after: After) {
 fn go_on<'a>(host: &mut impl Host<'a>, after: After) {
     let (now, second, life) = (now(host), second(host), host.life());
     match after {
-        After::Fresh if !life.waits_for_manager => host.boot(),
+        After::Fresh if life.start == Start::ByItsVmm => host.boot(),
         After::Fresh => {
             life.power = Power::Off;
+            if life.start == Start::OnRequest {
+                report(host, Event::PoweredOff);
+            }
             host.devices().0.post.map(Post::note_off);
-            report(host, Event::PoweredOff);
         }
         After::Off => {
             life.power = Power::Off;

@@ -1,6 +1,6 @@
 //! Where a VM is in its life cycle.
 
-use vm_config::{Restart, VmConfig};
+use vm_config::{Restart, Start, VmConfig};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum After {
@@ -33,7 +33,7 @@ pub enum Power {
 pub struct Life {
     pub(super) restart: Restart,
     pub(super) is_slot: bool,
-    pub(super) waits_for_manager: bool,
+    pub(super) start: Start,
     pub(super) obeys_host: bool,
     pub(super) power: Power,
     /// The deadline of a shutdown that was asked for, and what follows it.
@@ -51,7 +51,7 @@ impl Life {
         Self {
             restart: config.restart,
             is_slot: config.management.is_some(),
-            waits_for_manager: config.waits_for_manager,
+            start: config.start,
             obeys_host: config.obeys_host,
             power: Power::Off,
             shutdown: None,

@@ -75,6 +75,8 @@ pub struct Vm<'a, K, I = Gic> {
     images: Images<'a>,
     /// The occupant's images are the slot's.
     is_loaded: bool,
+    /// What its manager calls the occupant.
+    label: u64,
     devices: Devices<'a>,
     events: Option<Events<'a>>,
     slot: Option<Slot<'a>>,
@@ -114,6 +116,7 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
             slot,
             occupant: config.clone(),
             is_loaded: false,
+            label: 0,
             is_paused: false,
             share: Share::default(),
             awake_since: None,

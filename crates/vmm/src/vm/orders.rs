@@ -1,6 +1,7 @@
 //! What the VMM does for a guest's manager.
 
 use vm_config::{BootLayout, GuestRange, VmConfig};
+use vm_control::post::Post;
 use vm_control::{Order, Refusal, Report, State, Verb};
 
 use super::Vm;
@@ -27,6 +28,9 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
             vcpus: low32(self.occupant.vcpus as u64),
             memory_mebibytes: low32(self.occupant.ram.size >> 20),
             absent_devices: self.occupant.absent_virtio,
+            is_loaded: self.is_loaded.into(),
+            is_ready: self.devices.post.is_some_and(Post::is_ready).into(),
+            label: self.label,
             ticks_per_second: self.kernel.ticks_per_second(),
             counters: self.counts(),
         };
@@ -77,6 +81,7 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
         BootLayout::new(occupant.ram, images.kernel, lens[0], lens[1])
             .map_err(|_| Refusal::Unbootable)?;
         (self.occupant, self.is_loaded, self.life.quick_restarts) = (occupant, is_loaded, 0);
+        self.label = order.label;
         // The last occupant may have set it.
         self.devices.set_wall_clock(self.kernel.wall_clock().unwrap_or(0), &self.kernel);
         self.boot();

@@ -21,7 +21,7 @@ fn enable(guest: &mut Guest, period: u64) {
 }
 
 fn watched(period: u64) -> Guest<'static> {
-    let mut guest = Guest::with(VmConfig { waits_for_manager: false, ..managed(0, None) });
+    let mut guest = Guest::with(VmConfig { start: vm_config::Start::ByItsVmm, ..managed(0, None) });
     enable(&mut guest, period);
     guest
 }

@@ -44,8 +44,10 @@ struct Console {
 impl Console {
     fn new() -> Self {
         let (labels, setup) = pds::start::<ConsoleSetup>();
+        let recorded = 0..if setup.has_logbook { setup.ports.len() } else { 0 };
         let ports = setup.ports.into_iter().zip((0..).map(mapped::port)).collect();
         let mut mux = Mux::new(ports, setup.vms, setup.attached);
+        mux.keep_logbook(recorded.map(mapped::records).collect());
         if setup.starts_framed {
             mux.start_framing();
         }

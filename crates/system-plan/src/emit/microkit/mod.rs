@@ -1,6 +1,7 @@
 //! The layout in Microkit's terms.
 
 mod capabilities;
+mod caretaking;
 mod description;
 mod images;
 mod native;
@@ -96,10 +97,10 @@ impl Builder<'_> {
         )
     }
 
-    fn map_facts(&mut self, physical: u64) -> Map {
+    fn map_facts(&mut self, physical: u64, permissions: Permissions) -> Map {
         let page = physical / PAGE * PAGE;
         let region = Region::memory("firmware-facts".into(), PAGE).at(PhysicalAddress(page));
-        self.map(region, address::physical(page), Permissions::Read)
+        self.map(region, address::physical(page), permissions)
     }
 
     fn new_pd(&mut self, name: &str, program: &str, priority: u8, setup: impl Serialize) -> Pd {
@@ -146,12 +147,16 @@ impl Builder<'_> {
             vms: port_number(layout.vms.len()),
             attached: port_number(layout.first_guest()),
             starts_framed: access == Access::Open,
+            has_logbook: layout.system.caretaker.is_some(),
         };
         let ports = setup.ports.len();
         let mut pd = self.new_pd("console", "console-pd", priority::console(&layout.system), setup);
         let (Uart::Pl011 { address: uart } | Uart::BcmMini { address: uart }) = console.uart;
         pd.maps.push(self.map_registers(uart, Permissions::Write));
         pd.maps.extend((0..ports).map(|port| self.map_port(port, address::port(port))));
+        if layout.system.caretaker.is_some() {
+            pd.maps.push(self.map(self.logbook(), address::LOGBOOK, Permissions::Write));
+        }
         pd.irqs.push(Irq {
             number: console.interrupt,
             trigger: Trigger::Level,
@@ -163,8 +168,11 @@ impl Builder<'_> {
     fn add_timer(&mut self) {
         let (timer, vms) = (&self.layout.board.timer, self.layout.vms.len());
         let serial_number = self.layout.board.serial_number_fact();
-        let keeper = super::update::keeper(self.layout);
-        let steps = keeper.iter().flat_map(|it| [&it.power.feed, &it.power.reset, &it.power.off]);
+        let keeper = super::caretaker::keeper(self.layout);
+        let power = keeper.iter().map(|keeper| &keeper.power);
+        let steps = power.flat_map(|it| [&it.start, &it.feed, &it.reset, &it.off]);
+        // The keeper leaves its farewell among the facts.
+        let for_facts = if keeper.is_some() { Permissions::Write } else { Permissions::Read };
         let pages = BTreeSet::from_iter(steps.flatten().map(|step| step.address / PAGE * PAGE));
         let setup = pd::TimerSetup {
             vms,
@@ -180,7 +188,7 @@ impl Builder<'_> {
         if let Alarm::BcmSystemTimer { address } = timer.alarm {
             pd.maps.push(self.map_registers(address, Permissions::Write));
         }
-        pd.maps.extend(self.layout.board.firmware_facts.map(|address| self.map_facts(address)));
+        pd.maps.extend(self.layout.board.firmware_facts.map(|it| self.map_facts(it, for_facts)));
         if let Some(Entropy::DeviceTree { address: base, size }) = timer.entropy {
             let region = Region::memory("firmware-tree".into(), size).at(PhysicalAddress(base));
             pd.maps.push(self.map(region, address::physical(base), Permissions::Read));
@@ -312,7 +320,8 @@ impl Builder<'_> {
                 })
                 .collect(),
         };
-        let facts = setup.patches.first().map(|patch| self.map_facts(patch.address));
+        let facts =
+            setup.patches.first().map(|patch| self.map_facts(patch.address, Permissions::Read));
         let mut pd = self.new_pd(&self.vmm_name(index), "vmm-pd", priority::vmm(vm), setup);
         (pd.core, pd.parent) = (core, Some(self.add_supervisor(index)));
         pd.maps.extend(facts);
@@ -322,6 +331,9 @@ impl Builder<'_> {
         pd.maps.push(self.map_timer_page(index, address::timer_page(0)));
         if let Some(Rtc::Pl031 { address }) = timer.rtc {
             pd.maps.push(self.map_registers(address, Permissions::Read));
+        }
+        if placed.config.awaits_notice {
+            pd.maps.push(self.map(self.notice(index), address::NOTICE, Permissions::Read));
         }
         pd.maps.push(self.map(self.stub(index), address::STUB, Permissions::Write));
 
@@ -413,6 +425,7 @@ impl Builder<'_> {
             maps.push(self.map(flash, base.0, Permissions::Read));
         }
         maps.extend(self.map_events(index, config.map.events().0));
+        maps.extend(self.map_caretaking(index));
         let mut shared = Vec::new();
         for (number, (link, window)) in self.served(index).into_iter().enumerate() {
             shared.push(self.map(link, config.map.link(number).0, Permissions::Write));

@@ -1,12 +1,14 @@
 //! What a service VM needs to manage its guests: `trestlectl`, and a way to reach that.
 
-use service_manifest::{CONTROL_MANIFEST, DATA_DIRECTORY, ManagedGuest, Step};
+use service_manifest::{
+    ADMINISTRATOR_HOME, CARETAKER_MANIFEST, CONTROL_MANIFEST, DATA_DIRECTORY, ManagedGuest, Step,
+};
 
 use super::{Program, Software, argv};
 use crate::Layout;
+use crate::emit::{caretaker, update};
 
 const ADMINISTRATOR: &str = "trestle";
-const HOME: &str = "/etc/trestle/administrator";
 
 impl Software {
     pub(super) fn add_control(&mut self, layout: &Layout, service: usize) {
@@ -17,13 +19,11 @@ impl Software {
             ManagedGuest { name: layout.name(guest).into(), devices: devices.collect() }
         });
         let guests: Vec<_> = guests.collect();
-        let is_updater = layout.updating().is_some_and(|(update, _)| update.updater == service);
-        if let Some(updater) = crate::emit::update::updater(layout).filter(|_| is_updater) {
-            let manifest = serde_json::to_vec(&updater).expect("manifests are plain data");
-            self.write(slots::UPDATER_MANIFEST, manifest);
-            self.init.daemons.push(argv([Program::Control.path(), "board", "confirm"]));
+        let is_caretaker = layout.system.is_caretaker(service);
+        if is_caretaker {
+            self.add_caretaking(layout);
         }
-        if !guests.is_empty() || is_updater {
+        if !guests.is_empty() || is_caretaker {
             self.programs.insert(Program::Control);
             self.write(
                 CONTROL_MANIFEST,
@@ -36,14 +36,30 @@ impl Software {
         }
     }
 
+    fn add_caretaking(&mut self, layout: &Layout) {
+        let plain = "manifests are plain data";
+        self.write(
+            CARETAKER_MANIFEST,
+            serde_json::to_vec(&caretaker::manifest(layout)).expect(plain),
+        );
+        if let Some(updater) = update::updater(layout) {
+            self.write(slots::UPDATER_MANIFEST, serde_json::to_vec(&updater).expect(plain));
+        }
+        // The card's own name then shows in the network's list of leases.
+        let dhcp_clients = self.init.daemons.iter_mut().filter(|daemon| daemon[0] == "udhcpc");
+        dhcp_clients.for_each(|client| client.extend(argv(["-x", "hostname:{hostname}"])));
+        self.init.setup.push(Step::Run(argv([Program::Control.path(), "board", "begin"])));
+        self.init.daemons.push(argv([Program::Control.path(), "board", "attend"]));
+    }
+
     /// The one account that has keys has `trestlectl` for its shell.
     fn add_ssh(&mut self, keys: &[String], has_disk: bool) {
         let shell = Program::Control.path();
         self.packages.insert("dropbear-bin".into());
-        let text = format!("{ADMINISTRATOR}:x:0:0::{HOME}:{shell}\n");
+        let text = format!("{ADMINISTRATOR}:x:0:0::{ADMINISTRATOR_HOME}:{shell}\n");
         self.init.setup.push(Step::Append { file: "/etc/passwd".into(), text });
         self.write("/etc/shells", format!("{shell}\n"));
-        self.write(&format!("{HOME}/.ssh/authorized_keys"), keys.join("\n") + "\n");
+        self.write(&format!("{ADMINISTRATOR_HOME}/.ssh/authorized_keys"), keys.join("\n") + "\n");
         // The host key is made at the first connection.
         let source = format!("{}/ssh", if has_disk { DATA_DIRECTORY } else { "/run" });
         self.init.setup.push(Step::Mount { source, target: "/etc/dropbear".into(), kind: None });

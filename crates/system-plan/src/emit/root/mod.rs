@@ -17,8 +17,18 @@ use crate::{Access, Layout};
 const REGION_DRIVERS: &[&str] = &["CONFIG_UIO=y", "CONFIG_UIO_PDRV_GENIRQ=y"];
 const VLAN_DRIVERS: &[&str] = &["CONFIG_VLAN_8021Q=y"];
 const QUOTA_DRIVERS: &[&str] = &["CONFIG_CGROUPS=y", "CONFIG_MEMCG=y"];
+const VERITY_DRIVERS: &[&str] = &[
+    "CONFIG_MD=y",
+    "CONFIG_BLK_DEV_DM=y",
+    "CONFIG_DM_VERITY=y",
+    "CONFIG_CRYPTO=y",
+    "CONFIG_CRYPTO_SHA256_ARM64=y",
+];
+/// Only a minimal kernel lacks it.
+const CARETAKING_DRIVERS: &[&str] = &["CONFIG_DEVMEM=y"];
 /// The groups of kernel options that no device type lists.
-pub const OTHER_DRIVERS: [&[&str]; 3] = [REGION_DRIVERS, VLAN_DRIVERS, QUOTA_DRIVERS];
+pub const OTHER_DRIVERS: [&[&str]; 4] =
+    [REGION_DRIVERS, VLAN_DRIVERS, QUOTA_DRIVERS, VERITY_DRIVERS];
 
 /// None for a guest with its own kernel.
 pub fn software(layout: &Layout, index: usize, access: Access) -> Option<Software> {
@@ -50,14 +60,24 @@ pub(super) fn common_software(layout: &Layout, index: usize, access: Access) -> 
     if !vm.regions.is_empty() {
         software.add_drivers(REGION_DRIVERS);
     }
-    software.init.application = vm
-        .application
-        .as_ref()
-        .map(|it| Application { serial: it.disk.serial(), container: it.container.clone() });
+    software.init.application = vm.application.as_ref().map(|it| Application {
+        serial: it.disk.serial(),
+        container: it.container.clone(),
+        verity: None,
+    });
+    if vm.application.is_some() && layout.system.update.is_some() {
+        software.add_drivers(VERITY_DRIVERS);
+        software.packages.insert("dmsetup".into());
+    }
     (software.init.startup, software.init.services) =
         (contents.startup.clone(), contents.services.clone());
-    software.init.watchdog_seconds = layout.vms[index].config.watchdog_seconds;
-    software.init.post = layout.updating().map(|_| layout.vms[index].config.map.post().0);
+    let config = &layout.vms[index].config;
+    software.init.watchdog_seconds = config.watchdog_seconds;
+    software.init.post = config.has_post.then(|| config.map.post().0);
+    software.init.notice = config.awaits_notice.then(|| config.map.notice().0);
+    if config.has_post && contents.profile == Profile::Minimal {
+        software.add_drivers(CARETAKING_DRIVERS);
+    }
     software.init.shell = access.opens(vm) && contents.profile == Profile::Standard;
     software.init.agent = access.opens(vm).then(|| "/dev/ttyAMA1".into());
     software

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::can_driver;
@@ -33,12 +33,16 @@ impl Config {
         self.0.get(name).map_or("n", String::as_str)
     }
 
+    /// A line of `wanted` that does not hold here.
+    pub fn first_lacking(&self, wanted: &Self) -> Option<String> {
+        let mut known = wanted.0.iter().filter(|(name, _)| *name != can_driver::OPTION);
+        let (name, value) = known.find(|(name, value)| self.get(name) != *value)?;
+        Some(format!("{name}={value}"))
+    }
+
     pub fn check_has(&self, wanted: &Self) -> Result<()> {
-        for (name, value) in wanted.0.iter().filter(|(name, _)| *name != can_driver::OPTION) {
-            let actual = self.get(name);
-            ensure!(actual == value, "Linux did not accept {name}={value}; see what it depends on");
-        }
-        Ok(())
+        let refusal = |line| Err(anyhow!("Linux did not accept {line}; see what it depends on"));
+        self.first_lacking(wanted).map_or(Ok(()), refusal)
     }
 
     pub fn differences<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a str> {
@@ -61,6 +65,15 @@ pub fn source(cache: &Cache) -> Result<(PathBuf, Vec<Input>)> {
         remove_folder(&root).map(|()| inputs)
     })?;
     Ok((entry.join(PACKAGE), inputs))
+}
+
+/// For Linux, and for U-Boot, which has the same build system.
+pub fn cross_make(source: &Path, objects: &Path) -> Command {
+    let mut make = command("make");
+    make.current_dir(source).arg(format!("O={}", objects.display()));
+    make.arg(format!("-j{}", std::thread::available_parallelism().map_or(1, usize::from)));
+    make.arg("CROSS_COMPILE=aarch64-linux-gnu-");
+    make
 }
 
 /// A place to build in, which keeps its objects from one build to the next.
@@ -86,12 +99,10 @@ impl Kbuild {
     }
 
     pub fn make(&self) -> Command {
-        let mut make = command("make");
-        make.current_dir(&self.source).arg(format!("O={}", self.objects.display()));
-        make.args(["ARCH=arm64", "CROSS_COMPILE=aarch64-linux-gnu-"]);
+        let mut make = cross_make(&self.source, &self.objects);
+        make.arg("ARCH=arm64");
         make.args(["KBUILD_BUILD_USER=trestle", "KBUILD_BUILD_HOST=trestle"]);
         make.args(["KBUILD_BUILD_TIMESTAMP=1970-01-01", "KBUILD_BUILD_VERSION=1"]);
-        make.arg(format!("-j{}", std::thread::available_parallelism().map_or(1, usize::from)));
         make
     }
 

@@ -12,7 +12,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use kbuild::{Config, Kbuild};
+use kbuild::Kbuild;
+pub(super) use kbuild::{Config, cross_make};
 pub use modules::Modules;
 pub use options::Options;
 use system_plan::system::Profile;

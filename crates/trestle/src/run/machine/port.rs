@@ -136,11 +136,7 @@ impl Port {
 
     /// Returns the event that `byte` completes, having followed it.
     pub fn hear_log(&mut self, byte: u8) -> Option<Event> {
-        // A service VM that powers off after its guest takes the backends with it.
-        let is_news = |event: &Event| {
-            self.phase != Phase::Off || !matches!(event, Event::DeviceFailed { .. })
-        };
-        self.log.feed(byte).filter(is_news).inspect(|event| self.follow(event))
+        self.log.feed(byte).inspect(|event| self.follow(event))
     }
 
     fn follow(&mut self, event: &Event) {

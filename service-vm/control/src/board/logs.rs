@@ -1,0 +1,179 @@
+//! Logs that outlast a reset. The console PD copies all output to the logbook, in RAM, and the
+//! caretaker appends that to files.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use console_wire::{Event, Record, Records, event};
+use post::{Access, clock};
+use store::Store;
+
+use super::{Board, lasting, lock, replace};
+
+/// A stream has two files of about this size. When the newer is full, it replaces the older.
+const FILE_BYTES: u64 = 256 << 10;
+/// Each save takes a credit, which spares the card. They come back one at a time.
+const CREDITS: u32 = 30;
+const CREDIT_PAUSE: Duration = Duration::from_secs(60);
+/// Only an event may take these, so a VM that talks all the time delays no report of a crash.
+const CREDITS_FOR_EVENTS: u32 = 10;
+const CAUSE_FILE: &str = "cause-of-start";
+
+/// One port's console, or its events.
+struct Stream {
+    record: &'static Record,
+    has_events: bool,
+    file: PathBuf,
+}
+
+fn timestamp(nanoseconds: i64) -> impl std::fmt::Display {
+    let time = UNIX_EPOCH + Duration::from_nanos(nanoseconds.max(0).cast_unsigned());
+    humantime::format_rfc3339_seconds(time)
+}
+
+impl Stream {
+    fn older_file(&self) -> PathBuf {
+        self.file.with_added_extension("old")
+    }
+
+    fn has_news(&self) -> bool {
+        self.record.journal.written() != self.record.saved.load(Relaxed)
+    }
+
+    /// The text that is not in the files yet, and the position of its end.
+    fn unsaved(&self, started_at: i64) -> Result<(Vec<u8>, u32)> {
+        let (start, mut text) = (self.record.saved.load(Relaxed), Vec::new());
+        let mut end = start;
+        let mut bytes = Vec::from_iter(self.record.journal.read(&mut end));
+        if start == 0 && end != 0 && !self.has_events {
+            writeln!(text, "\n--- the board started at {} ---", timestamp(started_at))?;
+        }
+        if let lost @ 1.. = end.wrapping_sub(start) - u32::try_from(bytes.len())? {
+            writeln!(text, "\n--- {lost} bytes came too fast to be kept ---")?;
+        }
+        if !self.has_events {
+            return Ok(([text, bytes].concat(), end));
+        }
+        // A zero ends each event.
+        let unfinished = bytes.iter().rev().take_while(|&&byte| byte != 0).count();
+        bytes.truncate(bytes.len() - unfinished);
+        let mut reader = event::Reader::default();
+        let events = bytes.into_iter().filter_map(|byte| reader.feed(byte));
+        for event in events.filter(|event| !matches!(event, Event::Counters(_))) {
+            writeln!(text, "{} {event}", timestamp(clock::now()))?;
+        }
+        Ok((text, end.wrapping_sub(unfinished.try_into()?)))
+    }
+
+    fn append(&self, text: &[u8]) -> Result<()> {
+        if self.file.metadata().is_ok_and(|found| found.len() >= FILE_BYTES) {
+            fs::rename(&self.file, self.older_file())?;
+        }
+        ensure!(Store::default().free_bytes()? >= text.len() as u64, "the disk is full");
+        let mut file = File::options().create(true).append(true).open(&self.file)?;
+        Ok(file.write_all(text).and_then(|()| file.sync_all())?)
+    }
+
+    fn save(&self, started_at: i64) -> Result<()> {
+        let (text, end) = self.unsaved(started_at)?;
+        self.append(&text)?;
+        self.record.saved.store(end, Relaxed);
+        Ok(())
+    }
+}
+
+impl Board {
+    /// The console, and then the events.
+    fn streams_of(&self, port: usize) -> Result<[Stream; 2]> {
+        let address = self.manifest.logbook + port as u64 * Records::SIZE;
+        let Records { console, log } = post::map(address, Access::Write)?;
+        let file = lasting(&format!("logs/{}", self.manifest.ports[port]))?;
+        Ok([
+            Stream { record: console, has_events: false, file: file.with_extension("console") },
+            Stream { record: log, has_events: true, file: file.with_extension("events") },
+        ])
+    }
+
+    fn streams(&self) -> Result<Vec<Stream>> {
+        let ports = (0..self.manifest.ports.len()).map(|port| self.streams_of(port));
+        Ok(ports.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    }
+
+    /// The timer PD's, as the keeper is a part of that.
+    fn own_events(&self) -> Result<Stream> {
+        self.streams_of(self.notices.len()).map(|[_, events]| events)
+    }
+
+    pub(super) fn note_start(&self, cause: &str) -> Result<()> {
+        replace(&lasting(CAUSE_FILE)?, cause.as_bytes())?;
+        let time = timestamp(self.epoch().unwrap_or(0));
+        self.own_events()?.append(format!("{time} the board has started: {cause}\n").as_bytes())
+    }
+
+    pub(super) fn last_cause_of_start() -> Result<String> {
+        Ok(fs::read_to_string(lasting(CAUSE_FILE)?)?)
+    }
+
+    pub(super) fn save_logs(&self) -> Result<()> {
+        save(&self.streams()?, self)
+    }
+
+    /// All that is kept of a VM or a component. With no name, the board's own events.
+    pub fn history(&self, name: Option<&str>, of_events: bool) -> Result<Vec<u8>> {
+        let stream = match name {
+            None => self.own_events()?,
+            Some(name) => {
+                let ports = &self.manifest.ports;
+                let port = ports.iter().position(|port| port == name);
+                let port = port
+                    .with_context(|| format!("there is no `{name}`, only {}", ports.join(", ")))?;
+                let [console, events] = self.streams_of(port)?;
+                if of_events { events } else { console }
+            }
+        };
+        let _lock = lock("logs")?;
+        let files = [stream.older_file(), stream.file.clone()].into_iter().filter(|it| it.exists());
+        let saved = files.map(fs::read).collect::<Result<Vec<_>, _>>()?.concat();
+        Ok([saved, stream.unsaved(self.epoch().unwrap_or(0))?.0].concat())
+    }
+}
+
+fn save(streams: &[Stream], board: &Board) -> Result<()> {
+    let _lock = lock("logs")?;
+    let mut changed = streams.iter().filter(|stream| stream.has_news());
+    changed.try_for_each(|stream| stream.save(board.epoch().unwrap_or(0)))
+}
+
+/// Decides when the logs are saved.
+pub struct Saver {
+    streams: Vec<Stream>,
+    credits: u32,
+    credited_at: Instant,
+}
+
+impl Default for Saver {
+    fn default() -> Self {
+        Self { streams: Vec::new(), credits: CREDITS, credited_at: Instant::now() }
+    }
+}
+
+impl Saver {
+    pub fn save_if_due(&mut self, board: &Board) -> Result<()> {
+        if self.streams.is_empty() {
+            self.streams = board.streams()?;
+        }
+        if self.credited_at.elapsed() >= CREDIT_PAUSE {
+            (self.credits, self.credited_at) = (CREDITS.min(self.credits + 1), Instant::now());
+        }
+        let kept_back = |stream: &Stream| if stream.has_events { 0 } else { CREDITS_FOR_EVENTS };
+        if self.streams.iter().any(|it| it.has_news() && self.credits > kept_back(it)) {
+            self.credits -= 1;
+            save(&self.streams, board)?;
+        }
+        Ok(())
+    }
+}

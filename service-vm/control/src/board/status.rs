@@ -1,0 +1,48 @@
+//! `trestlectl board status`.
+
+use std::io::{Write, stdout};
+
+use anyhow::Result;
+use post::status::ON_TRIAL;
+use serde_json::json;
+
+use super::Board;
+
+impl Board {
+    /// The version in the slot that does not run, and what has become of it.
+    fn other_slot(&self) -> Result<(Option<u64>, &'static str)> {
+        let (medium, other) = (self.medium()?, self.running().other());
+        let version = medium.header(other).ok().map(|header| header.manifest.version);
+        let state = match self.is_confirmed()? {
+            _ if version.is_none() => "empty",
+            _ if medium.pending()? == Some(other) => "pending",
+            false if self.post.has(ON_TRIAL) => "confirmed",
+            false => "damaged",
+            true if medium.last_installed()? == Some(other) => "failed",
+            true => "former",
+        };
+        Ok((version, state))
+    }
+
+    pub(super) fn show(&self, as_json: bool) -> Result<()> {
+        let (mut facts, mut text) = (json!({}), String::new());
+        if let Some(updater) = &self.updater {
+            let (version, slot) = (updater.version, format!("{:?}", self.running()));
+            let state = if self.is_confirmed()? { "confirmed" } else { "on trial" };
+            let (other_version, other_state) = self.other_slot()?;
+            let name = self.medium()?.identity().ok().and_then(|identity| identity.name);
+            let other = other_version.map(|it| format!("version {it}, ")).unwrap_or_default();
+            text.extend(name.as_ref().map(|name| format!("name:    {name}\n")));
+            text += &format!("running: version {version}, {state}, in slot {slot}\n");
+            text += &format!("other:   {other}{other_state}\n");
+            facts = json!({
+                "name": name, "board": updater.target.board, "version": version, "slot": slot,
+                "state": state, "other": { "version": other_version, "state": other_state },
+            });
+        }
+        let cause = Self::last_cause_of_start().unwrap_or("the cause is not on record".into());
+        text += &format!("started: {cause}");
+        facts["started"] = cause.into();
+        Ok(writeln!(stdout(), "{}", if as_json { facts.to_string() } else { text })?)
+    }
+}
