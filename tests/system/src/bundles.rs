@@ -83,7 +83,7 @@ fn a_guest_is_updated_alone_and_falls_back(lab: &Lab) -> Result<()> {
     make_version(lab, 1)?;
     let (mut machine, [port]) = lab.boot_forwarding(&system(1, ""), "io", [22])?;
     let listed = || -> Result<String> {
-        let guest = &serde_json::from_str::<Value>(&over_ssh(lab, port, "--json list")?)?[0];
+        let guest = &serde_json::from_str::<Value>(&over_ssh(lab, port, "list --json")?)?[0];
         Ok(format!("{} {} {}", guest["image"], guest["version"], guest["bundles"]).replace('"', ""))
     };
     let with_tools = |script: String| format!("busybox --install -s; {script}");

@@ -77,7 +77,7 @@ fn logs_and_the_cause_of_a_start_outlast_a_reset_and_a_power_cut(lab: &Lab) -> R
 fn logs_are_bounded_and_spare_the_card(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(&system(""))?;
     machine
-        .run("guest", "yes $(seq 300) | head -c 1500K >/dev/console; echo the end >/dev/console")?;
+        .run("guest", "yes $(seq 300) | head -c 1500000 >/dev/console; echo the end >/dev/console")?;
     lab.step_until(&mut machine, "the end", 1)?;
     let bytes: u64 = machine.run("io", "cat /data/board/logs/guest.* | wc -c")?.trim().parse()?;
     assert!((256 << 10..=644 << 10).contains(&bytes), "{bytes}");

@@ -45,6 +45,8 @@ pub fn system(version: u64, rest: &str) -> String {
 
 pub fn make_keys(lab: &Lab) -> Result<()> {
     lab.tool("make-key")?.arg("release.key").read()?;
+    // Every command over ssh has this for its input.
+    fs::write(lab.path("update"), "")?;
     make_ssh_key(lab, "admin")
 }
 
