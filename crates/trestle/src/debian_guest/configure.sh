@@ -40,6 +40,9 @@ rm ./*.deb /etc/ssh/ssh_host_*
 
 printf '[Match]\nType=ether\n[Network]\nDHCP=ipv4\n' >/etc/systemd/network/80-dhcp.network
 systemctl enable systemd-networkd
+# On a busy emulator udev can take longer than systemd's 90 s, and the console would get no login.
+mkdir -p /etc/systemd/system.conf.d
+printf '[Manager]\nDefaultDeviceTimeoutSec=15min\n' >/etc/systemd/system.conf.d/slow-board.conf
 passwd --delete root
 : >/etc/machine-id
 rm -f /var/lib/dbus/machine-id

@@ -24,8 +24,6 @@ const VERITY_DRIVERS: &[&str] = &[
     "CONFIG_CRYPTO=y",
     "CONFIG_CRYPTO_SHA256_ARM64=y",
 ];
-/// Only a minimal kernel lacks it.
-const CARETAKING_DRIVERS: &[&str] = &["CONFIG_DEVMEM=y"];
 /// The groups of kernel options that no device type lists.
 pub const OTHER_DRIVERS: [&[&str]; 4] =
     [REGION_DRIVERS, VLAN_DRIVERS, QUOTA_DRIVERS, VERITY_DRIVERS];
@@ -75,9 +73,6 @@ pub(super) fn common_software(layout: &Layout, index: usize, access: Access) -> 
     software.init.watchdog_seconds = config.watchdog_seconds;
     software.init.post = config.has_post.then(|| config.map.post().0);
     software.init.notice = config.awaits_notice.then(|| config.map.notice().0);
-    if config.has_post && contents.profile == Profile::Minimal {
-        software.add_drivers(CARETAKING_DRIVERS);
-    }
     software.init.shell = access.opens(vm) && contents.profile == Profile::Standard;
     software.init.agent = access.opens(vm).then(|| "/dev/ttyAMA1".into());
     software
