@@ -28,7 +28,6 @@ pub struct Caretaker {
     pub takes_identity: Vec<bool>,
     /// The caretaker's place among the VMs.
     pub own_index: usize,
-    pub has_rtc: bool,
     pub time_servers: Vec<String>,
     /// By guest, with `[update]`.
     pub roots: BTreeMap<String, RootDevice>,

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{BufRead, Read};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{HEADER_BYTES, Header, Incoming, SECTOR};
 
@@ -116,8 +116,8 @@ impl Medium {
         let slot = self.confirmed()?.other();
         self.write_mark(TRIAL_MARK, None)?;
         self.write(slot.start(), &[0; HEADER_BYTES])?;
-        self.copy_image(update.image(), slot)?;
-        take_roots(update)?;
+        let copied = self.copy_image(update.image(), slot).and_then(|()| take_roots(update));
+        copied.map_err(|error| anyhow!("{error:#}; the other slot is now empty"))?;
         self.write(slot.start(), &update.header.to_bytes()?)?;
         self.write_mark(TRIAL_MARK, Some(slot))
     }

@@ -39,6 +39,7 @@ fn each_mistake_is_named_with_its_line() {
         (SYSTEM.replace("= 1", "= 1\nconfirm_within = '5s'"), "s:4: `confirm_within` is from 20"),
         (format!("{SYSTEM}[boot]\nprompt = true"), "s:1: U-Boot's prompt would be a way past"),
         (in_io(SYSTEM, "controls_board = false"), "s:5: with [update], the service VM that has"),
+        (in_io(SYSTEM, "standalone = true"), "s:4: the board's caretaker cannot be"),
         (in_io(SYSTEM, "ntp = ['ntp://a']"), "s:5: write a time server as a name"),
         (in_io(plain, "ntp = ['pool.ntp.org']"), "s:2: `ntp` sets every VM's clock"),
         (in_io(&plain.replace("storage", "net"), "controls_board = true"), "s:2: this service VM"),

@@ -66,8 +66,8 @@ pub fn ask(label: &str, request: &DeviceRequest) -> Result<DeviceStatus> {
 
 /// For when the bridge may still be starting.
 pub fn ask_patiently(label: &str, request: &DeviceRequest) -> Result<()> {
-    let (socket, begun) = (DeviceRequest::socket(Path::new(RUN_DIRECTORY), label), Instant::now());
-    while !socket.exists() && begun.elapsed() < BRIDGE_LIMIT {
+    let begun = Instant::now();
+    while ask(label, &DeviceRequest::Status).is_err() && begun.elapsed() < BRIDGE_LIMIT {
         std::thread::sleep(Duration::from_millis(20));
     }
     ask(label, request).map(drop)

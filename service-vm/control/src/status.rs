@@ -47,8 +47,12 @@ fn add_versions(row: &mut Value, guest: &Guest, report: &Report, board: &Board) 
     let described = bundles.iter().map(|(version, it)| json!({ "version": version, "state": it }));
     row["bundles"] = described.collect();
     let runs = version.map_or(image.into(), |version| format!("{image} {version}"));
-    let others = bundles.iter().filter(|(_, state)| *state != "confirmed");
-    Ok(others.fold(runs, |text, (version, state)| format!("{text}; {version} {state}")))
+    let add = |text: String, &(other, state): &(u64, &str)| match state {
+        "confirmed" => text,
+        "on trial" if Some(other) == version => format!("{text} {state}"),
+        _ => format!("{text}; {other} {state}"),
+    };
+    Ok(bundles.iter().fold(runs, add))
 }
 
 pub fn list(guests: &[Guest], board: Option<&Board>, as_json: bool) -> Result<()> {

@@ -38,6 +38,15 @@ fn assert_runs(machine: &mut Machine, version: u64) -> Result<()> {
     Ok(())
 }
 
+fn await_fall_back(lab: &Lab, machine: &mut Machine, why: &str) -> Result<()> {
+    Lab::be_patient(machine);
+    let failure = format!("version 4 of guest has failed: {why}");
+    while !lab.console().split_once(&failure).is_some_and(|(_, it)| it.contains("guest: booting")) {
+        machine.step()?;
+    }
+    Ok(())
+}
+
 fn count_roots(machine: &mut Machine) -> Result<usize> {
     Ok(machine.run("io", "trestlectl disks")?.matches(".sealed").count())
 }
@@ -120,16 +129,26 @@ fn a_guest_is_updated_alone_and_falls_back(lab: &Lab) -> Result<()> {
         build(&system(4, rest))?;
         over_ssh(lab, port, "update")?;
         machine.run("io", "trestlectl reboot guest")?;
-        lab.step_until(&mut machine, &format!("version 4 of guest has failed: {why}"), 1)?;
-        let boots = lab
-            .console()
-            .rfind("has failed")
-            .map(|at| lab.console()[..at].matches("guest: booting").count());
-        lab.step_until(&mut machine, "guest: booting", boots.unwrap_or(0) + 1)?;
+        await_fall_back(lab, &mut machine, why)?;
         assert_runs(&mut machine, 3)?;
         assert!(over_ssh(lab, port, "list")?.contains("bundle 3; 4 failed"));
     }
+    // A trial does not outlast the caretaker.
+    build(&system(4, ""))?;
+    over_ssh(lab, port, "update")?;
+    machine.run("io", "trestlectl reboot guest")?;
+    assert!(over_ssh(lab, port, "list")?.contains("bundle 4 on trial"));
+    machine.run("io", "reboot")?;
+    await_fall_back(lab, &mut machine, "its manager was restarted")?;
+    assert_runs(&mut machine, 3)?;
+    assert!(over_ssh(lab, port, "logs")?.contains("version 4 of guest has failed: it has crashed"));
     machine.run("guest", &with_tools(records::check("/dev/vda", 3)))?;
+
+    let flip =
+        "echo damage | dd of=/data/board/bundles/guest/confirmed bs=1 seek=20000 conv=notrunc";
+    machine.run("io", &format!("{flip}; trestlectl stop guest; trestlectl start guest"))?;
+    assert_runs(&mut machine, 1)?;
+    assert_eq!(lab.count("the signature does not match"), 1);
 
     // A system overtakes the bundles before it.
     build_update(lab, "qemu-virt", &system(4, ""))?;

@@ -71,13 +71,16 @@ fn logs_and_the_cause_of_a_start_outlast_a_reset_and_a_power_cut(lab: &Lab) -> R
          the board has started: a reboot was asked for\n\
          the board has started: the power was cut\n"
     );
+    machine.run("io", "trestlectl logs | cut -c-20 | sort -c")?;
     machine.shut_down()
 }
 
 fn logs_are_bounded_and_spare_the_card(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(&system(""))?;
-    machine
-        .run("guest", "yes $(seq 300) | head -c 1500000 >/dev/console; echo the end >/dev/console")?;
+    machine.run(
+        "guest",
+        "yes $(seq 300) | head -c 1500000 >/dev/console; echo the end >/dev/console",
+    )?;
     lab.step_until(&mut machine, "the end", 1)?;
     let bytes: u64 = machine.run("io", "cat /data/board/logs/guest.* | wc -c")?.trim().parse()?;
     assert!((256 << 10..=644 << 10).contains(&bytes), "{bytes}");
@@ -148,17 +151,22 @@ fn guests_follow_ntp_and_time_never_goes_back(lab: &Lab) -> Result<()> {
 
     let seen = time_of(&mut machine, "guest")?;
     disk.cut(machine);
-    assert_goes_on(lab.boot(&system(""))?, seen)
+    let mut machine = assert_goes_on(lab.boot(&system(""))?, seen)?;
+    // Only a person sets it back, and that lasts too.
+    machine.run("io", "date -s @1500000000")?;
+    reboot(&mut machine)?;
+    assert!((1_500_000_000..1_500_000_600).contains(&time_of(&mut machine, "guest")?));
+    machine.shut_down()
 }
 
 /// Through a reboot too, which should cost no leap.
-fn assert_goes_on(mut machine: Machine, seen: u64) -> Result<()> {
+fn assert_goes_on(mut machine: Machine, seen: u64) -> Result<Machine> {
     let after_cut = time_of(&mut machine, "guest")?;
     assert!((seen..seen + 900).contains(&after_cut), "{after_cut} after {seen}");
     reboot(&mut machine)?;
     let after_reboot = time_of(&mut machine, "guest")?;
     assert!((after_cut..after_cut + 200).contains(&after_reboot), "{after_reboot}, {after_cut}");
-    machine.shut_down()
+    Ok(machine)
 }
 
 fn the_emulated_pi_keeps_time_without_a_clock(lab: &Lab) -> Result<()> {
@@ -168,7 +176,7 @@ fn the_emulated_pi_keeps_time_without_a_clock(lab: &Lab) -> Result<()> {
     machine.run("guest", "until [ $(date +%s) -ge 1900000000 ]; do sleep 0.2; done")?;
     let seen = time_of(&mut machine, "guest")?;
     drop(machine);
-    assert_goes_on(lab.boot_on(&lab.platform, &layout)?, seen)
+    assert_goes_on(lab.boot_on(&lab.platform, &layout)?, seen)?.shut_down()
 }
 
 fn a_card_keeps_its_identity_through_an_update(lab: &Lab) -> Result<()> {

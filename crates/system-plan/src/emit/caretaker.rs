@@ -55,7 +55,6 @@ pub fn manifest(layout: &Layout) -> Option<Caretaker> {
         ports: super::microkit::port_names(layout),
         takes_identity: vms().map(takes_identity).collect(),
         own_index,
-        has_rtc: layout.board.timer.rtc.is_some(),
         time_servers: caretaker.time_servers.clone(),
         roots: vms().filter_map(root).collect(),
         bundled: vms().filter_map(bundled).collect(),

@@ -1,5 +1,6 @@
 //! The *caretaker* is the service VM that controls the board, and keeps its logs and its time.
 
+use std::num::NonZeroU16;
 use std::ops::Range;
 
 use super::{System, file};
@@ -21,7 +22,7 @@ impl System {
     ) -> Result<Option<Caretaker>, Error> {
         let (source, with_disk) = (&self.source, self.storage_service());
         let mut caretaker = None;
-        for (index, (_, table)) in services.iter().enumerate() {
+        for (index, (name, table)) in services.iter().enumerate() {
             let implied = update.clone().filter(|_| with_disk == Some(index));
             let asked = match &table.controls_board {
                 Some(flag) if !flag.get_ref() && implied.is_some() => {
@@ -37,6 +38,9 @@ impl System {
                 flag => flag.as_ref().filter(|flag| *flag.get_ref()).map(Spanned::span),
             };
             if let Some(span) = asked.or(implied) {
+                if table.standalone {
+                    return Err(source.at(name, "the board's caretaker cannot be `standalone`"));
+                }
                 let time_servers = table.ntp.iter().map(|it| self.read_time_server(it));
                 let time_servers = time_servers.collect::<Result<_, _>>()?;
                 caretaker = Some(Caretaker { vm: Spanned::new(span, index), time_servers });
@@ -58,7 +62,7 @@ impl System {
         let (host, port) = text.split_once(':').unwrap_or((text, "123"));
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || ".-".contains(letter);
         let is_named =
-            !host.is_empty() && host.chars().all(is_plain) && port.parse::<u16>().is_ok();
+            !host.is_empty() && host.chars().all(is_plain) && port.parse::<NonZeroU16>().is_ok();
         if is_named {
             return Ok(text.into());
         }

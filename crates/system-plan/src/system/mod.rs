@@ -298,14 +298,8 @@ impl System {
         Routing::read(&self.source, table.gateway.as_ref(), dns, addresses.map(|it| *it.get_ref()))
     }
 
-    /// Names go into XML, device trees, host names and paths, so they are plain.
     fn check_spelling(&self, name: &Spanned<String>) -> Result<(), Error> {
-        let text = name.get_ref();
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-        if text.starts_with(|c: char| c.is_ascii_alphabetic())
-            && text.chars().all(is_plain)
-            && text.len() <= MAX_NAME_BYTES
-        {
+        if is_plain_name(name.get_ref()) {
             return Ok(());
         }
         Err(self.source.at(
@@ -346,6 +340,14 @@ impl System {
         };
         Err(self.source.at(&cores, problem))
     }
+}
+
+/// Names go into XML, device trees, host names and paths, so they are plain.
+pub fn is_plain_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.chars().all(is_plain)
+        && name.len() <= MAX_NAME_BYTES
 }
 
 fn check_packages(source: &Source, packages: &[Spanned<String>]) -> Result<(), Error> {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use service_manifest::{IdentityFiles, NAME_FILE};
 use slots::{Identity, Medium, Slot};
+use system_plan::system::is_plain_name;
 use vm_control::Notice;
 use walkdir::WalkDir;
 
@@ -34,7 +35,8 @@ fn read_name(name: &str) -> Result<String, &'static str> {
 }
 
 fn split_files(text: &str) -> Result<(String, PathBuf), &'static str> {
-    let (vm, folder) = text.split_once(':').ok_or("write VM:FOLDER, such as app:cards/17")?;
+    let parts = text.split_once(':').filter(|(vm, _)| is_plain_name(vm.trim()));
+    let (vm, folder) = parts.ok_or("write a VM's name and a folder, such as app:cards/17")?;
     Ok((vm.trim().into(), folder.into()))
 }
 

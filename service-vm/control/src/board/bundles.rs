@@ -1,14 +1,14 @@
 //! One guest's own updates. Each is a file, whose name is its state, and is tried once.
 
 use std::fs::{self, File};
-use std::io::{BufRead, Read};
+use std::io::{BufRead, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use service_manifest::{BundledGuest, DeviceRequest, DiskChange};
-use slots::{Header, Incoming, Manifest};
+use slots::{HEADER_BYTES, Header, Incoming, Manifest};
 use store::Store;
 use vm_control::keeper::GRACE_SECONDS;
 use vm_control::{Order, Refusal, Report, State, Verb};
@@ -44,7 +44,7 @@ impl<'a> Bundles<'a> {
     /// None for a guest that cannot be updated alone.
     pub fn of(board: &'a Board, name: &str) -> Result<Option<Self>> {
         let Some(plan) = board.manifest.bundled.get(name) else { return Ok(None) };
-        let folder = lasting(&format!("bundles/{name}"))?;
+        let folder = lasting(&format!("bundles/{name}"));
         Ok(Some(Self { board, plan, guest: Guest::named(name)?, folder }))
     }
 
@@ -66,10 +66,13 @@ impl<'a> Bundles<'a> {
 
     fn check(&self, manifest: &Manifest) -> Result<()> {
         let (new, system) = (manifest.version, self.board.system()?.version);
-        ensure!(new > system, "it is version {new}, and the system has version {system} of it");
+        ensure!(
+            new > system,
+            "it is version {new}, and a bundle has to be newer than the system, which is {system}"
+        );
         ensure!(
             manifest.bundle.as_ref().is_some_and(|bundle| bundle.shape == self.plan.shape),
-            "the running system gives {} other memory, vCPUs or devices; update the whole system",
+            "the running system gives {} other memory, vCPUs, devices or disks; update the whole system",
             self.name()
         );
         Ok(())
@@ -81,9 +84,11 @@ impl<'a> Bundles<'a> {
         self.check(&header.manifest).ok().map(|()| header.manifest)
     }
 
-    /// The one that runs, or ran last.
-    pub(super) fn current(&self) -> Option<Manifest> {
-        self.find(ON_TRIAL).or_else(|| self.find(CONFIRMED))
+    /// The one that runs, or ran last. None if that is not a bundle.
+    pub(super) fn current(&self) -> Result<Option<Manifest>> {
+        let version = self.guest.tell(Verb::Report)?.label;
+        let mut found = [ON_TRIAL, CONFIRMED].into_iter().filter_map(|state| self.find(state));
+        Ok(found.find(|manifest| manifest.version == version))
     }
 
     /// Each version, with its state.
@@ -138,10 +143,7 @@ impl<'a> Bundles<'a> {
 
     fn fail_trial(&self, why: &str) -> Result<()> {
         let Some(Manifest { version, .. }) = self.find(ON_TRIAL) else { return Ok(()) };
-        store::say(format_args!(
-            "trestlectl: version {version} of {} has failed: {why}",
-            self.name()
-        ));
+        self.board.note(&format!("version {version} of {} has failed: {why}", self.name()));
         self.rename(ON_TRIAL, FAILED)
     }
 
@@ -160,38 +162,35 @@ impl<'a> Bundles<'a> {
             let trial = Trial { crashes_before: counter(&report, "crashes"), deadline };
             fs::write(self.trial_file()?, serde_json::to_vec(&trial)?)?;
             self.rename(PENDING, ON_TRIAL)?;
-            match self.start_bundle(ON_TRIAL, base) {
-                Ok(()) => return Ok(()),
-                Err(error) => self.fail_trial(&format!("{error:#}"))?,
-            }
         }
-        if self.find(CONFIRMED).is_some() {
-            match self.start_bundle(CONFIRMED, base) {
+        for state in [ON_TRIAL, CONFIRMED] {
+            let Some(manifest) = self.find(state) else { continue };
+            // A failure here is not the bundle's, and must not start an older version.
+            self.serve_root(&manifest)?;
+            match self.start_bundle(state, &manifest, base) {
                 Ok(()) => return Ok(()),
+                Err(error) if state == ON_TRIAL => self.fail_trial(&format!("{error:#}"))?,
+                // The user's own choice of memory or vCPUs may be the cause.
                 Err(error) if base.memory_mebibytes != 0 || base.vcpus != 0 => return Err(error),
-                Err(error) => {
-                    store::say(format_args!("trestlectl: {error:#}; the system's version starts"));
-                    self.rename(CONFIRMED, FAILED)?
-                }
+                Err(error) => self.board.note(&format!("{error:#}; the system's version starts")),
             }
         }
-        self.serve_root(|| self.board.running_manifest())?;
+        self.serve_root(&self.board.running_manifest()?)?;
         self.guest.connect()?.order(Order { verb: Verb::Start as u32, ..base }).map(drop)
     }
 
-    fn start_bundle(&self, state: &str, base: Order) -> Result<()> {
-        let file = &File::open(self.folder.join(state))?;
-        let manifest = Header::read(file)?.manifest;
+    fn start_bundle(&self, state: &str, manifest: &Manifest, base: Order) -> Result<()> {
+        let mut file = File::open(self.folder.join(state))?;
         let lens = manifest.bundle.as_ref().context("it is not a bundle")?.lens;
         let mut start = Order { verb: Verb::StartLoaded as u32, label: manifest.version, ..base };
-        { file }.read_exact(&mut start.signature)?;
-        self.serve_root(|| Ok(manifest))?;
-        self.guest.load_and_start(lens.map(|len| file.take(len)), start)
+        file.seek(SeekFrom::Start(HEADER_BYTES as u64))?;
+        file.read_exact(&mut start.signature)?;
+        self.guest.load_and_start(lens.map(|len| (&file).take(len)), start)
     }
 
-    fn serve_root(&self, manifest: impl FnOnce() -> Result<Manifest>) -> Result<()> {
+    fn serve_root(&self, manifest: &Manifest) -> Result<()> {
         let Some(device) = self.board.manifest.roots.get(self.name()) else { return Ok(()) };
-        let root = manifest()?.roots.get(self.name()).context("it has no root")?.volume();
+        let root = manifest.roots.get(self.name()).context("it has no root")?.volume();
         crate::disk::ask_patiently(&device.label, &DeviceRequest::Change(DiskChange::Root(root)))
     }
 
@@ -216,10 +215,7 @@ impl<'a> Bundles<'a> {
             Some(trial) if counter(&report, "crashes") > trial.crashes_before => "it has crashed",
             Some(_) if ready_since.is_some_and(|since| since.elapsed() >= STEADY) => {
                 self.rename(ON_TRIAL, CONFIRMED)?;
-                store::say(format_args!(
-                    "trestlectl: version {version} of {} is confirmed",
-                    self.name()
-                ));
+                self.board.note(&format!("version {version} of {} is confirmed", self.name()));
                 return Ok(());
             }
             Some(trial) if uptime()? >= trial.deadline => "it has not come up in time",

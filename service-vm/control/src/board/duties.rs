@@ -47,7 +47,7 @@ impl Board {
             return;
         }
         let lease = attempt("cannot read the time", Lease::read()).flatten();
-        attempt("cannot restore the time", self.restore_time(lease));
+        attempt("cannot restore the time", lease.map_or(Ok(()), Lease::restore_time));
         attempt("cannot hand out the card's identity", self.hand_out(&identity));
         attempt("cannot save the time", self.publish_time(&mut None));
         attempt("cannot save a log", self.note_start(self.cause_of_start(lease)));

@@ -5,14 +5,15 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use console_wire::{Event, Record, Records, event};
-use post::{Access, clock};
+use post::Access;
+use serde::{Deserialize, Serialize};
 use store::Store;
 
-use super::{Board, lasting, lock, replace};
+use super::{Board, lasting, lock, make_folder_of, read_json, replace};
 
 /// A stream has two files of about this size. When the newer is full, it replaces the older.
 const FILE_BYTES: u64 = 256 << 10;
@@ -21,7 +22,20 @@ const CREDITS: u32 = 30;
 const CREDIT_PAUSE: Duration = Duration::from_secs(60);
 /// Only an event may take these, so a VM that talks all the time delays no report of a crash.
 const CREDITS_FOR_EVENTS: u32 = 10;
-const CAUSE_FILE: &str = "cause-of-start";
+const START_FILE: &str = "start.json";
+
+/// The board's latest.
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    time: String,
+    pub cause: String,
+}
+
+impl Start {
+    pub fn read() -> Option<Self> {
+        read_json(lasting(START_FILE)).ok().flatten()
+    }
+}
 
 /// One port's console, or its events.
 struct Stream {
@@ -30,9 +44,8 @@ struct Stream {
     file: PathBuf,
 }
 
-fn timestamp(nanoseconds: i64) -> impl std::fmt::Display {
-    let time = UNIX_EPOCH + Duration::from_nanos(nanoseconds.max(0).cast_unsigned());
-    humantime::format_rfc3339_seconds(time)
+fn timestamp() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }
 
 impl Stream {
@@ -45,12 +58,13 @@ impl Stream {
     }
 
     /// The text that is not in the files yet, and the position of its end.
-    fn unsaved(&self, started_at: i64) -> Result<(Vec<u8>, u32)> {
+    fn unsaved(&self) -> Result<(Vec<u8>, u32)> {
         let (start, mut text) = (self.record.saved.load(Relaxed), Vec::new());
         let mut end = start;
         let mut bytes = Vec::from_iter(self.record.journal.read(&mut end));
         if start == 0 && end != 0 && !self.has_events {
-            writeln!(text, "\n--- the board started at {} ---", timestamp(started_at))?;
+            let time = Start::read().map_or_else(timestamp, |start| start.time);
+            writeln!(text, "\n--- the board started at {time} ---")?;
         }
         if let lost @ 1.. = end.wrapping_sub(start) - u32::try_from(bytes.len())? {
             writeln!(text, "\n--- {lost} bytes came too fast to be kept ---")?;
@@ -64,7 +78,7 @@ impl Stream {
         let mut reader = event::Reader::default();
         let events = bytes.into_iter().filter_map(|byte| reader.feed(byte));
         for event in events.filter(|event| !matches!(event, Event::Counters(_))) {
-            writeln!(text, "{} {event}", timestamp(clock::now()))?;
+            writeln!(text, "{} {event}", timestamp())?;
         }
         Ok((text, end.wrapping_sub(unfinished.try_into()?)))
     }
@@ -74,12 +88,13 @@ impl Stream {
             fs::rename(&self.file, self.older_file())?;
         }
         ensure!(Store::default().free_bytes()? >= text.len() as u64, "the disk is full");
+        make_folder_of(&self.file)?;
         let mut file = File::options().create(true).append(true).open(&self.file)?;
         Ok(file.write_all(text).and_then(|()| file.sync_all())?)
     }
 
-    fn save(&self, started_at: i64) -> Result<()> {
-        let (text, end) = self.unsaved(started_at)?;
+    fn save(&self) -> Result<()> {
+        let (text, end) = self.unsaved()?;
         self.append(&text)?;
         self.record.saved.store(end, Relaxed);
         Ok(())
@@ -91,7 +106,7 @@ impl Board {
     fn streams_of(&self, port: usize) -> Result<[Stream; 2]> {
         let address = self.manifest.logbook + port as u64 * Records::SIZE;
         let Records { console, log } = post::map(address, Access::Write)?;
-        let file = lasting(&format!("logs/{}", self.manifest.ports[port]))?;
+        let file = lasting(&format!("logs/{}", self.manifest.ports[port]));
         Ok([
             Stream { record: console, has_events: false, file: file.with_extension("console") },
             Stream { record: log, has_events: true, file: file.with_extension("events") },
@@ -108,18 +123,25 @@ impl Board {
         self.streams_of(self.notices.len()).map(|[_, events]| events)
     }
 
-    pub(super) fn note_start(&self, cause: &str) -> Result<()> {
-        replace(&lasting(CAUSE_FILE)?, cause.as_bytes())?;
-        let time = timestamp(self.epoch().unwrap_or(0));
-        self.own_events()?.append(format!("{time} the board has started: {cause}\n").as_bytes())
+    fn add_event(&self, text: &str) -> Result<()> {
+        let _lock = lock("logs")?;
+        self.own_events()?.append(format!("{} {text}\n", timestamp()).as_bytes())
     }
 
-    pub(super) fn last_cause_of_start() -> Result<String> {
-        Ok(fs::read_to_string(lasting(CAUSE_FILE)?)?)
+    pub(super) fn note_start(&self, cause: &str) -> Result<()> {
+        let start = Start { time: timestamp(), cause: cause.into() };
+        replace(&lasting(START_FILE), &serde_json::to_vec(&start)?)?;
+        self.add_event(&format!("the board has started: {cause}"))
+    }
+
+    /// In the board's own log, if that can be written, and on the console.
+    pub(super) fn note(&self, text: &str) {
+        _ = self.add_event(text);
+        store::say(format_args!("trestlectl: {text}"));
     }
 
     pub(super) fn save_logs(&self) -> Result<()> {
-        save(&self.streams()?, self)
+        save(&self.streams()?)
     }
 
     /// All that is kept of a VM or a component. With no name, the board's own events.
@@ -138,14 +160,13 @@ impl Board {
         let _lock = lock("logs")?;
         let files = [stream.older_file(), stream.file.clone()].into_iter().filter(|it| it.exists());
         let saved = files.map(fs::read).collect::<Result<Vec<_>, _>>()?.concat();
-        Ok([saved, stream.unsaved(self.epoch().unwrap_or(0))?.0].concat())
+        Ok([saved, stream.unsaved()?.0].concat())
     }
 }
 
-fn save(streams: &[Stream], board: &Board) -> Result<()> {
+fn save(streams: &[Stream]) -> Result<()> {
     let _lock = lock("logs")?;
-    let mut changed = streams.iter().filter(|stream| stream.has_news());
-    changed.try_for_each(|stream| stream.save(board.epoch().unwrap_or(0)))
+    streams.iter().filter(|stream| stream.has_news()).try_for_each(Stream::save)
 }
 
 /// Decides when the logs are saved.
@@ -172,7 +193,7 @@ impl Saver {
         let kept_back = |stream: &Stream| if stream.has_events { 0 } else { CREDITS_FOR_EVENTS };
         if self.streams.iter().any(|it| it.has_news() && self.credits > kept_back(it)) {
             self.credits -= 1;
-            save(&self.streams, board)?;
+            save(&self.streams)?;
         }
         Ok(())
     }

@@ -56,18 +56,19 @@ fn read_json<T: DeserializeOwned>(file: impl AsRef<Path>) -> Result<Option<T>> {
     file.exists().then(read).transpose().with_context(|| file.display().to_string())
 }
 
-/// A file of the caretaker's own, on the data disk. Its folder is made.
-fn lasting(name: &str) -> Result<PathBuf> {
-    let path = Path::new(DATA_DIRECTORY).join("board").join(name);
-    fs::create_dir_all(path.parent().unwrap_or(&path))?;
-    Ok(path)
+/// A file of the caretaker's own, on the data disk.
+fn lasting(name: &str) -> PathBuf {
+    Path::new(DATA_DIRECTORY).join("board").join(name)
+}
+
+fn make_folder_of(file: &Path) -> Result<()> {
+    Ok(fs::create_dir_all(file.parent().unwrap_or(file))?)
 }
 
 /// One that goes when this VM restarts.
 fn passing(name: &str) -> Result<PathBuf> {
-    let folder = Path::new(RUN_DIRECTORY).join("board");
-    fs::create_dir_all(&folder)?;
-    Ok(folder.join(name))
+    let file = Path::new(RUN_DIRECTORY).join("board").join(name);
+    make_folder_of(&file).map(|()| file)
 }
 
 fn lock(name: &str) -> Result<File> {
@@ -82,6 +83,7 @@ fn rename_lastingly(from: &Path, to: &Path) -> Result<()> {
 }
 
 fn replace(file: &Path, contents: &[u8]) -> Result<()> {
+    make_folder_of(file)?;
     let draft = file.with_added_extension("new");
     let mut written = File::create(&draft)?;
     written.write_all(contents).and_then(|()| written.sync_all())?;
@@ -131,7 +133,7 @@ impl Board {
         }
     }
 
-    /// When the board started, in nanoseconds since 1970. None until the caretaker has begun.
+    /// What the caretaker last posted of its clock. None until it has begun.
     fn epoch(&self) -> Option<i64> {
         self.notices[self.manifest.own_index].epoch()
     }

@@ -1,12 +1,16 @@
 //! `trestlectl board status`.
 
+use std::fs;
 use std::io::{Write, stdout};
+use std::path::Path;
 
 use anyhow::Result;
 use post::status::ON_TRIAL;
 use serde_json::json;
+use service_manifest::{IDENTITY_DIRECTORY, NAME_FILE};
 
 use super::Board;
+use super::logs::Start;
 
 impl Board {
     /// The version in the slot that does not run, and what has become of it.
@@ -30,7 +34,8 @@ impl Board {
             let (version, slot) = (updater.version, format!("{:?}", self.running()));
             let state = if self.is_confirmed()? { "confirmed" } else { "on trial" };
             let (other_version, other_state) = self.other_slot()?;
-            let name = self.medium()?.identity().ok().and_then(|identity| identity.name);
+            let name = fs::read_to_string(Path::new(IDENTITY_DIRECTORY).join(NAME_FILE)).ok();
+            let name = name.as_deref().map(str::trim);
             let other = other_version.map(|it| format!("version {it}, ")).unwrap_or_default();
             text.extend(name.as_ref().map(|name| format!("name:    {name}\n")));
             text += &format!("running: version {version}, {state}, in slot {slot}\n");
@@ -40,7 +45,7 @@ impl Board {
                 "state": state, "other": { "version": other_version, "state": other_state },
             });
         }
-        let cause = Self::last_cause_of_start().unwrap_or("the cause is not on record".into());
+        let cause = Start::read().map_or("the cause is not on record".into(), |it| it.cause);
         text += &format!("started: {cause}");
         facts["started"] = cause.into();
         Ok(writeln!(stdout(), "{}", if as_json { facts.to_string() } else { text })?)

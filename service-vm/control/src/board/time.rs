@@ -27,34 +27,53 @@ const NTP_PAUSE: Duration = Duration::from_secs(256);
 pub struct Lease {
     from: i64,
     until: i64,
+    /// What the board's own clock showed at `from`, if it has one.
+    rtc: Option<i64>,
     /// The caretaker wrote it as it shut down.
     pub is_last: bool,
 }
 
+fn read_rtc() -> Option<i64> {
+    let seconds = std::fs::read_to_string("/sys/class/rtc/rtc0/since_epoch").ok()?;
+    Some(seconds.trim().parse::<i64>().ok()? * SECOND)
+}
+
 impl Lease {
+    /// The time now, if the board's own clock has gone on since the lease was taken.
+    fn time_by_rtc(self) -> Option<i64> {
+        let (then, now) = self.rtc.zip(read_rtc()).filter(|(then, now)| now >= then)?;
+        // Or the rounding would add up, from one boot to the next.
+        let lead = Some(self.from - then).filter(|lead| lead.abs() > ROUNDING);
+        Some(now + lead.unwrap_or(0))
+    }
+
+    fn holds(self) -> bool {
+        let now = clock::now();
+        let was_set = self.time_by_rtc().is_some_and(|time| (now - time).abs() > 2 * ROUNDING);
+        (self.from..self.until - LEASE / 2).contains(&now) && !was_set
+    }
+
+    /// For the board's start.
+    pub fn restore_time(self) -> Result<()> {
+        let now = clock::now();
+        clock::correct(self.time_by_rtc().unwrap_or(self.until.max(now)) - now)
+    }
+
     pub fn read() -> Result<Option<Self>> {
-        read_json(lasting(LEASE_FILE)?)
+        read_json(lasting(LEASE_FILE))
     }
 
     fn take(length: i64, is_last: bool) -> Result<Self> {
         let from = clock::now();
-        let lease = Self { from, until: from + length, is_last };
-        replace(&lasting(LEASE_FILE)?, &serde_json::to_vec(&lease)?).map(|()| lease)
+        let lease = Self { from, until: from + length, rtc: read_rtc(), is_last };
+        replace(&lasting(LEASE_FILE), &serde_json::to_vec(&lease)?).map(|()| lease)
     }
 }
 
 impl Board {
-    pub(super) fn restore_time(&self, lease: Option<Lease>) -> Result<()> {
-        let now = clock::now();
-        let has_kept_time = |lease: &Lease| self.manifest.has_rtc && now >= lease.from;
-        let needed = lease.filter(|lease| !has_kept_time(lease) && lease.until > now);
-        needed.map_or(Ok(()), |lease| clock::correct(lease.until - now))
-    }
-
     /// The lease comes first, so that it covers what the VMs are told.
     pub(super) fn publish_time(&self, lease: &mut Option<Lease>) -> Result<()> {
-        let covers = |it: Lease| (it.from..it.until - LEASE / 2).contains(&clock::now());
-        let renewed = match lease.is_some_and(covers) {
+        let renewed = match lease.is_some_and(Lease::holds) {
             true => Ok(()),
             false => Lease::take(LEASE, false).map(|new| *lease = Some(new)),
         };

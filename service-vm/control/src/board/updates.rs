@@ -63,7 +63,11 @@ impl Board {
     fn install(&self, source: impl BufRead) -> Result<Manifest> {
         let mut update = Incoming::open(source, self.system()?)?;
         match update.header.manifest.bundle.clone() {
-            None => self.medium()?.install(&mut update, |update| self.take_roots(update))?,
+            None => {
+                let outcome = self.medium()?.install(&mut update, |it| self.take_roots(it));
+                // Its roots are of no use without the rest.
+                outcome.inspect_err(|_| _ = self.delete_unused())?
+            }
             Some(bundle) => {
                 let bundles = Bundles::of(self, &bundle.guest)?.with_context(|| {
                     format!("the running system cannot update {} alone", bundle.guest)
@@ -100,7 +104,7 @@ impl Board {
     /// Tells the store which root each guest runs on, before any is served.
     pub(super) fn choose_roots(&self) -> Result<()> {
         for (name, device) in &self.manifest.roots {
-            let bundle = Bundles::of(self, name)?.and_then(|bundles| bundles.current());
+            let bundle = Bundles::of(self, name)?.map_or(Ok(None), |it| it.current())?;
             let manifest = bundle.map_or_else(|| self.running_manifest(), Ok)?;
             let root = manifest.roots.get(name).with_context(|| format!("{name} has none"))?;
             Store::default().choose_root(&device.volume, &root.volume())?;
@@ -120,7 +124,7 @@ impl Board {
                 }
             }
             self.medium()?.confirm(self.running())?;
-            store::say(format_args!("trestlectl: version {} is confirmed", self.system()?.version));
+            self.note(&format!("version {} is confirmed", self.system()?.version));
         }
         self.post.say(flag::CONFIRM);
         Ok(())
