@@ -2,7 +2,7 @@
 
 use core::fmt;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU8, AtomicU32};
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
@@ -13,8 +13,8 @@ use crate::Stream;
 #[repr(C)]
 pub struct Record {
     pub journal: Journal,
-    /// How far the caretaker has saved it. This outlasts a restart of that VM.
-    pub saved: AtomicU32,
+    /// The caretaker's own note of how far it has saved this. It outlasts a crash of that VM.
+    pub bookmark: AtomicU64,
 }
 
 /// The logbook has these for each port.

@@ -24,7 +24,10 @@ pub fn history(guest: &Guest, of_vmm: bool) -> Result<Vec<u8>> {
 
 /// Without control characters, so that a guest cannot command the reader's terminal.
 pub fn harmless(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).replace(|c: char| c.is_control() && !"\n\t".contains(c), "")
+    // The library drops tabs too.
+    let pieces = bytes.split(|&byte| byte == b'\t').map(strip_ansi_escapes::strip);
+    String::from_utf8_lossy(&Vec::from_iter(pieces).join(&b'\t'))
+        .replace(|c: char| c.is_control() && !"\n\t".contains(c), "")
 }
 
 pub fn attach(guest: &Guest) -> Result<()> {

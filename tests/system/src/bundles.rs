@@ -148,7 +148,9 @@ fn a_guest_is_updated_alone_and_falls_back(lab: &Lab) -> Result<()> {
         "echo damage | dd of=/data/board/bundles/guest/confirmed bs=1 seek=20000 conv=notrunc";
     machine.run("io", &format!("{flip}; trestlectl stop guest; trestlectl start guest"))?;
     assert_runs(&mut machine, 1)?;
-    assert_eq!(lab.count("the signature does not match"), 1);
+    assert!(over_ssh(lab, port, "logs")?.contains("the signature does not match"));
+    // Not even the one that was still booting.
+    assert_eq!(lab.count("stopping it by force"), 0);
 
     // A system overtakes the bundles before it.
     build_update(lab, "qemu-virt", &system(4, ""))?;

@@ -16,6 +16,8 @@ use crate::Clock;
 const GRACE_SECONDS: u32 = 10;
 /// The same for one that the host tool has asked to.
 const HOST_GRACE_SECONDS: u32 = 60;
+/// A VM that is still booting does not notice its power button, so that is pressed again.
+const PRESS_SECONDS: u64 = 3;
 /// A VM that fails sooner than this after its boot waits longer each time, up to 32 s.
 const PROVEN_SECONDS: u64 = 3;
 const LONGEST_BACK_OFF: u32 = 8;
@@ -84,7 +86,7 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
             Power::On => {
                 let deadline = now(self) + u64::from(grace) * second(self);
                 self.life().shutdown = Some((deadline, after));
-                self.press_power_button();
+                press(self);
             }
             Power::Off | Power::Scrubbing { after: After::Off, .. } => {}
             Power::Stopping(_) | Power::Scrubbing { .. } | Power::Resting { .. } => {
@@ -155,6 +157,7 @@ pub trait LifeCycle<'a>: Host<'a> + Sized {
             _ if deadline == u64::MAX || deadline > now(self) => {}
             Power::Scrubbing { offset, after, .. } => scrub(self, offset, after),
             Power::Resting { .. } => self.boot(),
+            Power::On if self.life().shutdown.is_some_and(|(end, _)| end > deadline) => press(self),
             Power::On | Power::Off => {
                 report(self, Event::Forced);
                 stop(self, After::Off);
@@ -176,6 +179,11 @@ fn second<'a>(host: &mut impl Host<'a>) -> u64 {
 fn report<'a>(host: &mut impl Host<'a>, event: Event) {
     let (devices, kernel) = host.devices();
     devices.log.report(event, kernel);
+}
+
+fn press<'a>(host: &mut impl Host<'a>) {
+    host.life().next_press = now(host) + PRESS_SECONDS * second(host);
+    host.press_power_button();
 }
 
 fn count_crash<'a>(host: &mut impl Host<'a>) {

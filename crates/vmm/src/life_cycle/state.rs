@@ -38,6 +38,8 @@ pub struct Life {
     pub(super) power: Power,
     /// The deadline of a shutdown that was asked for, and what follows it.
     pub(super) shutdown: Option<(u64, After)>,
+    /// When the power button is next pressed, during that shutdown.
+    pub(super) next_press: u64,
     pub(super) booted_at: u64,
     /// Loading holds the core, so a reboot before this time waits.
     pub(super) next_load: u64,
@@ -55,6 +57,7 @@ impl Life {
             obeys_host: config.obeys_host,
             power: Power::Off,
             shutdown: None,
+            next_press: 0,
             booted_at: 0,
             next_load: 0,
             quick_restarts: 0,
@@ -74,7 +77,7 @@ impl Life {
     /// When [`super::LifeCycle::advance`] next has something to do.
     pub fn deadline(&self) -> u64 {
         match self.power {
-            Power::On => self.shutdown.map_or(u64::MAX, |(deadline, _)| deadline),
+            Power::On => self.shutdown.map_or(u64::MAX, |(end, _)| end.min(self.next_press)),
             Power::Scrubbing { next: deadline, .. } | Power::Resting { until: deadline } => {
                 deadline
             }

@@ -107,11 +107,11 @@ fn a_report_has_the_counters() {
 }
 
 #[test]
-fn a_stop_presses_the_power_button_and_uses_force_after_its_grace() {
+fn a_stop_keeps_pressing_the_power_button_and_uses_force_after_its_grace() {
     let mut guest = running();
     assert_eq!(guest.obey(with_grace(Verb::Stop)), Ok(State::Stopping));
     guest.wait(5 * SECOND - 1);
-    assert_eq!(guest.drain(0), [POWER_BUTTON]);
+    assert_eq!(guest.drain(0), [POWER_BUTTON; 2]);
     guest.wait(SECOND);
     assert_eq!(guest.log(), [Event::Forced, Event::PoweredOff]);
 }

@@ -12,6 +12,7 @@ use console_wire::{Event, Record, Records, event};
 use post::Access;
 use serde::{Deserialize, Serialize};
 use store::Store;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Board, lasting, lock, make_folder_of, read_json, replace};
 
@@ -37,6 +38,16 @@ impl Start {
     }
 }
 
+/// One word, so that a crash in the middle of a save leaves it as it was. It is zero at first.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Bookmark {
+    /// In the journal.
+    position: u32,
+    /// The length of the file that has all before that, plus one.
+    file_end: u32,
+}
+
 /// One port's console, or its events.
 struct Stream {
     record: &'static Record,
@@ -53,13 +64,34 @@ impl Stream {
         self.file.with_added_extension("old")
     }
 
+    fn bookmark(&self) -> Bookmark {
+        zerocopy::transmute!(self.record.bookmark.load(Relaxed))
+    }
+
+    fn set_bookmark(&self, position: u32, file: &File) -> Result<()> {
+        let file_end = u32::try_from(file.metadata()?.len() + 1)?;
+        self.record.bookmark.store(zerocopy::transmute!(Bookmark { position, file_end }), Relaxed);
+        Ok(())
+    }
+
+    /// Drops what an unfinished save has written, as the journal still has that.
+    fn drop_torn_end(&self) -> Result<()> {
+        let len = self.file.metadata().map_or(0, |found| found.len());
+        match u64::from(self.bookmark().file_end).checked_sub(1) {
+            Some(whole) if whole < len => {
+                Ok(File::options().write(true).open(&self.file)?.set_len(whole)?)
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn has_news(&self) -> bool {
-        self.record.journal.written() != self.record.saved.load(Relaxed)
+        self.record.journal.written() != self.bookmark().position
     }
 
     /// The text that is not in the files yet, and the position of its end.
     fn unsaved(&self) -> Result<(Vec<u8>, u32)> {
-        let (start, mut text) = (self.record.saved.load(Relaxed), Vec::new());
+        let (start, mut text) = (self.bookmark().position, Vec::new());
         let mut end = start;
         let mut bytes = Vec::from_iter(self.record.journal.read(&mut end));
         if start == 0 && end != 0 && !self.has_events {
@@ -83,21 +115,23 @@ impl Stream {
         Ok((text, end.wrapping_sub(unfinished.try_into()?)))
     }
 
-    fn append(&self, text: &[u8]) -> Result<()> {
+    /// `end` is the journal's position after `text`.
+    fn append(&self, text: &[u8], end: u32) -> Result<()> {
+        self.drop_torn_end()?;
         if self.file.metadata().is_ok_and(|found| found.len() >= FILE_BYTES) {
             fs::rename(&self.file, self.older_file())?;
         }
         ensure!(Store::default().free_bytes()? >= text.len() as u64, "the disk is full");
         make_folder_of(&self.file)?;
         let mut file = File::options().create(true).append(true).open(&self.file)?;
-        Ok(file.write_all(text).and_then(|()| file.sync_all())?)
+        self.set_bookmark(self.bookmark().position, &file)?;
+        file.write_all(text).and_then(|()| file.sync_all())?;
+        self.set_bookmark(end, &file)
     }
 
     fn save(&self) -> Result<()> {
         let (text, end) = self.unsaved()?;
-        self.append(&text)?;
-        self.record.saved.store(end, Relaxed);
-        Ok(())
+        self.append(&text, end)
     }
 }
 
@@ -125,7 +159,9 @@ impl Board {
 
     fn add_event(&self, text: &str) -> Result<()> {
         let _lock = lock("logs")?;
-        self.own_events()?.append(format!("{} {text}\n", timestamp()).as_bytes())
+        let stream = self.own_events()?;
+        let (earlier, end) = stream.unsaved()?;
+        stream.append(&[earlier, format!("{} {text}\n", timestamp()).into()].concat(), end)
     }
 
     pub(super) fn note_start(&self, cause: &str) -> Result<()> {
@@ -158,6 +194,7 @@ impl Board {
             }
         };
         let _lock = lock("logs")?;
+        stream.drop_torn_end()?;
         let files = [stream.older_file(), stream.file.clone()].into_iter().filter(|it| it.exists());
         let saved = files.map(fs::read).collect::<Result<Vec<_>, _>>()?.concat();
         Ok([saved, stream.unsaved()?.0].concat())
