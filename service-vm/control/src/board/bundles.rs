@@ -13,6 +13,7 @@ use store::Store;
 use vm_control::keeper::GRACE_SECONDS;
 use vm_control::{Order, Refusal, Report, State, Verb};
 
+use super::updates::if_whole;
 use super::{Board, STEADY, lasting, lock, passing, read_json, rename_lastingly};
 use crate::guest::{Guest, counter, order, state};
 
@@ -100,13 +101,18 @@ impl<'a> Bundles<'a> {
     /// Deletes those that can never run again. Returns those that can.
     pub(super) fn prune(&self) -> Result<Vec<Manifest>> {
         let _lock = self.lock()?;
+        let mut kept = Vec::new();
         for state in [PENDING, ON_TRIAL, CONFIRMED, FAILED] {
             let file = self.folder.join(state);
-            if file.exists() && self.find(state).is_none() {
-                fs::remove_file(file)?;
+            if !file.try_exists()? {
+                continue;
+            }
+            match if_whole(Header::read(File::open(&file)?))?.filter(|it| self.check(it).is_ok()) {
+                None => fs::remove_file(file)?,
+                Some(manifest) => kept.extend((state != FAILED).then_some(manifest)),
             }
         }
-        Ok([PENDING, ON_TRIAL, CONFIRMED].iter().filter_map(|state| self.find(state)).collect())
+        Ok(kept)
     }
 
     pub(super) fn install(&self, update: &mut Incoming<impl BufRead>) -> Result<()> {

@@ -100,8 +100,8 @@ impl Board {
         ending.thread_block()?;
 
         for name in board.manifest.bundled.keys() {
-            let (bundles, mut unready_at) = (Bundles::of(board, name)?, None);
-            let duty = move || bundles.as_ref().map_or(Ok(()), |it| it.attend(&mut unready_at));
+            let (bundles, mut ready_since) = (Bundles::of(board, name)?, None);
+            let duty = move || bundles.as_ref().map_or(Ok(()), |it| it.attend(&mut ready_since));
             repeat(format!("cannot attend to {name}"), duty);
         }
         if board.updater.is_some() {

@@ -9,10 +9,18 @@ use anyhow::{Context, Result, ensure};
 use post::{flag, status};
 use serde_json::json;
 use service_manifest::Verity;
-use slots::{Incoming, Manifest, Medium, Slot, Updater};
+use slots::{Header, Incoming, Manifest, Medium, Slot, Updater};
 use store::Store;
 
 use super::{Board, Bundles, POLL_PAUSE, STEADY, passing};
+
+/// None for a header that is absent or damaged. A failure to read one is no reason to delete anything.
+pub(super) fn if_whole(header: Result<Header>) -> Result<Option<Manifest>> {
+    match header {
+        Err(error) if error.is::<std::io::Error>() => Err(error),
+        header => Ok(header.ok().map(|header| header.manifest)),
+    }
+}
 
 impl Board {
     pub(super) fn system(&self) -> Result<&Updater> {
@@ -93,7 +101,7 @@ impl Board {
             return Ok(());
         }
         let mut manifests = vec![self.running_manifest()?];
-        manifests.extend(self.medium()?.header(self.running().other()).map(|it| it.manifest));
+        manifests.extend(if_whole(self.medium()?.header(self.running().other()))?);
         for name in self.manifest.bundled.keys() {
             manifests.extend(Bundles::of(self, name)?.map_or(Ok(Vec::new()), |it| it.prune())?);
         }
