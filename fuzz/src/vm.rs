@@ -12,7 +12,7 @@ use fake_guest::{
 use sel4_virt_sys::feature;
 use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
 use virtio_mmio_front::register::STATUS;
-use vm_config::{Restart, Start, VmConfig};
+use vm_config::{MAX_VCPUS, Restart, Start, VmConfig};
 use vm_control::{Order, State, Verb};
 use vmm::{Exit, Frame, Notifications, SystemRegister};
 
@@ -32,7 +32,8 @@ pub fn run(bytes: &[u8]) {
     guest.vm.kernel.refuses_active_registers = input.one_in(2);
     while !input.is_empty() {
         match input.below::<u8>(64) {
-            0..29 => run_vcpu(input, &mut guest),
+            0..3 => _ = guest.run_spare(input.below(MAX_VCPUS)),
+            3..29 => run_vcpu(input, &mut guest),
             29..32 => debug(input, &mut guest),
             32..41 => be_bridge(input, &mut guest),
             41..49 if machine.desk.is_some() => be_manager(input, &mut guest),
@@ -67,7 +68,8 @@ fn config(input: &mut Input) -> VmConfig {
         },
     };
     let restart = input.pick(&[Restart::Always, Restart::OnFailure, Restart::Never]);
-    VmConfig { restart, watches_boot: input.one_in(2), ..config }
+    let cores = input.pick(&[[0; _], [0; _], [0, 1, 2, 3], [2, 1, 1, 2]]);
+    VmConfig { restart, cores, watches_boot: input.one_in(2), ..config }
 }
 
 fn value(input: &mut Input) -> u64 {
@@ -104,8 +106,15 @@ fn run_vcpu(input: &mut Input, guest: &mut Guest) {
             return;
         }
         18 => {
-            guest.write_gic(vcpu, gicd::CONTROL, 3);
-            return guest.enable(vcpu, input.below(128));
+            let id: u16 = input.below(128);
+            let enabling = (gicd::SET_ENABLE + u64::from(id / 32 * 4), 1 << (id % 32));
+            let routing = (gicd::TARGETS + u64::from(id & !3), 0x0101_0101 << vcpu);
+            for (offset, value) in [(gicd::CONTROL, 3), routing, enabling] {
+                if guest.cpu(vcpu).is_running {
+                    guest.write_gic(vcpu, offset, value);
+                }
+            }
+            return;
         }
         19..22 => Exit::Trap {
             syndrome: {

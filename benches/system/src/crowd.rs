@@ -9,8 +9,8 @@ use system_plan::emit;
 use system_plan::emit::kvm;
 use system_plan::{Access, Board, Hypervisor, Layout, System};
 use trestle::build::Builder;
-use trestle::run::Launch;
 use trestle::run::qemu::Peripherals;
+use trestle::run::{BareLinux, Launch};
 
 use crate::rig::Rig;
 use crate::subject::{Subject, VM, direct_cmdline, member};
@@ -91,13 +91,9 @@ pub fn kvm_with_qemu(
         host.init.daemons.push(command);
     }
     let members = [HOST].into_iter().chain(GUESTS).map(member).collect();
-    Launch::linux(
-        builder,
-        output,
-        (&host, &format!("{} hugepages=320", direct_cmdline())),
-        members,
-        peripherals,
-    )
+    let cmdline = format!("{} hugepages=320", direct_cmdline());
+    let linux = BareLinux { software: &host, cmdline: &cmdline, cores: 1 };
+    Launch::linux(builder, output, linux, members, peripherals)
 }
 
 impl Rig<'_> {

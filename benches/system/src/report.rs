@@ -60,9 +60,11 @@ impl Results {
         let rows: Vec<&Row> =
             rows.iter().filter(|row| self.samples.contains_key(row.name)).collect();
         let (main, variants) = Subject::ALL.split_at(5);
+        let (variants, several_cores) = variants.split_at(3);
         let tables = [
             self.table(&rows, main),
             self.table(&rows, variants),
+            self.table(&rows, several_cores),
             self.targets(&rows),
             self.chart(&rows),
         ];
@@ -90,8 +92,8 @@ impl Results {
         Some(self.median(row, subject)? / base.map_or(Some(1.0), |base| self.median(row, base))?)
     }
 
-    fn verdict(&self, row: &Row, subject: Subject, (factor, base): Bound) -> String {
-        self.ratio(row, subject, base).map_or(String::new(), |ratio| {
+    fn verdict(&self, row: &Row, subject: Subject, (factor, base): Bound) -> Option<String> {
+        self.ratio(row, subject, base).map(|ratio| {
             let (is_met, sign) =
                 if row.is_rate() { (ratio >= factor, "≥") } else { (ratio <= factor, "≤") };
             let base = base.map_or(String::new(), |base| format!(" × {base}"));
@@ -103,19 +105,16 @@ impl Results {
     }
 
     fn targets(&self, rows: &[&Row]) -> String {
-        let lines = rows.iter().filter_map(|row| {
-            let [must, goal] = row.targets?.map(|bound| self.verdict(row, Subject::Trestle, bound));
-            if must.is_empty() {
-                return None;
-            }
-            let window =
-                |share| self.verdict(row, Subject::TrestleWindow, (share, Some(Subject::Native)));
-            Some(vec![row.name.into(), must, goal, row.window_share.map_or(String::new(), window)])
+        let lines = rows.iter().flat_map(|row| {
+            let main = row.targets.map(|[must, goal]| (Subject::Trestle, must, Some(goal)));
+            let others = row.musts.iter().map(|&(subject, must)| (subject, must, None));
+            main.into_iter().chain(others).filter_map(|(subject, must, goal)| {
+                let must = self.verdict(row, subject, must)?;
+                let goal = goal.and_then(|goal| self.verdict(row, subject, goal));
+                Some(vec![row.name.into(), subject.to_string(), must, goal.unwrap_or_default()])
+            })
         });
-        markdown(
-            ["Row", "Must reach", "Goal", "Window must reach"].map(String::from).into(),
-            lines.collect(),
-        )
+        markdown(["Row", "Subject", "Must reach", "Goal"].map(String::from).into(), lines.collect())
     }
 
     /// Each rate that has a target, as a share of native.

@@ -161,7 +161,10 @@ impl Bench {
             }
             (Some(layout), _) => self.launch(layout, &peripherals)?,
             (None, Subject::Native) => subject::native(&self.builder, packages, &peripherals)?,
-            (None, _) => subject::kvm_with_qemu(&self.builder, packages, &peripherals)?,
+            (None, _) => {
+                let cores = if subject == Subject::KvmTwoCores { 2 } else { 1 };
+                subject::kvm_with_qemu(&self.builder, cores, packages, &peripherals)?
+            }
         };
         self.namespace.enter(&mut launch.qemu)?;
 

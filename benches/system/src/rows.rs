@@ -9,7 +9,7 @@ use crate::workloads::Requests;
 
 const MAIN: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow];
 const WITH_BACKENDS: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow, TrestleOther];
-const ON_SEL4: &[Subject] = &[Service, Trestle, TrestleWindow];
+const ON_SEL4: &[Subject] = &[Service, Trestle, TrestleWindow, TrestleApart];
 
 /// A factor of another subject's figure, or with none a plain limit.
 pub type Bound = (f64, Option<Subject>);
@@ -20,12 +20,12 @@ pub struct Row {
     pub name: &'static str,
     pub unit: &'static str,
     pub mode: Mode,
-    pub subjects: &'static [Subject],
+    pub subjects: Vec<Subject>,
     pub measure: Measure,
     /// What `trestle` must reach, and its goal.
     pub targets: Option<[Bound; 2]>,
-    /// The share of native that `trestle-window` must reach.
-    pub window_share: Option<f64>,
+    /// What other subjects must reach.
+    pub musts: Vec<(Subject, Bound)>,
 }
 
 fn row(
@@ -38,16 +38,16 @@ fn row(
         name,
         unit,
         mode: Mode::Timed,
-        subjects: MAIN,
+        subjects: MAIN.into(),
         measure,
         targets: None,
-        window_share: None,
+        musts: Vec::new(),
     }
 }
 
 impl Row {
-    fn on(self, subjects: &'static [Subject]) -> Self {
-        Self { subjects, ..self }
+    fn on(self, subjects: &[Subject]) -> Self {
+        Self { subjects: subjects.into(), ..self }
     }
 
     fn mode(self, mode: Mode) -> Self {
@@ -58,8 +58,19 @@ impl Row {
         Self { targets: Some([must, goal]), ..self }
     }
 
-    fn window(self, share: f64) -> Self {
-        Self { window_share: Some(share), ..self }
+    fn must(mut self, subject: Subject, bound: Bound) -> Self {
+        self.musts.push((subject, bound));
+        self
+    }
+
+    fn window(self, share_of_native: f64) -> Self {
+        self.must(TrestleWindow, (share_of_native, Some(Native)))
+    }
+
+    /// Also with the service VM on a core of its own.
+    fn also_apart(mut self) -> Self {
+        self.subjects.extend([KvmTwoCores, TrestleApart, TrestleWindowApart]);
+        self.must(TrestleApart, (1.0, Some(KvmTwoCores)))
     }
 
     /// Rates are better high; times and counts, low.
@@ -116,8 +127,8 @@ fn with_targets() -> Vec<Row> {
             .targets(kvm(1.0), kvm(3.0))
             .window(0.07)
     };
-    const IMAGES: &[Subject] = &Subject::ALL;
-    vec![
+    const IMAGES: &[Subject] = Subject::ALL.split_at(8).0;
+    let disk_and_tcp = [
         row("tcp-tx", "Mbit/s", |rig| rig.iperf3(""))
             .on(WITH_BACKENDS)
             .targets(kvm(1.0), native(0.9))
@@ -132,15 +143,24 @@ fn with_targets() -> Vec<Row> {
         iops("write-4k-qd32", "randwrite", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.14),
         streaming("read-1m", "read"),
         streaming("write-1m", "write"),
+    ];
+    let others = [
+        row("cpu-2-threads", "events/s", |rig| rig.sysbench("cpu --threads=2"))
+            .on(&[Trestle, TrestleWide])
+            .must(TrestleWide, (1.7, Some(Trestle))),
         row("cpu", "events/s", |rig| rig.sysbench("cpu"))
             .mode(Mode::Counted)
             .targets(native(0.98), native(0.99)),
         row("timer", "µs", |rig| rig.cyclictest()).targets(kvm(1.5), kvm(1.0)),
-        row("idle", "%", |rig| rig.idle()).mode(Mode::Bare).targets((3.0, None), (1.0, None)),
+        row("idle", "%", |rig| rig.idle())
+            .on(&[MAIN, &[TrestleApart]].concat())
+            .mode(Mode::Bare)
+            .targets((3.0, None), (1.0, None)),
         row("boot", "s", |rig| Ok(rig.boot_time.as_secs_f64()))
             .mode(Mode::Bare)
             .targets(kvm(1.0), kvm(0.5)),
-    ]
+    ];
+    disk_and_tcp.map(Row::also_apart).into_iter().chain(others).collect()
 }
 
 fn untuned() -> Vec<Row> {

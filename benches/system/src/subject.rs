@@ -9,7 +9,7 @@ use system_plan::system::Address;
 use system_plan::{BUILT_IN_CMDLINE, Board, Hypervisor, Layout, Software, System};
 use trestle::build::Builder;
 use trestle::run::qemu::Peripherals;
-use trestle::run::{Launch, Member};
+use trestle::run::{BareLinux, Launch, Member};
 
 /// The VM that runs the workloads, whatever the subject.
 pub const VM: &str = "subject";
@@ -34,6 +34,14 @@ pub enum Subject {
     TrestleRelayed,
     /// Like trestle, with a 100 GiB image that has never been written
     TrestleSparse,
+    /// Like kvm, on a board with two cores
+    KvmTwoCores,
+    /// Like trestle, with the service VM and the guest on a core each
+    TrestleApart,
+    /// The same, with the default window
+    TrestleWindowApart,
+    /// Like trestle, with two vCPUs on two cores
+    TrestleWide,
 }
 
 impl fmt::Display for Subject {
@@ -43,7 +51,7 @@ impl fmt::Display for Subject {
 }
 
 impl Subject {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 12] = [
         Self::Native,
         Self::Kvm,
         Self::Service,
@@ -52,7 +60,20 @@ impl Subject {
         Self::TrestleOther,
         Self::TrestleRelayed,
         Self::TrestleSparse,
+        Self::KvmTwoCores,
+        Self::TrestleApart,
+        Self::TrestleWindowApart,
+        Self::TrestleWide,
     ];
+
+    /// The guest's. Its service VM is on core 0.
+    fn cores(self) -> &'static [u8] {
+        match self {
+            Self::TrestleApart | Self::TrestleWindowApart => &[1],
+            Self::TrestleWide => &[1, 2],
+            _ => &[0],
+        }
+    }
 
     /// What the workloads do their I/O on.
     pub fn disk(self) -> &'static str {
@@ -67,9 +88,11 @@ impl Subject {
         folder: &std::path::Path,
     ) -> Result<Option<Layout>> {
         let (sharing, disk, net) = match self {
-            Self::Native | Self::Kvm => return Ok(None),
-            Self::Service | Self::Trestle => ("all", "image = 'raw.img'", ""),
-            Self::TrestleWindow => ("window", "image = 'raw.img'", ""),
+            Self::Native | Self::Kvm | Self::KvmTwoCores => return Ok(None),
+            Self::Service | Self::Trestle | Self::TrestleApart | Self::TrestleWide => {
+                ("all", "image = 'raw.img'", "")
+            }
+            Self::TrestleWindow | Self::TrestleWindowApart => ("window", "image = 'raw.img'", ""),
             Self::TrestleOther => (
                 "all",
                 "image = 'raw.img'\nbackend = 'qemu-storage-daemon'",
@@ -85,12 +108,13 @@ impl Subject {
         let common = format!(
             "memory = '512M'\npackages = {packages:?}\nfiles = {{ '/usr/bin/{PROBE}' = '{PROBE}' }}"
         );
+        let cores = self.cores();
         let text = if self == Self::Service {
             format!("[service.{VM}]\n{common}\n{address}\npassthrough = ['net', 'storage', 'gpio']")
         } else {
             format!(
                 "[service.io]\nmemory = '256M'\npassthrough = ['net', 'storage']\naddress = 'none'
-                 [vm.{VM}]\n{common}\nshared_memory = '{sharing}'\npassthrough = ['gpio']
+                 [vm.{VM}]\n{common}\ncores = {cores:?}\nshared_memory = '{sharing}'\npassthrough = ['gpio']
                  [[vm.{VM}.device]]\ntype = 'block'\n{disk}
                  [[vm.{VM}.device]]\ntype = 'net'\n{address}\n{net}"
             )
@@ -126,11 +150,13 @@ pub fn native(builder: &Builder, packages: &[&str], peripherals: &Peripherals) -
         .write(&format!("/usr/bin/{PROBE}"), std::fs::read(builder.programs.folder().join(PROBE))?);
     software.use_virtio_serial(kvm::port_number(1, 0));
     let cmdline = format!("{} mem=512M", direct_cmdline());
-    Launch::linux(builder, builder.output()?, (&software, &cmdline), vec![member(VM)], peripherals)
+    let linux = BareLinux { software: &software, cmdline: &cmdline, cores: 1 };
+    Launch::linux(builder, builder.output()?, linux, vec![member(VM)], peripherals)
 }
 
 pub fn kvm_with_qemu(
     builder: &Builder,
+    cores: u8,
     packages: &[&str],
     peripherals: &Peripherals,
 ) -> Result<Launch> {
@@ -147,5 +173,6 @@ pub fn kvm_with_qemu(
     host.write("/guest/run", include_str!("../scripts/kvm-guest.sh"));
     host.init.daemons.push(vec!["/guest/run".into(), direct_cmdline(), console, agent]);
     let cmdline = format!("{} hugepages=256", direct_cmdline());
-    Launch::linux(builder, output, (&host, &cmdline), vec![member("host"), member(VM)], peripherals)
+    let linux = BareLinux { software: &host, cmdline: &cmdline, cores };
+    Launch::linux(builder, output, linux, vec![member("host"), member(VM)], peripherals)
 }

@@ -1,18 +1,22 @@
-// What a vCPU runs before the guest's own code, with the GIC's CPU interface in x1 and the guest's
-// entry point in x2. It removes all that the last occupant left, much of which only the vCPU can reach.
+// What a vCPU runs before the guest's own code, with the GIC's CPU interface in x1, the guest's entry
+// point in x2, and in x3 whether to clear the physical timer. It removes all that the last occupant
+// left, much of which only the vCPU can reach.
 .pushsection .rodata.stub, "a"
 .arch_extension fp
 .arch_extension simd
 .balign 4
 .global VCPU_STUB
 VCPU_STUB:
-    mov x3, #3 << 20
+    cbz x3, 1f
+    msr cntp_ctl_el0, xzr
+    msr cntp_cval_el0, xzr
+1:  mov x3, #3 << 20
     msr cpacr_el1, x3
     isb
 .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31
     movi v\n\().2d, #0
 .endr
-.irp register, fpcr, fpsr, tpidr_el0, tpidrro_el0, tpidr_el1, contextidr_el1, sp_el0
+.irp register, fpcr, fpsr, tpidr_el0, tpidrro_el0, tpidr_el1, contextidr_el1, sp_el0, vbar_el1
     msr \register, xzr
 .endr
 .irp register, ttbr0_el1, ttbr1_el1, tcr_el1, mair_el1, amair_el1, par_el1, csselr_el1, actlr_el1

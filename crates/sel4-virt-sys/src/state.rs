@@ -133,7 +133,14 @@ pub struct Offer {
 }
 
 /// What a bridge has learnt about a running device, for its successor. The front ignores it.
-pub type Memo = [u32; 2];
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Memo {
+    /// A NIC's address from DHCP, and for how many seconds.
+    pub lease: [u32; 2],
+    /// How many pairs of queues a NIC's driver has asked for, if it has.
+    pub queue_pairs: u64,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]

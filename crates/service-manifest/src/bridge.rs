@@ -115,6 +115,8 @@ pub struct Net {
     /// Those that the system file gives to other NICs on its network.
     pub others_addresses: Vec<Ipv4Addr>,
     pub mtu: u16,
+    /// With more than one, a control queue follows them.
+    pub queue_pairs: u16,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -162,6 +162,10 @@ pub struct Backend {
     pub arguments_if: BTreeMap<String, Argv>,
     /// Set if it can do without kicks, and added to the command to make it.
     pub polling_arguments: Option<Argv>,
+    /// It serves the type's queues once for each vCPU, and `{queue_sets}` says how often. A NIC's
+    /// control queue follows them.
+    #[serde(default)]
+    pub queues_for_each_vcpu: bool,
     /// It turns a NIC's packets into the service VM's own sockets, and so has no tap.
     #[serde(default)]
     pub uses_own_sockets: bool,

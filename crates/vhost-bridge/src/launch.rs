@@ -11,11 +11,11 @@ use service_manifest::{self as manifest, Launch, Values, expand};
 use crate::backend::{Backend, Daemon, Site, VhostNet, VhostVsock, storage_daemon};
 use crate::storage;
 
-pub fn launch(tap: Option<File>, site: Site) -> Result<Box<dyn Backend>> {
+pub fn launch(tap: Vec<File>, site: Site) -> Result<Box<dyn Backend>> {
     let stored = site.device.storage.as_ref().map(|it| storage::expose(it, site)).transpose()?;
     let values = values(stored.clone(), site);
     match &site.device.launch {
-        Launch::VhostNet => VhostNet::open(tap.context("vhost-net needs a tap")?, site.memory),
+        Launch::VhostNet => VhostNet::open(tap, site.memory),
         Launch::VhostVsock { cid } => VhostVsock::open(expand(cid, &values).parse()?, site.memory),
         Launch::QemuStorageDaemon => {
             let image = storage::disk(site).zip(stored);
@@ -46,7 +46,7 @@ fn values(stored: Option<PathBuf>, site: Site) -> Values {
     values
 }
 
-fn input(tap: Option<File>, site: Site) -> Result<Stdio> {
+fn input(mut tap: Vec<File>, site: Site) -> Result<Stdio> {
     let lease = storage::disk(site).map(|_| storage::lease(site)).transpose()?;
-    Ok(tap.or(lease).map_or(Stdio::null(), Stdio::from))
+    Ok(tap.pop().or(lease).map_or(Stdio::null(), Stdio::from))
 }

@@ -333,6 +333,7 @@ impl<'a> Bridge<'a> {
             &*self.protocol,
             self.site,
         )?;
+        attached.backend.attend(&mut self.front.offer.memo)?;
         if std::mem::take(&mut self.owes_call) {
             for signal in started {
                 signal.call.write(1).context("cannot call the driver")?;

@@ -101,18 +101,37 @@ pub fn set_tap_offload(tap: &File, flags: u32) -> nix::Result<()> {
     unsafe { raw::set_offload(tap.as_raw_fd(), flags.cast_signed()) }.map(drop)
 }
 
-/// Makes `tun` a tap whose frames have a virtio header.
-pub fn create_tap(tun: &File, name: &str) -> nix::Result<()> {
-    if name.len() >= libc::IFNAMSIZ {
-        return Err(Errno::ENAMETOOLONG);
-    }
-    let mode = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
-    let mut ifreq = [0u8; size_of::<libc::ifreq>()];
-    ifreq[..name.len()].copy_from_slice(name.as_bytes());
-    ifreq[libc::IFNAMSIZ..][..4].copy_from_slice(&mode.to_le_bytes());
+/// Makes `tun` a tap whose frames have a virtio header, or one more queue of that tap.
+pub fn create_tap(tun: &File, name: &str, has_several_queues: bool) -> nix::Result<()> {
+    let queues = if has_several_queues { libc::IFF_MULTI_QUEUE } else { 0 };
+    let mode = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | queues;
+    let mut ifreq = interface_request(name, mode)?;
     // SAFETY: the request copies one `ifreq` in and out.
     Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, ifreq.as_mut_ptr()) })
         .map(drop)
+}
+
+/// Only an attached queue is given frames. Any queue takes them.
+pub fn attach_tap_queue(queue: &File, is_attached: bool) -> nix::Result<()> {
+    let change = if is_attached { libc::IFF_ATTACH_QUEUE } else { libc::IFF_DETACH_QUEUE };
+    let ifreq = interface_request("", change)?;
+    // SAFETY: the request copies one `ifreq` in.
+    let result = unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETQUEUE, ifreq.as_ptr()) };
+    match Errno::result(result) {
+        // It is so already.
+        Err(Errno::EINVAL) => Ok(()),
+        result => result.map(drop),
+    }
+}
+
+fn interface_request(name: &str, flags: i32) -> nix::Result<[u8; size_of::<libc::ifreq>()]> {
+    if name.len() >= libc::IFNAMSIZ {
+        return Err(Errno::ENAMETOOLONG);
+    }
+    let mut ifreq = [0; _];
+    ifreq[..name.len()].copy_from_slice(name.as_bytes());
+    ifreq[libc::IFNAMSIZ..][..4].copy_from_slice(&flags.to_le_bytes());
+    Ok(ifreq)
 }
 
 /// A user namespace that `first` owns, and whose users and groups are the `count` from there up.

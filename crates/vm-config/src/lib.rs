@@ -29,6 +29,12 @@ pub struct VmConfig {
     pub name: String,
     pub cmdline: String,
     pub vcpus: usize,
+    /// The core of each vCPU. The VMM runs on that of the first.
+    pub cores: [u8; MAX_VCPUS],
+    /// Another VM or a component runs on the VMM's core.
+    pub shares_vmm_core: bool,
+    /// One bit for each vCPU that can reach a physical timer which the timer PD does not use.
+    pub unused_physical_timers: u8,
     pub ram: GuestRange,
     pub map: DeviceMap,
     pub has_rtc: bool,
@@ -57,6 +63,24 @@ pub struct VmConfig {
     pub obeys_host: bool,
     pub management: Option<Management>,
     pub start: Start,
+}
+
+impl VmConfig {
+    /// True for a vCPU on another core than its VMM.
+    pub fn is_remote(&self, vcpu: usize) -> bool {
+        self.cores[vcpu] != self.cores[0]
+    }
+
+    /// The vCPUs that have a [`spare`]: the remote ones, and with them the first.
+    pub fn vcpus_with_spares(&self) -> impl Iterator<Item = usize> {
+        let spans_cores = (0..self.vcpus).any(|vcpu| self.is_remote(vcpu));
+        (0..self.vcpus).filter(move |&vcpu| self.is_remote(vcpu) || vcpu == 0 && spans_cores)
+    }
+}
+
+/// The kernel's number for a vCPU's spare: another on the same core, which the guest never sees.
+pub const fn spare(vcpu: usize) -> usize {
+    MAX_VCPUS + vcpu
 }
 
 /// Who boots a VM when the board starts.

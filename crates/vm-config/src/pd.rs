@@ -114,8 +114,6 @@ pub struct VmmSetup {
     pub memory_bytes: u64,
     pub registers: RegisterNumbers,
     pub rtc: Option<Rtc>,
-    /// Guests can reach the physical timer of this core, and the timer PD is on another.
-    pub has_spare_physical_timer: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -101,7 +101,7 @@ pub(crate) fn is_program(pstate: u64) -> bool {
     pstate & PSTATE_MODE == EL0
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exception {
     Undefined,
     /// A program that is being stepped has run one instruction.

@@ -32,4 +32,6 @@ pub trait InterruptController {
     fn complete(&mut self, vcpu: usize, list_register: usize) -> Option<u8>;
     /// Takes `lines` back from the vCPU, where the kernel allows.
     fn withdraw(&mut self, vcpu: usize, lines: u128, kernel: &mut impl Kernel);
+    /// Takes back all that the vCPU may or may not have ended, to deliver it again.
+    fn recall(&mut self, vcpu: usize, kernel: &mut impl Kernel);
 }

@@ -89,7 +89,10 @@ pub trait Kernel: Clock + Signals {
     fn write_registers(&mut self, vcpu: usize, registers: &[u64], run: bool);
     /// Lets the vCPU run, from the instruction that it stopped at.
     fn resume(&mut self, vcpu: usize);
+    /// Drops an exit of the vCPU's that the VMM has yet to receive.
     fn suspend(&mut self, vcpu: usize);
+    /// For a vCPU on another core, this and the next reach only the timer's registers and `Sctlr`,
+    /// unless another vCPU has run there since it stopped.
     fn read_system_register(&mut self, vcpu: usize, register: SystemRegister) -> u64;
     fn write_system_register(&mut self, vcpu: usize, register: SystemRegister, value: u64);
 
@@ -117,8 +120,8 @@ pub trait Kernel: Clock + Signals {
     fn peek(&mut self, address: u64) -> u64;
     /// Replaces an instruction in the RAM of a guest that has its caches on.
     fn patch(&mut self, address: u64, instruction: u32);
-    /// Clears the physical timer, on boards where seL4 lets guests reach it.
-    fn clear_physical_timer(&mut self);
+    /// Has the timer PD rewrite its physical timer, which on some boards guests can reach.
+    fn reclaim_physical_timer(&mut self);
     /// Makes the VM's real devices leave memory alone.
     fn stop_dma(&mut self);
     /// A demoted vCPU runs only when the others of its priority are idle.

@@ -31,7 +31,7 @@ pub use device::{DeviceModel, Progress};
 pub use folder::{Folder, MAX_OPEN_FILES};
 pub use gpio::Gpio;
 pub use input::Input;
-pub use net::Net;
+pub use net::{Net, answer_net_commands};
 pub use ring::{MAX_QUEUE_SIZE, Ring};
 pub use seccomp::{Confinement, confine};
 pub use sound::Sound;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
-use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Address, Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::buffers::{Buffers, MAX_SEGMENTS};
@@ -90,6 +90,30 @@ impl Ring {
             ring.abandon("it is outside the window");
         }
         ring
+    }
+
+    /// A ring of a link's session, from its first outstanding request.
+    pub fn resume(
+        ring: sel4_virt_sys::Ring,
+        features: u64,
+        memory: Arc<GuestMemoryMmap>,
+        call: impl Fn() + Send + 'static,
+    ) -> anyhow::Result<Self> {
+        let used_index = GuestAddress(ring.used + INDEX_OFFSET);
+        let next = u16::from_le(memory.load(used_index, Ordering::Acquire)?);
+        let size = ring.size.try_into()?;
+        let queue = Queue::try_from(QueueState {
+            max_size: size,
+            next_avail: next,
+            next_used: next,
+            event_idx_enabled: features & sel4_virt_sys::feature::EVENT_IDX != 0,
+            size,
+            ready: true,
+            desc_table: ring.descriptors,
+            avail_ring: ring.available,
+            used_ring: ring.used,
+        })?;
+        Ok(Self::new(queue, memory, call))
     }
 
     /// The front end promises to follow every call with a kick.

@@ -12,7 +12,10 @@ use crate::{Lab, Test, case};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        case!(Sel4, a_hostile_guest_harms_no_neighbours_data),
+        case!(Sel4, a_hostile_guest_harms_no_neighbours_data, "0"),
+        // It runs on its second vCPU: once beside the neighbour, and once with only its VMM there.
+        case!(Sel4, a_hostile_guest_harms_no_neighbours_data, "1,0").long(),
+        case!(Sel4, a_hostile_guest_harms_no_neighbours_data, "0,1").long(),
         case!(Sel4, a_hostile_guest_takes_no_more_than_its_share).long(),
         case!(Sel4, a_service_vm_that_scribbles_on_its_links_harms_nobody_else),
         case!(Sel4, no_call_on_a_window_hangs_the_service_vm),
@@ -25,12 +28,12 @@ pub fn tests() -> Vec<Test> {
 pub const NEIGHBOUR: &str = "packages = ['fio']
     device = [{ type = 'block', image = 'guest.img', size = '16M', service = 'io' }, { type = 'net', service = 'io' }]\n";
 
-fn with_hostile_guest(lab: &Lab, neighbour: &str) -> Result<Layout> {
+fn with_hostile_guest(lab: &Lab, neighbour: &str, cores: &str) -> Result<Layout> {
     lab.build_guest("hostile-guest")?;
     let hostile = "[vm.hostile]\nmemory = '16M'\nkernel = 'hostile-guest'\nshared_memory = 'all'\nrestart = 'never'
         device = [{ type = 'block', image = 'a.img', size = '1M' }, { type = 'net', backend = 'trestle-net' },
                   { type = 'net', requests_per_second = 1000000 }]";
-    lab.layout(&Lab::system("window", &format!("{neighbour}{hostile}")))
+    lab.layout(&Lab::system("window", &format!("{neighbour}{hostile}\ncores = [{cores}]")))
 }
 
 pub fn assert_no_vmm_stopped(lab: &Lab) {
@@ -40,8 +43,8 @@ pub fn assert_no_vmm_stopped(lab: &Lab) {
     );
 }
 
-fn a_hostile_guest_harms_no_neighbours_data(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot_on(&lab.platform, &with_hostile_guest(lab, NEIGHBOUR)?)?;
+fn a_hostile_guest_harms_no_neighbours_data(lab: &Lab, cores: &str) -> Result<()> {
+    let mut machine = lab.boot_on(&lab.platform, &with_hostile_guest(lab, NEIGHBOUR, cores)?)?;
     let (disk, tcp) = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
     lab.step_until(&mut machine, "hostile| all misused", 1)?;
     for way in ["k", "s", "a", "c", "t", "p"] {
@@ -53,7 +56,8 @@ fn a_hostile_guest_harms_no_neighbours_data(lab: &Lab) -> Result<()> {
     tcp.finish().and(disk.finish(&mut machine))?;
     assert_no_vmm_stopped(lab);
     let console = lab.console();
-    assert!(console.contains("trestle: timer: a guest has set the physical timer"));
+    let is_on_timers_core = cores.ends_with('0');
+    assert_eq!(console.contains("timer: a guest has set the physical timer"), is_on_timers_core);
     let forged: Vec<_> = console
         .lines()
         .filter(|line| ["crashed", "powered off", "forged"].iter().any(|it| line.contains(it)))
@@ -68,7 +72,7 @@ fn a_hostile_guest_harms_no_neighbours_data(lab: &Lab) -> Result<()> {
 }
 
 fn a_hostile_guest_takes_no_more_than_its_share(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot_counted(&with_hostile_guest(lab, "")?)?;
+    let mut machine = lab.boot_counted(&with_hostile_guest(lab, "", "0")?)?;
     lab.step_until(&mut machine, "hostile| all misused", 1)?;
     let alone = seconds_for_work(&mut machine, "guest")?;
     // Kicks also make work for the service VM, which has a share of its own.

@@ -8,6 +8,7 @@ mod capacity;
 mod caretaker;
 mod command_line;
 mod containment;
+mod cores;
 mod daily_loop;
 mod devices;
 mod failures;
@@ -163,6 +164,7 @@ fn tests() -> Vec<Test> {
         many::tests,
         capacity::tests,
         processor::tests,
+        cores::tests,
         isolation::tests,
         product::tests,
         recovery::tests,

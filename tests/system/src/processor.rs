@@ -98,7 +98,6 @@ fn a_guest_and_its_service_vm_have_four_vcpus_each(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-/// Emulated cores spin on seL4's lock, so this is slow on a busy host.
 fn vms_on_separate_cores_do_io(lab: &Lab) -> Result<()> {
     let layout = lab.layout(Lab::example("separate-cores")?)?;
     assert!(layout.is_smp());
@@ -135,18 +134,16 @@ fn a_reboot_from_inside_an_interrupt_handler_leaves_nothing_active(lab: &Lab) ->
     machine.shut_down()
 }
 
+pub fn exits(machine: &mut Machine, vm: &str) -> Result<u64> {
+    let counters = machine.counters(vm)?.into_iter();
+    Ok(counters.filter(|(name, _)| name.ends_with("-exits")).map(|(_, count)| count).sum())
+}
+
 fn idle_vms_sleep_and_still_wake(lab: &Lab, sharing: &str) -> Result<()> {
     let mut machine =
         lab.boot(&DEFAULT_SYSTEM.replace("= \"window\"", &format!("= '{sharing}'")))?;
     machine.run("guest", "sleep 1")?;
-    let mut exits = || -> Result<u64> {
-        let counters = [machine.counters("io")?, machine.counters("guest")?].concat();
-        Ok(counters
-            .iter()
-            .filter(|(name, _)| name.ends_with("-exits"))
-            .map(|(_, count)| count)
-            .sum())
-    };
+    let mut exits = || anyhow::Ok(exits(&mut machine, "io")? + exits(&mut machine, "guest")?);
     let before = exits()?;
     std::thread::sleep(Duration::from_secs(5));
     let idle_exits = exits()? - before;

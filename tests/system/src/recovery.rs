@@ -25,8 +25,10 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, io_survives, "STOP", "trestle-", 1),
         case!(Sel4, a_disk_with_no_backend_fails_its_requests),
         case!(Sel4, a_guest_that_loses_a_shared_folder_is_restarted),
-        case!(Sel4, a_guest_that_hangs_is_restarted),
-        case!(Sel4, a_dead_vmm_is_reported_and_restarted),
+        case!(Sel4, a_guest_that_hangs_is_restarted, "0"),
+        case!(Sel4, a_guest_that_hangs_is_restarted, "1,2").long(),
+        case!(Sel4, a_dead_vmm_is_reported_and_restarted, "0"),
+        case!(Sel4, a_dead_vmm_is_reported_and_restarted, "1,2").long(),
     ];
     for (kills, restarts) in [(2, 5), (100, 20)] {
         let counted = ["trestle-", STOCK, "vhost-bridge"]
@@ -193,8 +195,9 @@ fn a_guest_that_loses_a_shared_folder_is_restarted(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-fn a_guest_that_hangs_is_restarted(lab: &Lab) -> Result<()> {
-    let mut machine = lab.boot(&Lab::system("window", "watchdog = '4s'"))?;
+fn a_guest_that_hangs_is_restarted(lab: &Lab, cores: &str) -> Result<()> {
+    let mut machine =
+        lab.boot(&Lab::system("window", &format!("watchdog = '4s'\ncores = [{cores}]")))?;
     // One that is only busy is left alone.
     machine.run("guest", "timeout 6 yes >/dev/null; true")?;
     let script = sabotage(&mut machine, "guest", TIMER_HANDLER, HANG)?;
@@ -203,10 +206,10 @@ fn a_guest_that_hangs_is_restarted(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-fn a_dead_vmm_is_reported_and_restarted(lab: &Lab) -> Result<()> {
+fn a_dead_vmm_is_reported_and_restarted(lab: &Lab, cores: &str) -> Result<()> {
     tools::install(&lab.builder.cache, &[&[("gdb-multiarch", "gdb-multiarch")]])?;
-    let (layout, port, script) =
-        (lab.layout(&system(OURS, "vhost-net"))?, gdb::check_port(0)?, lab.path("gdbinit"));
+    let system = format!("{}\ncores = [{cores}]", system(OURS, "vhost-net"));
+    let (layout, port, script) = (lab.layout(&system)?, gdb::check_port(0)?, lab.path("gdbinit"));
     let mut launch = lab.launch(&lab.platform, &layout)?;
     gdb::attach(&mut launch.qemu, port, &layout, lab.builder.programs.folder(), &script)?;
     let mut machine = lab.start(launch)?;

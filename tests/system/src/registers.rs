@@ -25,33 +25,36 @@ const STOPS: &str = "[2, 3, 2, 3, 4, 5, 6, 8, 9, 15, 10, 11, 12, 12, 13, 15, 14,
 
 pub fn tests() -> Vec<Test> {
     vec![
-        case!(Sel4, no_register_or_call_harms_a_neighbour),
-        case!(Sel4, no_register_reaches_the_next_occupant, 0),
-        case!(Sel4, no_register_reaches_the_next_occupant, 1).long(),
+        case!(Sel4, no_register_or_call_harms_a_neighbour, "0"),
+        case!(Sel4, no_register_or_call_harms_a_neighbour, "1,0").long(),
+        case!(Sel4, no_register_reaches_the_next_occupant, "0"),
+        case!(Sel4, no_register_reaches_the_next_occupant, "1").long(),
+        case!(Sel4, no_register_reaches_the_next_occupant, "1,2").long(),
         // On KVM the processor steps, which shows that the expected stops are right.
         case!(Core, stepping_is_exact_and_stops_nobody, "qemu-virt", "0"),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "0,0"),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "1").long(),
+        case!(Sel4, stepping_is_exact_and_stops_nobody, "qemu-virt", "1,2").long(),
         case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "0").long(),
-        case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "3").long(),
+        case!(Sel4, stepping_is_exact_and_stops_nobody, "rpi4", "2,3").long(),
         case!(Sel4, stepping_is_exact_under_debians_kernel).long(),
         case!(Sel4, gdb_breaks_steps_and_watches).long(),
     ]
 }
 
-fn boot_register_guest(lab: &Lab, core: u8, neighbour: &str) -> Result<Machine> {
+fn boot_register_guest(lab: &Lab, cores: &str, neighbour: &str) -> Result<Machine> {
     lab.build_guest("register-guest")?;
     let mut machine = lab.boot(&format!(
         "[service.io]\nmemory = '128M'\npassthrough = ['net', 'storage']\nmanages = ['hostile']\n{neighbour}
          [vm.hostile]\nmemory = '16M'\nkernel = 'register-guest'\nshared_memory = 'all'
-         restart = 'never'\nwatchdog = 'off'\ncores = [{core}]"
+         restart = 'never'\nwatchdog = 'off'\ncores = [{cores}]"
     ))?;
     lab.step_until(&mut machine, "hostile| all read", 1).map(|()| machine)
 }
 
-fn no_register_or_call_harms_a_neighbour(lab: &Lab) -> Result<()> {
+fn no_register_or_call_harms_a_neighbour(lab: &Lab, cores: &str) -> Result<()> {
     let mut machine =
-        boot_register_guest(lab, 0, &format!("[vm.guest]\nmemory = '384M'\n{NEIGHBOUR}"))?;
+        boot_register_guest(lab, cores, &format!("[vm.guest]\nmemory = '384M'\n{NEIGHBOUR}"))?;
     let (disk, tcp) = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
     let writes = (1..=PATTERNS).map(|count| (b"w", "written to", count));
     for (key, answer, count) in writes.chain([(b"c", "all called", 1), (b"m", "", 0)]) {
@@ -70,8 +73,8 @@ fn no_register_or_call_harms_a_neighbour(lab: &Lab) -> Result<()> {
     machine.shut_down()
 }
 
-fn no_register_reaches_the_next_occupant(lab: &Lab, core: u8) -> Result<()> {
-    let mut machine = boot_register_guest(lab, core, "")?;
+fn no_register_reaches_the_next_occupant(lab: &Lab, cores: &str) -> Result<()> {
+    let mut machine = boot_register_guest(lab, cores, "")?;
     machine.type_on_console("hostile", b"l")?;
     lab.step_until(&mut machine, "traces left", 1)?;
     machine.run("io", "trestlectl stop hostile --grace 1 && trestlectl start hostile")?;

@@ -13,7 +13,7 @@ use microkit_rt::memory::Foreign;
 use microkit_rt::{Channel, Fault, Handler, Invocations, Reply, Vcpu, cpu};
 use pds::mapped;
 use vm_config::pd::{Patch, Rtc, VmmSetup, channel};
-use vm_config::{Line, MAX_PEERS};
+use vm_config::{Line, MAX_PEERS, MAX_VCPUS};
 use vmm::devices::Devices;
 use vmm::{
     Clock, Exit, Injection, Kernel, Notifications, Parts, Resume, Signals, SystemRegister, Vm,
@@ -225,13 +225,9 @@ impl Kernel for Sel4 {
         self.ram.write_instruction(address - self.setup.vm.ram.base.0, instruction, &self.labels);
     }
 
-    fn clear_physical_timer(&mut self) {
-        if self.setup.has_spare_physical_timer {
-            cpu::set_physical_timer(None);
-        } else {
-            // The timer PD rewrites it whenever it runs.
-            TIMER.notify();
-        }
+    fn reclaim_physical_timer(&mut self) {
+        // The timer PD rewrites it whenever it runs.
+        TIMER.notify();
     }
 
     fn stop_dma(&mut self) {
@@ -239,6 +235,9 @@ impl Kernel for Sel4 {
     }
 
     fn set_demoted(&mut self, vcpu: usize, is_demoted: bool) {
-        self.vcpu(vcpu).set_priority(self.setup.vcpu_priority - u8::from(is_demoted));
+        // A demoted spare waits for other VMs, but not for its own.
+        let steps = if vcpu < MAX_VCPUS { 2 } else { 1 };
+        let priority = self.setup.vcpu_priority - if is_demoted { steps } else { 0 };
+        self.vcpu(vcpu).set_priority(priority);
     }
 }

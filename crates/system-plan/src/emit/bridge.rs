@@ -2,11 +2,16 @@
 
 use std::path::PathBuf;
 
-use service_manifest::{Launch, Mac, Net, Protocol, Queue, ServedDevice, Storage, Values};
+use service_manifest::{
+    Carries, Launch, Limits, Mac, Net, Protocol, Queue, ServedDevice, Storage, Values,
+};
 
 use crate::layout::networks::{bridge_name, lease_file};
 use crate::system::{Device, Nic};
 use crate::{Layout, device_type};
+
+const NET_CONTROL_QUEUE: Queue =
+    Queue { carries: Carries::Requests, entries: 8, entries_with_large_pages: 8 };
 
 pub fn manifest(layout: &Layout, service: usize) -> Vec<ServedDevice> {
     let links = (0..).zip(&layout.vms[service].served);
@@ -23,6 +28,11 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
     values
         .extend(device.nic.as_ref().map(|nic| ("mtu".into(), layout.mtu(nic.network).to_string())));
     values.insert("is_on_card".into(), layout.board.card.is_some().to_string());
+    // Each queue has its own relay, so several would multiply a limit.
+    let is_spread = backend.queues_for_each_vcpu && device.limits == Limits::default();
+    let vcpus = if is_spread { layout.vms[guest].config.vcpus } else { 1 };
+    let queue_sets = u16::try_from(vcpus).expect("a VM has few vCPUs");
+    values.insert("queue_sets".into(), queue_sets.to_string());
     let is_folder =
         |device: &&Device| device.description.storage == Some(device_type::Storage::Folder);
     let folders = layout.served_devices(device.service).filter(is_folder).count() as u64;
@@ -31,9 +41,9 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
         label: device.label.clone(),
         window_base: window.base.0,
         window_size: window.size,
-        queues: description.queues.iter().map(|it| queue(it, has_own_window)).collect(),
+        queues: queues(device, queue_sets, has_own_window),
         protocol: match (&device.nic, description.protocol) {
-            (Some(nic), _) => Protocol::Net(net(layout, link, device, nic)),
+            (Some(nic), _) => Protocol::Net(net(layout, link, device, nic, queue_sets)),
             (None, device_type::Protocol::Block) => {
                 let cap = description.window_request.filter(|_| has_own_window);
                 Protocol::Block { request_bytes: cap.and_then(|size| size.0.try_into().ok()) }
@@ -53,11 +63,21 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
     }
 }
 
-fn queue(described: &device_type::Queue, has_own_window: bool) -> Queue {
-    let fitted = |fewer: Option<u16>, usual| fewer.filter(|_| has_own_window).unwrap_or(usual);
-    let entries = fitted(described.in_window, described.entries);
-    let entries_with_large_pages = fitted(described.with_large_pages, entries);
-    Queue { carries: described.carries, entries, entries_with_large_pages }
+fn queues(device: &Device, sets: u16, has_own_window: bool) -> Vec<Queue> {
+    let set = device.description.queues.iter().map(|described| {
+        let (entries, with_large_pages) = if has_own_window {
+            // All sets together take no more of the window than one would.
+            let part = |entries: u16| entries / sets.next_power_of_two();
+            let entries = described.in_window.unwrap_or(described.entries);
+            (part(entries), part(described.with_large_pages.unwrap_or(entries)))
+        } else {
+            (described.entries, described.entries)
+        };
+        Queue { carries: described.carries, entries, entries_with_large_pages: with_large_pages }
+    });
+    let mut queues = Vec::from_iter(set).repeat(sets.into());
+    queues.extend((device.nic.is_some() && sets > 1).then_some(NET_CONTROL_QUEUE));
+    queues
 }
 
 fn storage(layout: &Layout, device: &Device) -> Option<Storage> {
@@ -89,7 +109,7 @@ fn awaited(layout: &Layout, device: &Device) -> Option<String> {
     device.backend.awaits.as_ref().map(|path| device.expand(path))
 }
 
-fn net(layout: &Layout, link: u32, device: &Device, nic: &Nic) -> Net {
+fn net(layout: &Layout, link: u32, device: &Device, nic: &Nic, queue_pairs: u16) -> Net {
     let neighbours = layout.nics_on(device.service, nic.network);
     let addresses = neighbours.filter_map(|(_, other)| other.address.fixed());
     Net {
@@ -105,6 +125,7 @@ fn net(layout: &Layout, link: u32, device: &Device, nic: &Nic) -> Net {
             None => Mac::Derived { board_identity: board_identity(layout, device.service) },
         },
         mtu: layout.mtu(nic.network),
+        queue_pairs,
     }
 }
 

@@ -19,6 +19,9 @@ pub fn describe(layout: &Layout) -> Value {
             "name": it.name.get_ref(),
             "core": it.core.get_ref(),
         }))),
+        "cores": Vec::from_iter((0..layout.board.cores).map(|core| {
+            Vec::from_iter(system.claims().filter(|it| it.core == core).map(|it| it.name))
+        })),
         "regions": Vec::from_iter(regions.map(|it| json!({
             "name": it.name.get_ref(),
             "size": it.size,
@@ -44,8 +47,8 @@ fn vm(layout: &Layout, index: usize) -> Value {
         "role": if vm.is_service { "service" } else { "guest" },
         "memory": placed.ram.size,
         "address": placed.ram.base.0,
-        "vcpus": vm.vcpus,
-        "core": vm.core.get_ref(),
+        "vcpus": vm.cores.vcpus(),
+        "cores": vm.cores.of_vcpus(),
         "shares_all_memory": vm.shared_memory == SharedMemory::All,
         "passthrough": Vec::from_iter(vm.passthrough.iter().map(|name| name.get_ref())),
         "does_dma": layout.dma_limit(index).is_some(),

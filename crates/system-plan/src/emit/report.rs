@@ -4,7 +4,9 @@ use std::fmt;
 
 use volumes::Kind;
 
-use crate::system::{Address, Component, Device, Member, Schedule, SharedMemory, SystemVolume};
+use crate::system::{
+    Address, Component, Device, Member, Numbered, Schedule, SharedMemory, SystemVolume,
+};
 use crate::{Layout, Size};
 
 pub struct Report<'a> {
@@ -22,6 +24,7 @@ impl fmt::Display for Report<'_> {
         let boxes: Vec<Vec<Row>> = vms.iter().map(|&vm| self.rows(vm)).chain(components).collect();
         let width = boxes.iter().flatten().map(|row| row.inside.chars().count()).max();
         boxes.iter().try_for_each(|rows| draw_box(f, rows, width.unwrap_or(0)))?;
+        self.write_cores(f)?;
         self.write_volumes(f)?;
         writeln!(f, "\nWho trusts whom (all trust seL4, their own VMM and the PDs that serve it)")?;
         vms.iter().try_for_each(|&vm| self.write_trust(f, vm))?;
@@ -103,9 +106,10 @@ impl Report<'_> {
         let (vm, placed, name) =
             (&self.layout.system.vms[index], &self.layout.vms[index], self.layout.name(index));
         let role = if vm.is_service { "service VM" } else { "guest" };
-        let (memory, plural) = (vm.memory.get_ref(), if vm.vcpus == 1 { "" } else { "s" });
-        let inside =
-            format!("{name}: {role}, {memory}, {} vCPU{plural} on core {}", vm.vcpus, vm.core);
+        let (memory, vcpus) = (vm.memory.get_ref(), vm.cores.vcpus());
+        let plural = if vcpus == 1 { "" } else { "s" };
+        let cores = Numbered("core", Vec::from_iter(vm.cores.distinct()));
+        let inside = format!("{name}: {role}, {memory}, {vcpus} vCPU{plural} on {cores}");
         let used = vm.devices.iter().enumerate().map(|(number, device)| Row {
             inside: format!("  {name}.{number} {}", self.describe(device)),
             wire: Some(format!(
@@ -141,6 +145,30 @@ impl Report<'_> {
             Some(window) => format!("{} window", Size(window.size)),
             None => format!("all of {}'s RAM", self.layout.name(guest)),
         }
+    }
+
+    fn write_cores(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let system = &self.layout.system;
+        writeln!(f, "\nCores")?;
+        for core in 0..self.layout.board.cores {
+            let vms = system.vms.iter().filter(|vm| vm.cores.of_vcpus().contains(&core));
+            let vms = vms.map(|vm| {
+                let vcpus = Numbered("vCPU", Vec::from_iter(vm.cores.vcpus_on(core)));
+                let vmm = if vm.cores.of_vmm() == core { " and VMM" } else { "" };
+                format!("{} ({vcpus}{vmm})", vm.name)
+            });
+            let components = system.components.iter().filter(|it| *it.core.get_ref() == core);
+            let mut users = Vec::from_iter(vms.chain(components.map(|it| it.name.to_string())));
+            if core == 0 {
+                users.push("Trestle's console and timer".into());
+            }
+            writeln!(
+                f,
+                "  {core}: {}",
+                if users.is_empty() { "idle".into() } else { users.join(", ") }
+            )?;
+        }
+        Ok(())
     }
 
     fn write_volumes(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -255,22 +283,16 @@ impl Report<'_> {
                 lines.push(format!("{name} can read and change all of its memory, by DMA"));
             }
         }
-        let neighbours = (0..self.layout.vms.len())
-            .filter(|&other| other != index)
-            .map(|other| &self.layout.system.vms[other]);
-        let neighbours = neighbours.map(|it| (&it.name, &it.core, &it.schedule));
-        let components =
-            self.layout.system.components.iter().map(|it| (&it.name, &it.core, &it.schedule));
-        let neighbours = neighbours.chain(components).filter(|(_, core, schedule)| {
-            **core == vm.core && schedule.priority >= vm.schedule.priority
-        });
-        let neighbours: Vec<&str> = neighbours.map(|(name, ..)| name.get_ref().as_str()).collect();
-        if !neighbours.is_empty() {
-            lines.push(format!(
-                "{} can slow it, by sharing core {}",
-                neighbours.join(", "),
-                vm.core
-            ));
+        let claims = || self.layout.system.claims();
+        for own in claims().filter(|claim| claim.name == name) {
+            let ahead = Vec::from_iter(claims().filter(|it| it.can_delay(&own)).map(|it| it.name));
+            if !ahead.is_empty() {
+                lines.push(format!(
+                    "{} can slow it, by sharing core {}",
+                    ahead.join(", "),
+                    own.core
+                ));
+            }
         }
         lines
     }

@@ -19,7 +19,9 @@ fn shared_part(a: &Hardware, b: &Hardware) -> Option<&'static str> {
 impl Layout {
     pub(super) fn assign_hardware(&mut self) -> Result<(), Error> {
         for (index, vm) in self.system.vms.clone().iter().enumerate() {
-            self.check_core(&vm.core)?;
+            for &core in vm.cores.of_vcpus() {
+                self.check_core(&Spanned::new(vm.cores.0.span(), core))?;
+            }
             for name in &vm.passthrough {
                 self.find_device(name)?;
                 self.give(index, name.get_ref(), name)?;

@@ -46,8 +46,8 @@ impl Hypervisor {
                 return Err(source.at(&vm.name, only(what)));
             } else if let Some(device) = vm.passthrough.first().filter(|_| !vm.is_service) {
                 return Err(source.at(device, only("`passthrough` to a guest")));
-            } else if *vm.core.get_ref() != 0 {
-                return Err(source.at(&vm.core, only("pinning a VM with `cores`")));
+            } else if vm.cores.of_vcpus().iter().any(|&core| core != 0) {
+                return Err(source.at(&vm.cores.0, only("pinning a VM with `cores`")));
             }
             let sel4_only = [
                 ("`manages`", !vm.lifecycle.manages.is_empty()),

@@ -82,7 +82,7 @@ impl Layout {
                     label: device.label.clone(),
                     window: self.window(guest, number).seen_in_place(),
                     peer: self.vms[service].peer_number(guest),
-                    shares_core: vm.core == self.system.vms[service].core,
+                    shares_core: vm.cores.take_turns_with(&self.system.vms[service].cores),
                     is_device: true,
                 };
                 self.vms[guest].config.virtio[number].peer = self.vms[guest].peer_number(service);

@@ -1,6 +1,7 @@
 //! Where each VM's RAM and windows are, and how the VM sees them.
 
 use vm_config::PhysicalAddress;
+use vm_config::pd::Alarm;
 use vm_config::{DeviceMap, GuestAddress, GuestRange, PhysicalRange, Start, Virtio, VmConfig};
 use vm_control::Desk;
 
@@ -109,9 +110,17 @@ impl Layout {
         let has_vmm = self.hypervisor == Hypervisor::Sel4 || !vm.is_service;
         let watchdog_seconds = vm.lifecycle.watchdog_seconds.filter(|_| has_vmm);
         let hardware: Vec<_> = self.hardware(index).collect();
+        let cores = vm.cores.of_vcpus();
+        let has_open_timers = matches!(self.board.timer.alarm, Alarm::ArmPhysical);
         VmConfig {
             name: vm.name.get_ref().clone(),
-            vcpus: vm.vcpus,
+            vcpus: cores.len(),
+            cores: std::array::from_fn(|vcpu| cores.get(vcpu).copied().unwrap_or(0)),
+            shares_vmm_core: !self.system.is_alone_on(vm, vm.cores.of_vmm()),
+            unused_physical_timers: (0..cores.len())
+                .filter(|&vcpu| has_open_timers && cores[vcpu] != 0)
+                .map(|vcpu| 1 << vcpu)
+                .sum(),
             is_service: vm.is_service,
             ram,
             map: match sees_real_addresses {
@@ -138,7 +147,7 @@ impl Layout {
 
     fn is_polled(&self, guest: &Vm, device: &Device) -> bool {
         // On a core of its own, a backend can work while the guest does.
-        let shares_core = guest.core == self.system.vms[device.service].core;
+        let shares_core = guest.cores.take_turns_with(&self.system.vms[device.service].cores);
         // A VMM on KVM is not told when its guest is idle.
         device.may_poll && shares_core && self.hypervisor == Hypervisor::Sel4
     }

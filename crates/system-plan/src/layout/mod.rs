@@ -139,8 +139,7 @@ impl Layout {
     }
 
     pub fn is_smp(&self) -> bool {
-        let components = self.system.components.iter().map(|component| &component.core);
-        self.system.vms.iter().map(|vm| &vm.core).chain(components).any(|core| *core.get_ref() != 0)
+        self.system.claims().any(|claim| claim.core != 0)
     }
 
     /// The devices that a service VM serves, in the order of its links.

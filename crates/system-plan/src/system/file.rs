@@ -61,7 +61,7 @@ pub struct Vm {
     /// Its RAM, such as "256MiB". Every VM needs this key.
     #[schemars(with = "Option<SizeText>")]
     pub memory: Option<Spanned<Size>>,
-    /// One vCPU for each entry, all on the same core. The default is `[0]`.
+    /// One vCPU for each entry, on the core of that number. The default is `[0]`.
     pub cores: Option<Spanned<Vec<u8>>>,
     /// From 0 to 20, by default 10. The highest on a core runs.
     pub priority: Option<Spanned<u8>>,

@@ -4,6 +4,7 @@ mod address;
 mod application;
 mod caretaker;
 mod contents;
+mod cores;
 mod device;
 mod file;
 mod lifecycle;
@@ -24,6 +25,7 @@ pub use address::{Address, Routing};
 pub use application::Application;
 pub use caretaker::Caretaker;
 pub use contents::{Contents, Profile};
+pub use cores::{Cores, Numbered};
 pub use device::{Device, Nic};
 pub use lifecycle::Lifecycle;
 pub use native::{Component, Member, Region};
@@ -33,10 +35,10 @@ pub use schema::schema;
 use schemars::JsonSchema;
 use serde::Deserialize;
 pub use storage::{SystemVolume, VolumeUse};
-pub use time::Schedule;
+pub use time::{Claim, Schedule};
 pub use update::Update;
 pub use user_files::{UserFile, UserFiles};
-use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VCPUS, MAX_VIRTIO};
+use vm_config::{MAX_CMDLINE_BYTES, MAX_PEERS, MAX_VIRTIO};
 
 use crate::error::{Source, in_plain_words};
 use crate::layout::placement::LARGE_PAGE;
@@ -79,8 +81,7 @@ pub struct Vm {
     pub name: Spanned<String>,
     pub is_service: bool,
     pub memory: Spanned<Size>,
-    pub vcpus: usize,
-    pub core: Spanned<u8>,
+    pub cores: Cores,
     pub shared_memory: SharedMemory,
     pub passthrough: Vec<Spanned<String>>,
     pub regions: Vec<Spanned<String>>,
@@ -184,15 +185,31 @@ impl System {
         device::check_unique(self)?;
         self.check_managers()?;
         self.check_addresses()?;
-        let vms = self
-            .vms
-            .iter()
-            .map(|vm| (vm.name.get_ref().as_str(), *vm.core.get_ref(), &vm.schedule));
-        let components = self
-            .components
-            .iter()
-            .map(|it| (it.name.get_ref().as_str(), *it.core.get_ref(), &it.schedule));
-        time::check_budgets(&self.source, &vms.chain(components).collect::<Vec<_>>())
+        time::check_budgets(&self.source, &Vec::from_iter(self.claims()))
+    }
+
+    /// One for each core of each VM, and then one for each component.
+    pub fn claims(&self) -> impl Iterator<Item = Claim<'_>> {
+        let vms = self.vms.iter().flat_map(|vm| {
+            let (name, schedule) = (vm.name.get_ref(), &vm.schedule);
+            vm.cores.distinct().into_iter().map(move |core| Claim { name, core, schedule })
+        });
+        vms.chain(self.components.iter().map(|it| Claim {
+            name: it.name.get_ref(),
+            core: *it.core.get_ref(),
+            schedule: &it.schedule,
+        }))
+    }
+
+    /// True if no other VM and no component runs on `core`.
+    pub fn is_alone_on(&self, vm: &Vm, core: u8) -> bool {
+        self.claims().all(|claim| claim.core != core || claim.name == vm.name.get_ref())
+    }
+
+    /// True if each of the VM's vCPUs has a core to itself.
+    pub fn has_own_cores(&self, vm: &Vm) -> bool {
+        vm.cores.most_sharers() == 1
+            && vm.cores.of_vcpus().iter().all(|&core| self.is_alone_on(vm, core))
     }
 
     pub fn name(&self) -> &str {
@@ -249,7 +266,7 @@ impl System {
             return Err(source.at(device, format!("a guest has at most {most_devices} devices")));
         }
         let lifecycle = Lifecycle::read(source, table, is_service, folder)?;
-        let (vcpus, core) = self.read_cores(&name, table.cores.clone())?;
+        let cores = Cores::read(source, &name, table.cores.clone())?;
         let devices = table
             .device
             .iter()
@@ -265,8 +282,6 @@ impl System {
             application,
             is_service,
             memory,
-            vcpus,
-            core,
             shared_memory: table
                 .shared_memory
                 .clone()
@@ -277,8 +292,9 @@ impl System {
                 source,
                 &table.priority,
                 [&table.budget, &table.period],
-                vcpus,
+                cores.most_sharers(),
             )?,
+            cores,
             lifecycle,
             contents: Contents::default(),
             shell: table.shell,
@@ -319,26 +335,6 @@ impl System {
             return self.check_spelling(name);
         };
         Err(self.source.at(name, problem))
-    }
-
-    fn read_cores(
-        &self,
-        name: &Spanned<String>,
-        cores: Option<Spanned<Vec<u8>>>,
-    ) -> Result<(usize, Spanned<u8>), Error> {
-        let cores = cores.unwrap_or_else(|| Spanned::new(name.span(), vec![0]));
-        let problem = match cores.get_ref().as_slice() {
-            list if !(1..=MAX_VCPUS).contains(&list.len()) => {
-                format!("`cores` has one entry for each vCPU, from 1 to {MAX_VCPUS} of them")
-            }
-            list if list.iter().all(|&core| core == list[0]) => {
-                return Ok((list.len(), Spanned::new(cores.span(), list[0])));
-            }
-            _ => "a VM's vCPUs must share one core: seL4 reads and writes a vCPU's system \
-                  registers wrongly from any other"
-                .into(),
-        };
-        Err(self.source.at(&cores, problem))
     }
 }
 

@@ -84,24 +84,35 @@ impl Schedule {
     }
 }
 
-/// Refuses a budget that those ahead of it on its core can leave no room for. Each claim is a
-/// name, a core and a schedule.
-pub(super) fn check_budgets(
-    source: &Source,
-    claims: &[(&str, u8, &Schedule)],
-) -> Result<(), Error> {
-    for &(name, core, own) in claims {
+/// A VM or a component, on one core.
+#[derive(Clone, Copy)]
+pub struct Claim<'a> {
+    pub name: &'a str,
+    pub core: u8,
+    pub schedule: &'a Schedule,
+}
+
+impl Claim<'_> {
+    pub fn can_delay(&self, other: &Self) -> bool {
+        self.name != other.name
+            && self.core == other.core
+            && self.schedule.priority >= other.schedule.priority
+    }
+}
+
+/// Refuses a budget that those ahead of it on its core can leave no room for.
+pub(super) fn check_budgets(source: &Source, claims: &[Claim]) -> Result<(), Error> {
+    for claim @ &Claim { core, schedule: own, .. } in claims {
         let Some(budget) = &own.budget else { continue };
-        let ahead = claims
-            .iter()
-            .filter(|other| other.0 != name && other.1 == core && other.2.priority >= own.priority);
-        if let Some((other, ..)) =
-            ahead.clone().find(|other| other.2.priority > own.priority && other.2.budget.is_none())
+        let ahead = claims.iter().filter(|other| other.can_delay(claim));
+        let ahead = ahead.map(|other| (other.name, other.schedule));
+        if let Some((other, _)) =
+            ahead.clone().find(|(_, other)| other.priority > own.priority && other.budget.is_none())
         {
             return Err(source.at(budget, format!("this budget cannot be met: {other} has a higher priority on core {core}, and no budget")));
         }
         let ahead: Vec<_> = ahead
-            .filter_map(|(name, _, it)| Some((*name, *it.budget.as_ref()?.get_ref(), it.period)))
+            .filter_map(|(name, it)| Some((name, *it.budget.as_ref()?.get_ref(), it.period)))
             .collect();
         // Response-time analysis: when the budget is complete if all the others start with it.
         let needed = |time: u32| {

@@ -101,6 +101,13 @@ impl Machine {
     }
 }
 
+/// A Linux that runs on the board itself.
+pub struct BareLinux<'a> {
+    pub software: &'a Software,
+    pub cmdline: &'a str,
+    pub cores: u8,
+}
+
 impl Launch {
     /// With the disk or card that `state` holds.
     pub fn in_state(
@@ -141,26 +148,22 @@ impl Launch {
         let host = kvm::host(layout, guests.collect::<Result<Vec<_>>>()?);
         let mut members = members(layout, Access::Open);
         members.truncate(layout.vms.len());
-        Self::linux(
-            builder,
-            output,
-            (&host, &emit::vmm::config(layout, 0, Access::Open).cmdline),
-            members,
-            peripherals,
-        )
+        let cmdline = emit::vmm::config(layout, 0, Access::Open).cmdline;
+        let linux = BareLinux { software: &host, cmdline: &cmdline, cores: 1 };
+        Self::linux(builder, output, linux, members, peripherals)
     }
 
-    /// Linux on the board itself. It is the first member, and relays the others' streams.
+    /// That Linux is the first member, and relays the others' streams.
     pub fn linux(
         builder: &Builder,
         mut output: Output,
-        (software, cmdline): (&Software, &str),
+        BareLinux { software, cmdline, cores }: BareLinux,
         members: Vec<Member>,
         peripherals: &Peripherals,
     ) -> Result<Self> {
         let initrd = builder.initramfs(software, &mut output)?;
         files::write(output.path("initrd"), initrd)?;
-        let (mut qemu, mut wiring) = (qemu::virt(peripherals, 1), Wiring::default());
+        let (mut qemu, mut wiring) = (qemu::virt(peripherals, cores), Wiring::default());
         qemu.arg("-kernel").arg(builder.linux_for(software)?.image);
         qemu.arg("-initrd").arg(output.path("initrd"));
         qemu.args(["-append", cmdline]);

@@ -19,7 +19,7 @@ mod system_slots;
 
 pub use disk_watch::{DiskFault, DiskWatch};
 pub use interactive::attach_terminal;
-pub use launch::{Launch, Platform, members};
+pub use launch::{BareLinux, Launch, Platform, members};
 pub use line::Wiring;
 pub use machine::{Capture, Machine, Member, Stopped};
 pub use screen::Screen;

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use sel4_virt_sys::{CONFIG_BYTES, Ring};
+use sel4_virt_sys::{CONFIG_BYTES, Memo, Ring};
 use service_manifest::ServedDevice;
 use vhost::{VhostBackend, VringConfigData};
 
@@ -51,7 +51,12 @@ pub trait Backend {
         Ok(())
     }
 
-    /// Descriptors that become readable when [`poll`](Self::poll) has something to say.
+    /// Does what the bridge itself has to for a running device.
+    fn attend(&mut self, _memo: &mut Memo) -> Result<()> {
+        Ok(())
+    }
+
+    /// Descriptors that become readable when [`poll`](Self::poll) or [`attend`](Self::attend) has work.
     fn watched(&self) -> Vec<RawFd> {
         Vec::new()
     }

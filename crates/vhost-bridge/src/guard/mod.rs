@@ -67,8 +67,8 @@ impl<'a> Guard<'a> {
     /// The memo keeps the lease across restarts of the service VM. Returns anything to log.
     pub fn attend(&mut self, memo: &mut Memo) -> Result<Option<String>> {
         let mut remark = None;
-        if *memo != self.memo() {
-            let [address, seconds] = *memo;
+        if memo.lease != self.lease_words() {
+            let [address, seconds] = memo.lease;
             let lease = Lease { address: address.into(), seconds };
             remark = self.change_lease(Some(lease).filter(|_| seconds != 0))?;
         }
@@ -85,11 +85,11 @@ impl<'a> Guard<'a> {
             };
             remark = latest.or(remark);
         }
-        *memo = self.memo();
+        memo.lease = self.lease_words();
         Ok(remark)
     }
 
-    fn memo(&self) -> Memo {
+    fn lease_words(&self) -> [u32; 2] {
         self.lease.map_or([0; _], |lease| [lease.address.to_bits(), lease.seconds])
     }
 

@@ -22,9 +22,9 @@ pub struct Geometry {
 
 /// The defaults pass everything between the driver and the backend.
 pub trait Protocol {
-    /// Readies what outlasts each backend. Returns the tap that the next is to use, if any.
-    fn prepare(&mut self) -> Result<Option<File>> {
-        Ok(None)
+    /// Readies what outlasts each backend. Returns the queues of the tap that the next is to use.
+    fn prepare(&mut self) -> Result<Vec<File>> {
+        Ok(Vec::new())
     }
 
     /// What to offer the driver, given what the backend has.

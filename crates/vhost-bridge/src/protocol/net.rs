@@ -13,7 +13,7 @@ use virtio_bindings::virtio_net::{
 };
 
 use super::{Geometry, Protocol, tap};
-use crate::backend::{Backend, Config};
+use crate::backend::{Backend, Config, VhostNet};
 use crate::guard::Guard;
 use crate::sys;
 
@@ -33,49 +33,52 @@ const ALLOWED: u64 = OFFLOADS
     | feature::EVENT_IDX
     | feature::VERSION_1;
 
+const QUEUE_PAIRS_OFFSET: usize = 8;
 const MTU_OFFSET: usize = 10;
 
 pub struct Nic<'a> {
     net: &'a Net,
     label: &'a str,
     mac: [u8; 6],
-    /// Kept across backends, so that the Linux bridge never sees the port go.
-    tap: Option<File>,
+    /// Its queues. Kept across backends, so that the Linux bridge never sees the port go.
+    tap: Vec<File>,
     guard: Option<Guard<'a>>,
 }
 
 impl<'a> Nic<'a> {
     pub fn new(net: &'a Net, label: &'a str) -> Self {
-        Self { net, label, mac: [0; 6], tap: None, guard: None }
+        Self { net, label, mac: [0; 6], tap: Vec::new(), guard: None }
     }
 }
 
 impl Protocol for Nic<'_> {
-    fn prepare(&mut self) -> Result<Option<File>> {
+    fn prepare(&mut self) -> Result<Vec<File>> {
         self.mac = address(&self.net.mac, self.label)?;
-        if self.net.has_tap && self.tap.is_none() {
+        if self.net.has_tap && self.tap.is_empty() {
             let tap = tap::create(self.net, self.mac);
             let tap = tap.with_context(|| format!("tap {}", self.net.tap))?;
             self.guard =
                 Some(Guard::new(self.net, self.mac).context("cannot guard its addresses")?);
-            self.tap = Some(tap);
+            self.tap = tap;
         }
-        Ok(self.tap.as_ref().map(File::try_clone).transpose()?)
+        Ok(self.tap.iter().map(File::try_clone).collect::<Result<_, _>>()?)
     }
 
     fn features(&self, backend: u64) -> u64 {
         // A backend passes the header to its tap unread, so it need not claim these.
         let of_tap = if self.net.has_tap { OFFLOADS } else { 0 };
-        backend & ALLOWED | of_tap | 1 << VIRTIO_NET_F_MAC | 1 << VIRTIO_NET_F_MTU
+        let of_queues = if self.net.queue_pairs > 1 { VhostNet::SEVERAL_PAIRS } else { 0 };
+        backend & (ALLOWED | of_queues) | of_tap | 1 << VIRTIO_NET_F_MAC | 1 << VIRTIO_NET_F_MTU
     }
 
     fn patch_config(&self, config: &mut Config, _: Geometry) {
         config[..self.mac.len()].copy_from_slice(&self.mac);
+        config[QUEUE_PAIRS_OFFSET..][..2].copy_from_slice(&self.net.queue_pairs.to_le_bytes());
         config[MTU_OFFSET..][..2].copy_from_slice(&self.net.mtu.to_le_bytes());
     }
 
     fn accept(&self, features: u64, _: &mut dyn Backend) -> Result<()> {
-        let Some(tap) = &self.tap else { return Ok(()) };
+        let Some(tap) = self.tap.first() else { return Ok(()) };
         sys::set_tap_offload(tap, tap_offloads(features)).context("cannot set the tap's offloads")
     }
 

@@ -34,6 +34,7 @@ fn started_nic() -> (Rig, Fake) {
         others_addresses: Vec::new(),
         has_tap: true,
         mtu: 9000,
+        queue_pairs: 1,
     };
     let (mut rig, fake) =
         fake::device_with(ServedDevice { protocol: Protocol::Net(net), ..stand_in(0) }, |state| {

@@ -3,7 +3,7 @@
 use console_wire::{Event, Stream, event};
 use sel4_virt_sys::{CONTROL, Health, Offer, feature, status};
 use virtio_mmio_front::register;
-use vm_config::{Line, Trigger, VmConfig};
+use vm_config::{GuestAddress, Line, MAX_VCPUS, Trigger, VmConfig, spare};
 use vmm::{Exit, Frame, Notifications, Resume, Vm};
 use zerocopy::FromZeros;
 
@@ -43,6 +43,7 @@ pub const SMC: u32 = 0x5e00_0000;
 /// `ldr w1` and `str w1`, and `strb w1`.
 pub const LOAD: u32 = 0x9381_0007;
 pub const STORE: u32 = 0x9381_0047;
+const FETCH: u32 = 0x8200_0007;
 const STORE_BYTE: u32 = 0x9301_0047;
 
 /// The syndrome of `msr` from x1. With its lowest bit set, it is that of `mrs`.
@@ -96,7 +97,14 @@ impl Guest<'static> {
 
     /// Every vCPU runs, and the distributor is on.
     pub fn new(vcpus: usize) -> Self {
-        let mut guest = Self::booting(vcpus);
+        Self::running_on(&[0; MAX_VCPUS][..vcpus])
+    }
+
+    /// The same, with a vCPU on each of `cores`.
+    pub fn running_on(cores: &[u8]) -> Self {
+        let (vcpus, mut config) = (cores.len(), config(cores.len()));
+        config.cores[..vcpus].copy_from_slice(cores);
+        let mut guest = Self::with(config);
         (1..vcpus)
             .for_each(|vcpu| assert_eq!(guest.call(0, [psci::CPU_ON, vcpu as u64, RAM.base.0]), 0));
         guest.write_gic(0, gicd::CONTROL, 1);
@@ -127,9 +135,23 @@ impl<'a> Guest<'a> {
 
     pub fn exit(&mut self, vcpu: usize, exit: Exit) {
         assert!(std::mem::take(&mut self.cpu(vcpu).is_running), "vCPU {vcpu} is stopped");
+        let config = &self.machine.config;
+        if config.is_remote(vcpu % MAX_VCPUS) {
+            self.vm.kernel.loaded_remotely.insert(config.cores[vcpu % MAX_VCPUS], vcpu);
+        }
         if self.vm.handle_exit(vcpu, exit) == Resume::Reply {
             self.cpu(vcpu).is_running = true;
         }
+    }
+
+    /// The spare of `vcpu` gets its core, if it wants it. True if it did.
+    pub fn run_spare(&mut self, vcpu: usize) -> bool {
+        let (is_running, pc) = (self.cpu(spare(vcpu)).is_running, self.cpu(spare(vcpu)).pc());
+        if is_running {
+            assert!(!RAM.contains(GuestAddress(pc)), "a spare runs the guest's code");
+            self.exit(spare(vcpu), Exit::Abort { pc, address: pc, syndrome: FETCH });
+        }
+        is_running
     }
 
     /// Runs a load or store of x1, and returns x1.

@@ -54,7 +54,10 @@ impl Vcpu {
 }
 
 pub struct FakeKernel {
-    pub vcpus: [Vcpu; MAX_VCPUS],
+    /// The guest's, and then their spares.
+    pub vcpus: [Vcpu; 2 * MAX_VCPUS],
+    /// For each core but the VMM's, the vCPU whose system registers it still holds.
+    pub loaded_remotely: BTreeMap<u8, usize>,
     pub now: u64,
     pub alarm: Option<u64>,
     /// How long each write of a vCPU's registers takes.
@@ -79,8 +82,15 @@ pub struct FakeKernel {
 }
 
 impl FakeKernel {
+    fn can_reach(&self, vcpu: usize, register: SystemRegister) -> bool {
+        use SystemRegister::{Sctlr, TimerControl, TimerDeadline};
+        matches!(register, Sctlr | TimerControl | TimerDeadline)
+            || self.loaded_remotely.values().all(|&loaded| loaded != vcpu)
+    }
+
     fn assert_stopped(&self) {
-        assert!(!self.vcpus.iter().any(|vcpu| vcpu.is_running), "RAM changes under a vCPU");
+        let guests = &self.vcpus[..MAX_VCPUS];
+        assert!(!guests.iter().any(|vcpu| vcpu.is_running), "RAM changes under a vCPU");
     }
 }
 
@@ -96,6 +106,7 @@ impl Default for FakeKernel {
         };
         Self {
             vcpus: std::array::from_fn(vcpu),
+            loaded_remotely: BTreeMap::new(),
             now: 0,
             alarm: None,
             loads: Vec::new(),
@@ -155,11 +166,14 @@ impl Kernel for FakeKernel {
     }
 
     fn read_system_register(&mut self, vcpu: usize, register: SystemRegister) -> u64 {
+        assert!(self.can_reach(vcpu, register), "{register:?} of vCPU {vcpu} is stale");
         self.vcpus[vcpu].system.get(&register).copied().unwrap_or(0)
     }
 
     fn write_system_register(&mut self, vcpu: usize, register: SystemRegister, value: u64) {
-        self.vcpus[vcpu].system.insert(register, value);
+        if self.can_reach(vcpu, register) {
+            self.vcpus[vcpu].system.insert(register, value);
+        }
     }
 
     fn inject(&mut self, vcpu: usize, list_register: usize, interrupt: Injection) -> bool {
@@ -236,7 +250,7 @@ impl Kernel for FakeKernel {
         self.memory.insert(address & !7, word);
     }
 
-    fn clear_physical_timer(&mut self) {}
+    fn reclaim_physical_timer(&mut self) {}
 
     fn stop_dma(&mut self) {
         self.dma_stops.push(self.loads.len());

@@ -27,6 +27,7 @@ pub const INITRD: &[u8] = b"initrd";
 pub fn config(vcpus: usize) -> VmConfig {
     VmConfig {
         vcpus,
+        shares_vmm_core: true,
         ram: RAM,
         has_rtc: true,
         has_agent: true,

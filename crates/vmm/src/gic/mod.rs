@@ -207,4 +207,10 @@ impl InterruptController for Gic {
             }
         }
     }
+
+    fn recall(&mut self, vcpu: usize, kernel: &mut impl Kernel) {
+        let was_listed = self.listed.of(vcpu);
+        self.withdraw(vcpu, !0, kernel);
+        self.latched.set(vcpu, was_listed & !self.listed.of(vcpu) & SGIS, true);
+    }
 }

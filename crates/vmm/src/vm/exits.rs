@@ -2,9 +2,9 @@
 
 use sel4_virt_sys::module::{HYPERCALL_DOORBELL, HYPERCALL_WAIT};
 use virtio_mmio_front::register::QUEUE_NOTIFY;
-use vm_config::{Line, Trigger};
+use vm_config::{Line, MAX_VCPUS, Trigger};
 
-use super::{Resume, Vcpu, Vm};
+use super::{Errand, Resume, Vcpu, Vm};
 use crate::counters::Counter;
 use crate::devices::{Target, Written};
 use crate::exit::{self, Access, Exception, Trap};
@@ -19,12 +19,27 @@ const YIELDS_PER_SECOND: u64 = 20_000;
 impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
     pub fn handle_exit(&mut self, vcpu: usize, exit: Exit) -> Resume {
         let (began, mut resume) = (self.begin(), Resume::Handled);
+        if let Some(owner) = vcpu.checked_sub(MAX_VCPUS) {
+            self.counters.add(Counter::OtherExits, 1);
+            self.note_spare(owner);
+        } else if self.share.demoted_until.is_some() && self.config.is_remote(vcpu) {
+            self.undertake(vcpu, Errand::Serve(exit));
+        } else {
+            resume = self.serve(vcpu, exit);
+        }
+        self.settle(began);
+        resume
+    }
+
+    pub(super) fn serve(&mut self, vcpu: usize, exit: Exit) -> Resume {
+        let mut resume = Resume::Handled;
         let cause = match exit {
             Exit::Abort { pc, address, syndrome } => {
                 if self.access(vcpu, pc, address, syndrome).is_none() {
                     let line = format_args!("bad access to {address:#x} at pc {pc:#x}");
                     self.devices.log.complain(line, &mut self.kernel);
-                    self.raise(vcpu, Exception::ExternalAbort { address, syndrome });
+                    let abort = Exception::ExternalAbort { address, syndrome };
+                    self.undertake(vcpu, Errand::Raise(abort));
                 }
                 Counter::MmioExits
             }
@@ -34,7 +49,7 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
                 Counter::HypercallExits
             }
             Exit::Undefined => {
-                self.raise(vcpu, Exception::Undefined);
+                self.undertake(vcpu, Errand::Raise(Exception::Undefined));
                 Counter::OtherExits
             }
             Exit::Timer => {
@@ -53,7 +68,6 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
         if let Some(events) = &mut self.events {
             events.flush(&mut self.kernel);
         }
-        self.settle(began);
         resume
     }
 
@@ -63,7 +77,7 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
             (Some(events), HYPERCALL_WAIT) if self.config.vcpus == 1 => {
                 !self.interrupts.has_outstanding(vcpu) && events.wait(&self.kernel)
             }
-            _ => return self.raise(vcpu, Exception::Undefined),
+            _ => return self.undertake(vcpu, Errand::Raise(Exception::Undefined)),
         };
         if waits {
             self.resume_at = Some(pc.wrapping_add(4));
@@ -188,7 +202,9 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
             // A listed interrupt may be pending, or its completion about to arrive.
             Trap::WaitForInterrupt => self.step_over(vcpu, syndrome, true),
             Trap::WaitForEvent => {
-                let alone = self.vcpus.iter().filter(|&&state| state == Vcpu::Running).count() == 1;
+                let (states, cores) = (self.vcpus.iter(), self.config.cores);
+                let running = states.zip(cores).filter(|(state, _)| **state == Vcpu::Running);
+                let alone = running.filter(|&(_, core)| core == cores[vcpu]).count() == 1;
                 self.step_over(vcpu, syndrome, alone);
                 if !alone {
                     let pause = self.kernel.ticks_per_second() / YIELDS_PER_SECOND;
@@ -196,7 +212,7 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
                 }
             }
             Trap::SystemRegister(access) => {
-                self.access_register(vcpu, access);
+                self.undertake(vcpu, Errand::Access(access));
                 return Counter::OtherExits;
             }
             Trap::SecureCall { immediate } => {
@@ -204,7 +220,7 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
                 return Counter::OtherExits;
             }
             Trap::Other => {
-                self.raise(vcpu, Exception::Undefined);
+                self.undertake(vcpu, Errand::Raise(Exception::Undefined));
                 return Counter::OtherExits;
             }
         }

@@ -4,11 +4,13 @@ mod debug;
 mod exits;
 mod orders;
 mod power;
+mod spares;
 mod vcpus;
 
 use console_wire::Event;
 use console_wire::event::COUNTERS;
-use vm_config::{Line, MAX_VCPUS, Trigger, VmConfig};
+use spares::Errand;
+use vm_config::{Line, MAX_VCPUS, Trigger, VmConfig, spare};
 
 use crate::boot::Images;
 use crate::counters::{Counter, Counters};
@@ -54,6 +56,15 @@ enum Vcpu {
     },
     /// Stopped until a device's bridge has answered.
     Held(Target),
+    AwaitingSpare(Errand),
+    /// The spare has run.
+    Due(Errand),
+}
+
+impl Vcpu {
+    fn is_busy(self) -> bool {
+        matches!(self, Self::Running | Self::AwaitingSpare(_))
+    }
 }
 
 /// What a VM is made of.
@@ -147,10 +158,23 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
     fn take_over(&mut self) {
         for vcpu in 0..self.config.vcpus {
             self.kernel.suspend(vcpu);
-            self.kernel.set_demoted(vcpu, false);
             self.interrupts.take_over(vcpu, &mut self.kernel);
         }
+        self.config.vcpus_with_spares().for_each(|vcpu| self.kernel.suspend(spare(vcpu)));
+        self.set_demoted(false);
         self.recover();
+    }
+
+    /// Only on the VMM's core, as that is where the VMM's time goes.
+    fn set_demoted(&mut self, is_demoted: bool) {
+        let spares = self.config.vcpus_with_spares().take(1).map(spare);
+        let vcpus = (0..self.config.vcpus).filter(|&vcpu| !self.config.is_remote(vcpu));
+        vcpus.chain(spares).for_each(|vcpu| self.kernel.set_demoted(vcpu, is_demoted));
+    }
+
+    /// True while the VM is paused, or another of its vCPUs is being stepped.
+    fn is_kept_waiting(&self, vcpu: usize) -> bool {
+        self.is_paused || self.step.is_some_and(|step| step.vcpu != vcpu)
     }
 
     /// Starts every event, and returns the time.
@@ -230,10 +254,10 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
 
     /// Ends every event: delivers interrupts, wakes the vCPUs that are due, and arms the alarm.
     fn settle(&mut self, began: u64) {
+        self.carry_out_due_errands();
         let mut deadline = self.devices.deadline(&self.kernel).min(self.life.deadline());
         for vcpu in 0..self.config.vcpus {
-            let waits_for_step = self.step.is_some_and(|step| step.vcpu != vcpu);
-            if self.vcpus[vcpu] == Vcpu::Off || self.is_paused || waits_for_step {
+            if self.vcpus[vcpu] == Vcpu::Off || self.is_kept_waiting(vcpu) {
                 continue;
             }
             let injected = self.interrupts.deliver(vcpu, &mut self.kernel);
@@ -261,10 +285,10 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
                         None => self.kernel.resume(vcpu),
                     }
                 }
-                Vcpu::Off | Vcpu::Running => {}
+                Vcpu::Off | Vcpu::Running | Vcpu::AwaitingSpare(_) | Vcpu::Due(_) => {}
             }
         }
-        let is_idle = !self.vcpus.contains(&Vcpu::Running);
+        let is_idle = !self.vcpus.iter().any(|state| state.is_busy());
         match &mut self.events {
             Some(events) if is_idle => deadline = deadline.min(events.doze_until()),
             Some(events) => events.stop_dozing(&mut self.kernel),
@@ -273,8 +297,10 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
         let now = self.kernel.now();
         self.awake_since = (!is_idle).then_some(now);
         self.counters.add(Counter::VmmTicks, now - began);
-        if let Some(is_demoted) = self.share.charge(began, now, self.kernel.ticks_per_second()) {
-            (0..self.config.vcpus).for_each(|vcpu| self.kernel.set_demoted(vcpu, is_demoted));
+        if self.config.shares_vmm_core
+            && let Some(is_demoted) = self.share.charge(began, now, self.kernel.ticks_per_second())
+        {
+            self.set_demoted(is_demoted);
         }
         deadline = deadline.min(self.share.demoted_until.unwrap_or(u64::MAX));
         // An alarm that is too early costs one wake-up; moving it would cost a call each time.

@@ -30,7 +30,7 @@ impl<'a, K: Kernel, I: InterruptController> Host<'a> for Vm<'a, K, I> {
         let layout = boot::load(&self.occupant, images, board, load)?;
         self.devices.set_page_bytes(layout.page_bytes);
         (self.unscrubbed, self.has_warned) = (!0, false);
-        self.kernel.clear_physical_timer();
+        self.kernel.reclaim_physical_timer();
         (0..self.config.passthrough_interrupts.len())
             .for_each(|index| self.kernel.unmask_passthrough(index));
         (0..self.config.vcpus).for_each(|vcpu| self.kernel.unmask_timer(vcpu));

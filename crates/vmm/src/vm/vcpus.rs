@@ -5,7 +5,7 @@ use crate::exit::PSTATE_ENTRY;
 use crate::life_cycle::LifeCycle;
 use crate::psci::{self, Call};
 use crate::{Frame, InterruptController, Kernel, SystemRegister};
-use vm_config::GuestAddress;
+use vm_config::{GuestAddress, Line, spare};
 
 /// The MMU and caches off, with the bits that are reserved as one.
 const SCTLR_AT_RESET: u64 = 0x30d0_0800;
@@ -22,7 +22,9 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
             frame.0[Frame::PC] = self.config.map.stub().0;
             frame.0[Frame::x(1)] = self.config.map.cpu_interface().0;
             frame.0[Frame::x(2)] = entry;
+            frame.0[Frame::x(3)] = (self.config.unused_physical_timers >> vcpu & 1).into();
         }
+        // On another core, `Vbar` may be lost until the stub has run, and `Mpidr` is as it was.
         for (register, value) in [
             (SystemRegister::Sctlr, SCTLR_AT_RESET),
             (SystemRegister::Mpidr, MPIDR_RES1 | vcpu as u64),
@@ -37,14 +39,25 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
 
     /// Takes a vCPU off the core. It goes on as soon as [`Self::settle`] lets it.
     pub(super) fn halt(&mut self, vcpu: usize) {
-        if self.vcpus[vcpu] == Vcpu::Running {
-            self.kernel.suspend(vcpu);
-            self.vcpus[vcpu] = Vcpu::Parked { until: 0 };
+        if self.vcpus[vcpu] != Vcpu::Running {
+            return;
+        }
+        self.kernel.suspend(vcpu);
+        self.vcpus[vcpu] = Vcpu::Parked { until: 0 };
+        if self.config.is_remote(vcpu) {
+            // That may have dropped the news of its timer, or of the end of an interrupt.
+            self.interrupts.recall(vcpu, &mut self.kernel);
+            if !self.interrupts.is_forwarded(vcpu, Line::Timer) {
+                self.kernel.unmask_timer(vcpu);
+            }
         }
     }
 
     pub(super) fn stop_vcpu(&mut self, vcpu: usize) {
         self.kernel.suspend(vcpu);
+        if self.config.is_remote(vcpu) {
+            self.kernel.suspend(spare(vcpu));
+        }
         self.end_step();
         self.resume_at = None;
         self.interrupts.withdraw(vcpu, !0, &mut self.kernel);

@@ -1,5 +1,6 @@
 //! The VMM on a fake kernel, with the tests as its guest, its bridge and its manager.
 
+mod cores;
 mod debug;
 mod devices;
 mod idle;

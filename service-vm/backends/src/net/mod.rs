@@ -1,5 +1,6 @@
 //! virtio-net over a tap that takes and gives the virtio header.
 
+mod control;
 mod receive;
 mod transmit;
 
@@ -13,6 +14,7 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_MRG_RXBUF, virtio_net_hdr_v1,
 };
 
+pub use self::control::answer_net_commands;
 use self::receive::Receiver;
 use self::transmit::Transmitter;
 use crate::device::feature_mask;

@@ -8,14 +8,12 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use sel4_virt_sys::feature;
 use service_manifest::Limits;
-use virtio_queue::{Queue, QueueState};
-use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
@@ -77,20 +75,7 @@ fn signaller(eventfd: File) -> impl Fn() + Send {
 /// The device's side of the ring, from its first outstanding request.
 fn guest_ring(job: &Job, window: File, call: File) -> Result<Ring> {
     let memory = map(window, 0, job.window_base, job.window_size)?;
-    let next = u16::from_le(memory.load(GuestAddress(job.ring.used + 2), Acquire)?);
-    let size = job.ring.size.try_into()?;
-    let queue = Queue::try_from(QueueState {
-        max_size: size,
-        next_avail: next,
-        next_used: next,
-        event_idx_enabled: job.features & feature::EVENT_IDX != 0,
-        size,
-        ready: true,
-        desc_table: job.ring.descriptors,
-        avail_ring: job.ring.available,
-        used_ring: job.ring.used,
-    })?;
-    Ok(Ring::new(queue, memory, signaller(call)))
+    Ring::resume(job.ring, job.features, memory, signaller(call))
 }
 
 /// Calls `work` at each signal, and after the pause that it asks for, until the bridge says stop.

@@ -93,7 +93,8 @@ pub struct Vm {
     pub priority: u8,
     pub budget: u32,
     pub period: u32,
-    pub vcpus: usize,
+    /// The number and the core of each.
+    pub vcpus: Vec<(usize, u8)>,
     pub maps: Vec<Map>,
 }
 
@@ -151,7 +152,9 @@ impl Description {
         if let Some(Vm { name, priority, budget, period, vcpus, maps }) = &pd.vm {
             let schedule = format!("priority='{priority}' budget='{budget}' period='{period}'");
             writeln!(f, "    <virtual_machine name='{name}' {schedule}>")?;
-            (0..*vcpus).try_for_each(|id| writeln!(f, "      <vcpu id='{id}'/>"))?;
+            vcpus
+                .iter()
+                .try_for_each(|(id, core)| writeln!(f, "      <vcpu id='{id}' cpu='{core}'/>"))?;
             self.write_maps(f, "      ", maps)?;
             writeln!(f, "    </virtual_machine>")?;
         }

@@ -15,7 +15,7 @@ pub use images::{ImageFile, ImageStore, VmImages};
 use serde::Serialize;
 use vm_config::PhysicalAddress;
 use vm_config::pd::{self, Alarm, Entropy, KernelNumbers, Rtc, Uart, address, channel};
-use vm_config::{PAGE, PhysicalRange, Trigger};
+use vm_config::{PAGE, PhysicalRange, Trigger, spare};
 
 use crate::system::OwnGuest;
 use crate::{Access, Layout};
@@ -26,10 +26,16 @@ const FAST_TICK_MICROSECONDS: u32 = 1000;
 const TIME_SLICE_MICROSECONDS: u32 = 10_000;
 
 /// No PD runs for long, so a short time slice would only have the kernel's timer fire for nothing.
+/// The same holds for a vCPU that is alone on its core.
 const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
 
-pub const PROGRAMS: [&str; 6] =
-    ["components-pd", "console-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
+/// An idle core wakes this often.
+const IDLE_SLICE_MICROSECONDS: u32 = 60_000_000;
+/// Microkit's limit.
+const MOST_PDS: usize = 63;
+
+pub const PROGRAMS: [&str; 7] =
+    ["components-pd", "console-pd", "idle-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
 
 struct Builder<'a> {
     layout: &'a Layout,
@@ -54,6 +60,7 @@ pub fn describe(
     builder.add_components();
     builder.add_doorbells();
     images.iter().enumerate().for_each(|(vm, images)| builder.add_vmm(vm, images, access));
+    builder.add_idlers();
     builder.description
 }
 
@@ -210,12 +217,22 @@ impl Builder<'_> {
         self.description.pds.push(pd);
     }
 
+    /// One for each of seL4's cores, as far as there is room. They only save power.
+    fn add_idlers(&mut self) {
+        let cores = if self.layout.is_smp() { self.layout.board.cores } else { 1 };
+        for core in (0..cores).rev().take(MOST_PDS - self.description.pds.len()) {
+            let pd = self.new_pd(&format!("idle.{core}"), "idle-pd", priority::IDLE, ());
+            let (budget, period) = (IDLE_SLICE_MICROSECONDS, IDLE_SLICE_MICROSECONDS);
+            self.description.pds.push(Pd { core, budget, period, ..pd });
+        }
+    }
+
     /// Returns its name. It logs through the port of its VMM, which has stopped by then.
     fn add_supervisor(&mut self, index: usize) -> String {
         let vm = &self.layout.system.vms[index];
         let name = format!("supervisor-{}", vm.name);
         let mut pd = self.new_pd(&name, "supervisor-pd", priority::supervisor(vm), ());
-        pd.core = *vm.core.get_ref();
+        pd.core = vm.cores.of_vmm();
         self.connect_console(&mut pd, index, channel::supervisor(index));
         self.description.pds.push(pd);
         name
@@ -287,7 +304,7 @@ impl Builder<'_> {
 
     fn add_vmm(&mut self, index: usize, images: &VmImages, access: Access) {
         let (vm, placed) = (&self.layout.system.vms[index], &self.layout.vms[index]);
-        let (timer, core) = (&self.layout.board.timer, *vm.core.get_ref());
+        let (timer, core) = (&self.layout.board.timer, vm.cores.of_vmm());
         let facts = self.layout.board.facts().into_iter();
         let facts = facts.filter(|(_, fact)| {
             self.layout.hardware(index).any(|device| device.from_firmware.contains(fact))
@@ -303,7 +320,6 @@ impl Builder<'_> {
                 .collect(),
             registers: self.numbers.registers,
             rtc: timer.rtc,
-            has_spare_physical_timer: matches!(timer.alarm, Alarm::ArmPhysical) && core != 0,
             vcpu_priority: priority::vcpu(&vm.schedule),
             memory_bytes: placed.ram.size
                 + placed
@@ -381,8 +397,13 @@ impl Builder<'_> {
             let ends = [(pd.name.clone(), channel::peer(number)), (self.vmm_name(guest), theirs)];
             self.description.channels.push(Channel { ends });
         }
-        let each = |microseconds: u32| microseconds / u32::try_from(vm.vcpus).unwrap_or(1);
-        let turn = each(TIME_SLICE_MICROSECONDS);
+        let sharers = u32::try_from(vm.cores.most_sharers()).unwrap_or(1);
+        let each = |microseconds: u32| microseconds / sharers;
+        let has_own_cores = self.layout.system.has_own_cores(vm);
+        let turn =
+            each(if has_own_cores { PD_BUDGET_MICROSECONDS } else { TIME_SLICE_MICROSECONDS });
+        let config = &placed.config;
+        let spares = config.vcpus_with_spares().map(|vcpu| (spare(vcpu), config.cores[vcpu]));
         let (budget, period) = vm
             .schedule
             .budget
@@ -393,7 +414,7 @@ impl Builder<'_> {
             priority: priority::vcpu(&vm.schedule),
             budget,
             period,
-            vcpus: vm.vcpus,
+            vcpus: (0..config.vcpus).zip(config.cores).chain(spares).collect(),
             maps: self.stage_two(index),
         });
         self.description.pds.push(pd);

@@ -164,6 +164,7 @@ fn backend(table: &Table, command: &Spanned<Argv>, queue_count: usize) -> Result
         hang: HANG,
         arguments_if: BTreeMap::new(),
         polling_arguments: None,
+        queues_for_each_vcpu: false,
         uses_own_sockets: false,
         exclusive_keys: Vec::new(),
         hidden_features: Vec::new(),
