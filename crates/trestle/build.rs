@@ -1,7 +1,9 @@
 //! Embeds the workspace's sources, so that the installed tool can build for the board without a
-//! checkout.
+//! checkout, and compiles the plugin that the tool gives to QEMU.
 
-use std::path::Path;
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// Cargo needs every member of the workspace. The rest of `fuzz` is where corpora collect.
 const EMBEDDED: [&str; 10] = [
@@ -19,6 +21,12 @@ const EMBEDDED: [&str; 10] = [
 
 fn main() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();
+    let output = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    list_sources(root, &output.join("sources.rs"));
+    compile_plugin(root, &output.join("qemu-plugin.so"));
+}
+
+fn list_sources(root: &Path, output: &Path) {
     let mut table = String::from("&[\n");
     for top in EMBEDDED.map(|name| root.join(name)) {
         println!("cargo::rerun-if-changed={}", top.display());
@@ -30,6 +38,14 @@ fn main() {
             }
         }
     }
-    let output = Path::new(&std::env::var_os("OUT_DIR").unwrap()).join("sources.rs");
     std::fs::write(output, table + "]").unwrap();
+}
+
+/// For the compiler's own target, as QEMU links to the system's C library even if the tool is static.
+fn compile_plugin(root: &Path, output: &Path) {
+    let mut rustc = Command::new(env::var_os("RUSTC").unwrap());
+    rustc.args(["--edition=2024", "--crate-type=cdylib", "--crate-name=qemu_plugin"]);
+    rustc.args(["-O", "-Clto", "-Cpanic=abort", "-Cstrip=symbols"]);
+    rustc.current_dir(root).arg("crates/qemu-plugin/src/lib.rs").arg("-o").arg(output);
+    assert!(rustc.status().unwrap().success(), "the QEMU plugin did not compile");
 }

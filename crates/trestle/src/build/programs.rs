@@ -29,9 +29,10 @@ const LINUX_PROGRAMS: [&str; 11] = [
     "kvm-vmm",
 ];
 /// A change under these does not change any program.
-const HOST_ONLY: [&str; 7] = [
+const HOST_ONLY: [&str; 8] = [
     "benches/micro/",
     "benches/system/",
+    "crates/qemu-plugin/",
     "crates/system-plan/",
     "crates/trestle/",
     "images/",

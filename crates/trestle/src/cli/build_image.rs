@@ -196,6 +196,11 @@ fn write_loadable(layout: &Layout, built: &Output, target: &Path) -> Result<()> 
     let data_disk = DataDisk::of_board(&disk, &layout.board);
     data_disk.prepare(&layout.system, &Reimport::Nothing, Room::ForEverything)?;
     replace(target, |image| Ok(fs::copy(built.path(Output::SEL4_IMAGE), image).map(drop)?))?;
+    if layout.is_smp() {
+        let plugin = with_suffix(target, ".plugin");
+        replace(&plugin, |new| Ok(fs::write(new, crate::run::qemu::PLUGIN)?))?;
+        say(format_args!("wrote {}, for QEMU's -plugin", plugin.display()));
+    }
     let (target, address) = (target.display(), layout.board.load_address);
     say(format_args!(
         "wrote {target}, to be loaded at {address:#x}, and its disk, {}",

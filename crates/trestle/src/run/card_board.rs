@@ -57,7 +57,11 @@ pub fn emulator(
         false => HostPackages::get(&builder.cache, &["qemu-system-arm"])?.command(QEMU),
     };
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]).args(&emulator.machine);
-    qemu.args(emulator.single_core.iter().filter(|_| !layout.is_smp()));
+    if layout.is_smp() {
+        super::qemu::let_waiting_cores_sleep(&mut qemu, &builder.cache)?;
+    } else {
+        qemu.args(&emulator.single_core);
+    }
     qemu.arg("-kernel").arg(boot.u_boot).arg("-dtb").arg(tree);
     let disk = DiskWatch::on_new_card(&mut qemu, &image)?;
     Ok((qemu, disk))

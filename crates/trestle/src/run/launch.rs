@@ -197,6 +197,9 @@ impl Launch {
         // The SMP kernel starts every core that the board has.
         let mut qemu =
             qemu::virt(peripherals, if layout.is_smp() { layout.board.cores } else { 1 });
+        if layout.is_smp() {
+            qemu::let_waiting_cores_sleep(&mut qemu, &builder.cache)?;
+        }
         let output = if layout.updating().is_some() {
             let mut output = builder.sel4_image(sdk, layout, Access::Open)?;
             let first = builder.first_system_with_flash(layout, &mut output)?;

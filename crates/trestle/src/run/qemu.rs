@@ -7,6 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::host::cache::{Cache, key};
+use crate::host::files;
 use crate::host::process::command;
 
 /// A path as the value of one of QEMU's comma-separated options.
@@ -93,6 +95,17 @@ pub fn virt(peripherals: &Peripherals, cores: u8) -> Command {
     qemu.args(["-device", "virtio-blk-device,drive=disk,bus=virtio-mmio-bus.8"]);
     qemu.args(extra_arguments);
     qemu
+}
+
+/// Without it, seL4's cores starve each other on a busy host.
+pub const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/qemu-plugin.so"));
+
+pub fn let_waiting_cores_sleep(qemu: &mut Command, cache: &Cache) -> Result<()> {
+    const FILE: &str = "plugin.so";
+    let name = key("qemu-plugin", [PLUGIN]);
+    let entry = cache.entry(&name, |folder| files::write(folder.join(FILE), PLUGIN))?;
+    qemu.args(["-plugin", &format!("file={}", option_value(&entry.join(FILE)))]);
+    Ok(())
 }
 
 /// Adds what `[update]` in `images/boards/qemu-virt.toml` expects.
