@@ -1,7 +1,8 @@
 //! The net backend, between a hostile driver and any packets.
 
+use backends::answer_net_commands;
 use fake_driver::WRITE;
-use fake_driver::rigs::{MERGED, NetRig, pattern, queued};
+use fake_driver::rigs::{MERGED, NetRig, pattern, queued, ring};
 
 use crate::input::Input;
 use crate::ring::{SIZE, add_chain, damage, new_driver, work_until_idle};
@@ -12,8 +13,10 @@ pub fn run(bytes: &[u8]) {
     let input = &mut Input(bytes);
     let features = input.pick(&[0, MERGED]);
     let mut rig = NetRig::with_event_idx(SIZE, features, input.one_in(2));
+    let mut control = new_driver(&rig.window);
+    let mut commands = ring(&control);
     while !input.is_empty() {
-        match input.below::<u8>(16) {
+        match input.below::<u8>(19) {
             0..4 => add_chain(input, &mut rig.rx, &[], WRITE, &[]),
             4..7 => add_chain(input, &mut rig.tx, &[], 0, &[]),
             7 => damage(input, &mut rig.rx),
@@ -21,6 +24,12 @@ pub fn run(bytes: &[u8]) {
             // A full socket drops the packet, as a tap does.
             9..12 => _ = rig.wire.send(&vec![input.any(); packet_len(input)]),
             12 => resume(&mut rig, input.below(2), features, input.one_in(2)),
+            16 => {
+                let (command, status) = ([4, 0, input.any(), 0], rig.window.writable(1));
+                add_chain(input, &mut control, &[rig.window.readable(&command)], 0, &[status]);
+            }
+            17 => damage(input, &mut control),
+            18 => _ = answer_net_commands(&mut commands, |count| count <= 4),
             _ => {
                 work_until_idle(&mut rig.net);
                 assert!(rig.sent().iter().all(|packet| packet.len() >= HEADER_LEN));

@@ -32,7 +32,7 @@ pub fn run(bytes: &[u8]) {
     guest.vm.kernel.refuses_active_registers = input.one_in(2);
     while !input.is_empty() {
         match input.below::<u8>(64) {
-            0..3 => _ = guest.run_spare(input.below(MAX_VCPUS)),
+            0..3 => _ = guest.run_spare(input.below::<usize>(u8::MAX) % MAX_VCPUS),
             3..29 => run_vcpu(input, &mut guest),
             29..32 => debug(input, &mut guest),
             32..41 => be_bridge(input, &mut guest),

@@ -7,52 +7,16 @@
  * used as more than a set of signal bits.
  */
 #include <linux/anon_inodes.h>
-#include <linux/eventfd.h>
 #include <linux/file.h>
 #include <linux/io.h>
-#include <linux/miscdevice.h>
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/of.h>
 #include <linux/pagemap.h>
-#include <linux/poll.h>
 
-#include "service.h"
+#include "link.h"
 
-#define SIGNALS 32
 #define FAULT_BYTES SZ_512K
-
-struct call {
-	struct link *link;
-	struct eventfd_ctx *eventfd;
-	wait_queue_entry_t waiter;
-	poll_table table;
-	u32 bit;
-};
-
-struct link {
-	struct service *service;
-	struct list_head list;
-	struct miscdevice link_device;
-	struct miscdevice window_device;
-	u64 page_address;
-	void *page;
-	u64 window_base;
-	u64 window_size;
-	bool shares_core;
-	unsigned long is_open;
-	struct mutex bind_lock;
-	/* Two locks, as a call arrives under an eventfd's lock and a kick takes one. */
-	spinlock_t kick_lock;
-	spinlock_t call_lock;
-	struct eventfd_ctx *kicks[SIGNALS];
-	struct call calls[SIGNALS];
-};
-
-static u32 *word(struct link *link, size_t offset)
-{
-	return page_word(link->page, offset);
-}
 
 static bool deliver_kicks(struct link *link)
 {
@@ -79,6 +43,7 @@ bool deliver_all_kicks(struct service *service)
 
 	list_for_each_entry(link, &service->links, list)
 		any |= deliver_kicks(link);
+	service->has_worked |= any;
 	return any;
 }
 
@@ -99,7 +64,8 @@ static int deliver_call(wait_queue_entry_t *waiter, unsigned int mode, int sync,
 	virt_store_release(word(link, SEL4_VIRT_CALLS_RAISED), raised ^ call->bit);
 	/* A guest on this core could not run before the rest of our batch anyway. */
 	if (!link->shares_core || !is_polling(link->service))
-		hypercall(SEL4_VIRT_HYPERCALL_DOORBELL);
+		ring_doorbell(link->service);
+	link->service->has_worked = true;
 	return 0;
 }
 
@@ -133,6 +99,8 @@ static long link_ioctl(struct file *file, unsigned int command, unsigned long ar
 	struct eventfd_ctx *eventfd;
 	bool is_kick = command == SEL4_VIRT_BIND_KICK;
 
+	if (command == SEL4_VIRT_SET_RING)
+		return set_ring(link, (void __user *)argument);
 	if (!is_kick && command != SEL4_VIRT_BIND_CALL)
 		return -ENOTTY;
 	if (copy_from_user(&binding, (void __user *)argument, sizeof(binding)))
@@ -167,7 +135,7 @@ static int link_open(struct inode *inode, struct file *file)
 		return -EBUSY;
 	/* A signal left over from an earlier boot would hide every later one. */
 	deliver_kicks(link);
-	hypercall(SEL4_VIRT_HYPERCALL_DOORBELL);
+	ring_doorbell(link->service);
 	return 0;
 }
 
@@ -175,6 +143,8 @@ static int link_release(struct inode *inode, struct file *file)
 {
 	struct link *link = link_of(file);
 
+	scoped_guard(spinlock_irqsave, &link->kick_lock)
+		link->watchable = 0;
 	for (int signal = 0; signal < SIGNALS; signal++) {
 		struct call *call = &link->calls[signal];
 		struct eventfd_ctx *kick = NULL;

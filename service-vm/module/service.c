@@ -5,7 +5,7 @@
  * Each interrupt that seL4 injects costs two exits. So the VMM marks events in
  * shared memory, the idle loop picks them up there, and it waits for more in a
  * hypercall. The VMM interrupts the VM only if that has not been idle since its
- * last timer tick.
+ * last timer tick. A VM with a core to itself spins for a while before it waits.
  */
 #include <linux/context_tracking.h>
 #include <linux/io.h>
@@ -19,6 +19,11 @@
 #include "service.h"
 
 #define DEVICE_INTERRUPTS 32
+static uint spin_us = 2000;
+module_param(spin_us, uint, 0644);
+#define SPIN_NANOSECONDS (spin_us * NSEC_PER_USEC)
+/* An emulator takes a global lock to read the clock. */
+#define LOOKS_FOR_EACH_CLOCK_READ 256
 
 /* The VMM keeps each line masked from when it fires until it is finished. */
 static void mask_interrupt(struct irq_data *data)
@@ -35,9 +40,10 @@ static void finish_interrupt(struct irq_data *data)
 	taken = READ_ONCE(*page_word(service->events, SEL4_VIRT_INTERRUPTS_TAKEN));
 	unfinished = (taken ^ *finished) & BIT(irqd_to_hwirq(data));
 	virt_store_release(finished, *finished ^ unfinished);
+	service->owes_doorbell |= unfinished;
 	/* Ending the upcall is an exit too. */
 	if (unfinished && !is_polling(service) && !in_hardirq())
-		hypercall(SEL4_VIRT_HYPERCALL_DOORBELL);
+		ring_doorbell(service);
 }
 
 static const struct irq_chip chip = {
@@ -78,6 +84,7 @@ static void deliver_interrupts(struct service *service)
 static irqreturn_t upcall(int irq, void *service)
 {
 	deliver_interrupts(service);
+	stop_watching(service);
 	deliver_all_kicks(service);
 	return IRQ_HANDLED;
 }
@@ -96,12 +103,47 @@ static void note_tick(struct service *service)
 	}
 }
 
+static bool has_work(struct service *service)
+{
+	return deliver_requests(service) || pending_interrupts(service) || read_sysreg(isr_el1);
+}
+
+/* Looks for work until the guests have been quiet for a while. True if there is some. */
+static bool spin(struct service *service)
+{
+	u64 now = local_clock();
+
+	if (service->has_worked)
+		service->spin_until = now + SPIN_NANOSECONDS;
+	service->has_worked = false;
+	if (!is_polling(service) || now >= service->spin_until)
+		return stop_watching(service);
+
+	WRITE_ONCE(*page_word(service->events, SEL4_VIRT_HAS_IDLED), true);
+	start_watching(service);
+	if (has_work(service))
+		return true;
+	if (service->owes_doorbell)
+		ring_doorbell(service);
+	do {
+		for (int look = 0; look < LOOKS_FOR_EACH_CLOCK_READ; look++) {
+			if (has_work(service))
+				return true;
+			cpu_relax();
+		}
+	} while (local_clock() < service->spin_until);
+	return stop_watching(service);
+}
+
 static int idle(struct cpuidle_device *cpu, struct cpuidle_driver *driver, int state)
 {
 	struct service *service = container_of(driver, struct service, idle_driver);
+	bool is_busy;
 
 	note_tick(service);
-	if (!deliver_all_kicks(service) && !pending_interrupts(service)) {
+	is_busy = service->may_spin && spin(service);
+	if (!is_busy && !deliver_all_kicks(service) && !pending_interrupts(service)) {
+		service->owes_doorbell = false;
 		ct_idle_enter();
 		hypercall(SEL4_VIRT_HYPERCALL_WAIT);
 		ct_idle_exit();
@@ -165,6 +207,7 @@ static int service_probe(struct platform_device *platform)
 		return PTR_ERR(service->events);
 	INIT_LIST_HEAD(&service->links);
 	raw_spin_lock_init(&service->lock);
+	service->may_spin = of_property_read_bool(parent->of_node, "trestle,may-spin");
 
 	for_each_child_of_node_scoped(parent->of_node, node) {
 		error = add_link(service, parent, node);

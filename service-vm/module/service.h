@@ -19,6 +19,13 @@ struct service {
 	struct tasklet_struct tasklet;
 	unsigned long last_jiffies;
 	u64 last_tick;
+	bool may_spin;
+	bool is_watching;
+	/* There has been a kick or a call since the idle loop last looked. */
+	bool has_worked;
+	/* An interrupt is finished, and the VMM has not been told. */
+	bool owes_doorbell;
+	u64 spin_until;
 };
 
 static inline u32 *page_word(void *page, size_t offset)
@@ -39,8 +46,19 @@ static inline void hypercall(u64 number)
 	asm volatile("hvc #0" : : "r"(x7) : "memory");
 }
 
+static inline void ring_doorbell(struct service *service)
+{
+	service->owes_doorbell = false;
+	hypercall(SEL4_VIRT_HYPERCALL_DOORBELL);
+}
+
 int init_window_mapping(void);
 int add_link(struct service *service, struct device *parent, struct device_node *node);
+void start_watching(struct service *service);
+
+/* Each returns whether it has woken a backend. */
 bool deliver_all_kicks(struct service *service);
+bool deliver_requests(struct service *service);
+bool stop_watching(struct service *service);
 
 #endif

@@ -16,5 +16,7 @@ pub struct EventPage {
     pub finished: AtomicU32,
     /// Set by the VMM while it leaves events for the VM to find, and will look for calls itself.
     pub polling: AtomicU32,
-    _unused: [AtomicU32; 1020],
+    /// Set by a VM that spins when it is idle, and so does not exit. The VMM clears it at each tick.
+    pub has_idled: AtomicU32,
+    _unused: [AtomicU32; 1019],
 }

@@ -12,7 +12,7 @@ use crate::{Offer, Session};
 pub const CONTROL: u32 = 31;
 
 const VERSION: u32 = 1;
-const STATE_WORDS: usize = 507;
+const STATE_WORDS: usize = 506;
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -24,6 +24,8 @@ pub(crate) struct Half {
     pub(crate) taken: AtomicU32,
     /// The writer will look for signals soon, and wants waking only when its peer goes idle.
     dozing: AtomicU32,
+    /// The writer is spinning on its own core, and finds signals without being woken.
+    pub(crate) watching: AtomicU32,
     /// Odd while `state` is being written.
     sequence: AtomicU32,
     state: [AtomicU32; STATE_WORDS],
@@ -114,6 +116,18 @@ impl<Own: IntoBytes + Immutable, Peer: FromBytes + IntoBytes> End<'_, Own, Peer>
     /// Only a peer on the same core dozes, so this needs no fence.
     pub fn is_peer_dozing(&self) -> bool {
         self.peer.dozing.load(Acquire) != 0
+    }
+
+    /// After `false`, the caller has to look for signals once more.
+    pub fn set_watching(&self, is_watching: bool) {
+        self.own.watching.store(is_watching.into(), Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn is_peer_watching(&self) -> bool {
+        // Either the peer's last look finds what we have raised, or we see that it has stopped.
+        fence(SeqCst);
+        self.peer.watching.load(Relaxed) != 0
     }
 
     /// Replaces this side's state. The caller then raises [`CONTROL`].

@@ -8,11 +8,22 @@ use crate::link::{Half, Link};
 /// The module's devices are `/dev/sel4-virt/NAME/link` and `/dev/sel4-virt/NAME/window`.
 pub const DEVICE_DIRECTORY: &str = "/dev/sel4-virt";
 
-/// The argument of both ioctls. A binding lasts until the link is closed.
+/// The argument of the ioctls that bind. A binding lasts until the link is closed.
 #[repr(C)]
 pub struct Binding {
     pub signal: u32,
     pub eventfd: i32,
+}
+
+/// A queue with `EVENT_IDX`, by the guest-physical addresses of two of its words.
+#[derive(Default)]
+#[repr(C)]
+pub struct WatchedRing {
+    pub signal: u32,
+    /// If this is 0, the module lets go of the signal's ring.
+    pub is_present: u32,
+    pub available_index: u64,
+    pub available_event: u64,
 }
 
 pub const IOCTL_TYPE: u8 = 0xb8;
@@ -20,6 +31,8 @@ pub const IOCTL_TYPE: u8 = 0xb8;
 pub const IOCTL_BIND_KICK: u8 = 1;
 /// The module raises the signal when the eventfd is written.
 pub const IOCTL_BIND_CALL: u8 = 2;
+/// The module may turn the driver's kicks off, and kick for it when the available index moves.
+pub const IOCTL_SET_RING: u8 = 3;
 
 /// `hvc` with this in x7 makes the VMM pass on calls and finished interrupts. seL4's own call
 /// numbers are negative.
@@ -32,3 +45,4 @@ pub const KICKS_RAISED: usize = offset_of!(Link, front) + offset_of!(Half, raise
 pub const KICKS_TAKEN: usize = offset_of!(Link, bridge) + offset_of!(Half, taken);
 pub const CALLS_RAISED: usize = offset_of!(Link, bridge) + offset_of!(Half, raised);
 pub const CALLS_TAKEN: usize = offset_of!(Link, front) + offset_of!(Half, taken);
+pub const WATCHING: usize = offset_of!(Link, bridge) + offset_of!(Half, watching);

@@ -94,6 +94,16 @@ impl Ring {
         self.ready != 0 && self.size != 0
     }
 
+    /// The address of the count of requests that the driver has made.
+    pub fn available_index(&self) -> u64 {
+        self.available + 2
+    }
+
+    /// The address of the count at which the driver is to kick, with `EVENT_IDX`.
+    pub fn available_event(&self) -> u64 {
+        self.used + 4 + 8 * u64::from(self.size)
+    }
+
     /// Returns the size if the ring is well formed (virtio 1.2, 2.7) and inside `window`.
     pub fn check(&self, max: u16, window: Window) -> Result<u16, RingError> {
         let size = u16::try_from(self.size)

@@ -85,7 +85,8 @@ fn a_bad_vm_is_refused_at_its_line() {
     assert_refused("memory = '64M'\npassthrough = ['storag']", 6, "did you mean `storage`?");
     assert_refused("memory = '64M'\npassthrough = ['net']", 6, "already belongs to io");
     assert_refused("memory = '64M'\ncores = [4]", 6, "cores 0 to 3");
-    assert_refused("memory = '64M'\ncores = [0, 1]", 6, "must share one core");
+    assert_refused("memory = '64M'\ncores = [1, 4]", 6, "cores 0 to 3");
+    assert_refused("memory = '64M'\ncores = [0, 1, 2, 3, 3]", 6, "from 1 to 4");
     assert_refused("memory = '64M'\npackages = ['a; rm']", 6, "not a Debian package");
     assert_refused("memory = '64M'\nfiles = { '/a/../b' = 'text' }", 6, "full path");
     assert_refused("memory = '64M'\nfiles = { '/proc/a' = 'text' }", 6, "hidden");

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use sel4_virt_sys::{MAX_QUEUES, Ring, Session, feature};
 
 use crate::backend::{Backend, Queue, Site};
+use crate::port::Watch;
 use crate::protocol::Protocol;
 use crate::relay::{Account, GuestQueue, Relay};
 use crate::signals::Signal;
@@ -13,6 +14,7 @@ use crate::signals::Signal;
 struct Started {
     ring: Ring,
     relay: Option<Relay>,
+    _watch: Option<Watch>,
     /// The same, unless it is relayed.
     backends_ring: Ring,
     /// The used index when it was last looked at.
@@ -71,7 +73,8 @@ impl Attached {
                 queue = Queue { ring, base: 0, signal: &private_signal, ..queue };
             }
             let backends_ring = queue.ring;
-            *given = Some(Started { ring, relay, backends_ring, used, stalled_for: None });
+            let _watch = watch(index, session, site)?;
+            *given = Some(Started { ring, relay, _watch, backends_ring, used, stalled_for: None });
             self.backend.start_ring(&queue, memory)?;
             // The driver's own kick may have gone to an earlier backend.
             queue.signal.kick.write(1).context("cannot kick the backend")?;
@@ -119,6 +122,15 @@ impl Attached {
         }
         Ok(owes_any)
     }
+}
+
+/// Only for requests: buffers that wait for input are seldom in a hurry.
+fn watch(index: usize, session: &Session, site: Site) -> Result<Option<Watch>> {
+    let has_requests = site.device.queues[index].carries.owes_answers();
+    if !has_requests || session.features & feature::EVENT_IDX == 0 {
+        return Ok(None);
+    }
+    site.port.watch(index.try_into()?, &session.rings[index]).context("cannot watch the queue")
 }
 
 #[derive(Default)]

@@ -23,7 +23,7 @@ mod signals;
 mod storage;
 mod sys;
 
-pub use port::{LocalFront, LocalPort, ModulePort, Port};
+pub use port::{LocalFront, LocalPort, ModulePort, Port, Watch};
 pub use reconcile::serve;
 pub use settings::Settings;
 pub use signals::Signal;

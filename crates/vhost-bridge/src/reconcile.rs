@@ -42,7 +42,7 @@ pub fn serve(device: &ServedDevice, port: impl Port, settings: &Settings) -> Res
     }
     let error = match prepare(device, &port, settings) {
         Ok((memory, sandbox, queues, control)) => {
-            let site = Site { device, settings, memory: &memory, sandbox: &sandbox };
+            let site = Site { device, settings, memory: &memory, sandbox: &sandbox, port: &port };
             return Bridge::new(site, &queues, front, control).run();
         }
         Err(error) => error,

@@ -27,15 +27,20 @@ use nix::unistd::{ForkResult, Gid, Pid, fork, getppid, setgid, setgroups, setuid
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use sel4_virt_sys::Link;
-use sel4_virt_sys::module::{Binding, IOCTL_BIND_CALL, IOCTL_BIND_KICK, IOCTL_TYPE};
+use sel4_virt_sys::module::{
+    Binding, IOCTL_BIND_CALL, IOCTL_BIND_KICK, IOCTL_SET_RING, IOCTL_TYPE, WatchedRing,
+};
 use vm_control::Desk;
 use zerocopy::FromBytes;
 
 mod raw {
-    use super::{Binding, IOCTL_BIND_CALL, IOCTL_BIND_KICK, IOCTL_TYPE};
+    use super::{
+        Binding, IOCTL_BIND_CALL, IOCTL_BIND_KICK, IOCTL_SET_RING, IOCTL_TYPE, WatchedRing,
+    };
 
     nix::ioctl_write_ptr!(bind_kick, IOCTL_TYPE, IOCTL_BIND_KICK, Binding);
     nix::ioctl_write_ptr!(bind_call, IOCTL_TYPE, IOCTL_BIND_CALL, Binding);
+    nix::ioctl_write_ptr!(set_ring, IOCTL_TYPE, IOCTL_SET_RING, WatchedRing);
     nix::ioctl_write_ptr_bad!(set_header_size, libc::TUNSETVNETHDRSZ, libc::c_int);
     nix::ioctl_write_int_bad!(set_offload, libc::TUNSETOFFLOAD);
 }
@@ -48,6 +53,11 @@ pub fn bind_kick(link: &File, binding: &Binding) -> nix::Result<()> {
 pub fn bind_call(link: &File, binding: &Binding) -> nix::Result<()> {
     // SAFETY: the module only reads the binding.
     unsafe { raw::bind_call(link.as_raw_fd(), binding) }.map(drop)
+}
+
+pub fn set_ring(link: &File, ring: &WatchedRing) -> nix::Result<()> {
+    // SAFETY: the module only reads the argument, and writes only to the guest's window.
+    unsafe { raw::set_ring(link.as_raw_fd(), ring) }.map(drop)
 }
 
 /// A link page, or a desk, that is mapped until this is dropped.

@@ -249,10 +249,9 @@ impl<'a> Front<'a> {
 
     fn kick(&self, queues: u32) -> Outcome {
         let queues = queues & self.live_rings;
-        Outcome {
-            wake_bridge: self.link.raise(queues) && !self.is_bridge_dozing(),
-            ..Outcome::default()
-        }
+        let wake_bridge =
+            self.link.raise(queues) && !self.is_bridge_dozing() && !self.link.is_peer_watching();
+        Outcome { wake_bridge, ..Outcome::default() }
     }
 
     fn offered_features(&self) -> u64 {

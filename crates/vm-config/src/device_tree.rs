@@ -247,6 +247,9 @@ fn service(fdt: &mut FdtWriter, vm: &VmConfig) -> Result {
         fdt.property_u32("#interrupt-cells", 1)?;
         fdt.property_u32("#address-cells", 0)?;
         fdt.property_phandle(interrupt_parent(true))?;
+        if vm.may_spin {
+            fdt.property_null("trestle,may-spin")?;
+        }
         vm.served.iter().enumerate().try_for_each(|(index, link)| {
             node(fdt, &format!("link-{index}"), |fdt| {
                 fdt.property_string("label", &link.label)?;

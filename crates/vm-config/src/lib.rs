@@ -33,6 +33,8 @@ pub struct VmConfig {
     pub cores: [u8; MAX_VCPUS],
     /// Another VM or a component runs on the VMM's core.
     pub shares_vmm_core: bool,
+    /// Its one vCPU has a core to itself and no budget, so waiting there costs nobody any time.
+    pub may_spin: bool,
     /// One bit for each vCPU that can reach a physical timer which the timer PD does not use.
     pub unused_physical_timers: u8,
     pub ram: GuestRange,

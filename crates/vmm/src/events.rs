@@ -4,7 +4,8 @@
 //! A service VM *polls*: it finds events in shared memory whenever it is idle, and waits for more
 //! in a hypercall, which saves the two exits of each injected interrupt. When it has called a guest
 //! on its own core it also *dozes*: its devices stay masked and that guest's kicks do not wake it,
-//! so that the guest can finish its batch.
+//! so that the guest can finish its batch. With a core to itself it *spins* before it waits, and
+//! *watches* its guests' queues meanwhile, so that they do not kick.
 
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -46,7 +47,10 @@ impl<'a> Events<'a> {
         (self.raised, self.masked) = (0, 0);
         let EventPage { raised, taken, finished, .. } = self.page;
         [raised, taken, finished].iter().for_each(|word| word.store(0, Relaxed));
-        self.links.iter().for_each(|(link, _)| link.bridge_end().set_dozing(false));
+        for (link, _) in &self.links {
+            link.bridge_end().set_dozing(false);
+            link.bridge_end().set_watching(false);
+        }
         self.doze_until = None;
         self.stop_polling();
     }
@@ -71,11 +75,15 @@ impl<'a> Events<'a> {
         let was_polling = self.is_polling;
         self.ticks_since_wait = 0;
         self.set_polling(false);
-        was_polling && self.are_pending()
+        was_polling && self.may_have_missed()
     }
 
     /// The VM's timer has fired. True if it needs an interrupt, as it has been too busy to look.
     pub(crate) fn tick(&mut self) -> bool {
+        if self.page.has_idled.load(Relaxed) != 0 {
+            self.page.has_idled.store(0, Relaxed);
+            self.ticks_since_wait = 0;
+        }
         if self.is_polling || self.ticks_since_wait != 0 {
             self.ticks_since_wait += 1;
         }
@@ -85,7 +93,7 @@ impl<'a> Events<'a> {
         }
         let was_polling = self.is_polling;
         self.set_polling(self.ticks_since_wait == 1);
-        was_polling && !self.is_polling && self.are_pending()
+        was_polling && !self.is_polling && self.may_have_missed()
     }
 
     /// The VM is idle. True if it may sleep.
@@ -120,6 +128,11 @@ impl<'a> Events<'a> {
     pub(crate) fn are_pending(&self) -> bool {
         self.page.taken.load(Relaxed) != self.raised
             || self.links.iter().any(|(link, _)| link.front_end().has_untaken())
+    }
+
+    /// A VM that was watching when it became busy gets no kicks until it is told to stop.
+    fn may_have_missed(&self) -> bool {
+        self.are_pending() || self.links.iter().any(|(link, _)| link.front_end().is_peer_watching())
     }
 
     /// Passes on what the VM has left for us.

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use trestle::host::process::CommandOutcome;
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::unistd::Pid;
+use trestle::host::process::{Background, CommandOutcome, command};
 use trestle::run::Machine;
 
 use crate::load::{DiskLoad, TcpLoad};
@@ -24,6 +26,8 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, two_cores_come_through_reboots_and_hot_plug, 2),
         case!(Sel4, two_cores_come_through_reboots_and_hot_plug, 20).long(),
         case!(Sel4, each_vcpu_has_queues_and_takes_the_interrupts_routed_to_it),
+        case!(Sel4, a_service_vm_on_its_own_core_needs_no_kicks_and_misses_no_request),
+        case!(Sel4, four_cores_boot_on_one_busy_core_of_the_host).long(),
         case!(Sel4, a_slot_on_two_cores_pauses_under_load_and_starts_with_one).long(),
         case!(Sel4, a_service_vm_spans_cores_and_its_idle_vcpus_sleep).long(),
         case!(Sel4, a_budget_caps_a_guest_on_each_of_its_cores).long(),
@@ -90,6 +94,56 @@ fn each_vcpu_has_queues_and_takes_the_interrupts_routed_to_it(lab: &Lab) -> Resu
     assert_io_on_each_cpu(&mut machine, 2)?;
     assert_eq!(machine.run("io", tap_queues)?, "rx-0\nrx-1\ntx-0\ntx-1\n");
     machine.shut_down()
+}
+
+fn a_service_vm_on_its_own_core_needs_no_kicks_and_misses_no_request(lab: &Lab) -> Result<()> {
+    const READS: u64 = 1000;
+    let mut machine = lab.boot(&Lab::system("window", &format!("cores = [1]\n{DEVICES}")))?;
+    let read = format!("dd if=/dev/vda of=/dev/null bs=4k count={READS} iflag=direct");
+    machine.run("guest", PING)?;
+    let before = kicks(&mut machine)?;
+    machine.run("guest", &read)?;
+    // How many it is spared depends on the host's speed.
+    let needed = kicks(&mut machine)? - before;
+    assert!(needed < READS, "{needed} kicks");
+
+    let before = exits(&mut machine, "io")?;
+    std::thread::sleep(Duration::from_secs(3));
+    let idle_exits = exits(&mut machine, "io")? - before;
+    // A vCPU that went on spinning would exit 600 times for its ticks.
+    assert!(idle_exits < 300, "{idle_exits} exits");
+
+    // Each of these takes the service VM away while it has the guest's kicks turned off.
+    machine.run("guest", &format!("while {read}; do echo >>rounds; done 2>/dev/null &"))?;
+    let progress = "rm -f rounds; until [ -e rounds ]; do sleep 0.1; done";
+    for distraction in ["yes >/dev/null &", "killall yes; killall -9 vhost-bridge"] {
+        machine.run("io", distraction)?;
+        machine.run("guest", progress)?;
+    }
+    fell(lab, &mut machine, "io", "echo c >/proc/sysrq-trigger")?;
+    machine.run("guest", &format!("{progress}; {PING}"))?;
+    assert_eq!((lab.count("completed nothing"), lab.count("guest: booting")), (0, 1));
+    machine.shut_down()
+}
+
+fn kicks(machine: &mut Machine) -> Result<u64> {
+    let counters = machine.counters("guest")?.into_iter();
+    Ok(counters.filter(|(name, _)| *name == "kicks").map(|(_, count)| count).sum())
+}
+
+fn four_cores_boot_on_one_busy_core_of_the_host(lab: &Lab) -> Result<()> {
+    let launch = lab.launch(&lab.platform, &lab.layout(Lab::example("separate-cores")?)?)?;
+    // What this thread starts inherits its cores.
+    let confined = || {
+        let mut only_this = CpuSet::new();
+        only_this.set(sched_getcpu()?)?;
+        sched_setaffinity(Pid::from_raw(0), &only_this)?;
+        let _rival = Background::start(command("sha256sum").arg("/dev/zero"))?;
+        let mut machine = lab.start(launch)?;
+        assert_io_on_each_cpu(&mut machine, 3)?;
+        machine.shut_down()
+    };
+    std::thread::scope(|scope| scope.spawn(confined).join().expect("an assertion failed"))
 }
 
 fn a_slot_on_two_cores_pauses_under_load_and_starts_with_one(lab: &Lab) -> Result<()> {

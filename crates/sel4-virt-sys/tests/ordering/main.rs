@@ -42,6 +42,15 @@ fn no_signal_is_lost([sender, receiver]: [End<'static, State, State>; 2]) {
     assert!(is_seen || receiver.take() == 1, "the work is neither seen nor signalled");
 }
 
+fn no_signal_slips_past_a_watcher([sender, receiver]: [End<'static, State, State>; 2]) {
+    receiver.set_watching(true);
+    let sending = thread::spawn(move || sender.raise(1) && !sender.is_peer_watching());
+    receiver.set_watching(false);
+    let is_seen = receiver.take() == 1;
+    let is_woken = sending.join().unwrap();
+    assert!(is_seen || is_woken, "the receiver sleeps on a signal");
+}
+
 fn no_torn_state_is_read([writer, reader]: [End<'static, State, State>; 2]) {
     writer.publish(&[1, 1]);
     let reading = thread::spawn(move || reader.read());
@@ -54,6 +63,7 @@ fn no_torn_state_is_read([writer, reader]: [End<'static, State, State>; 2]) {
 fn main() {
     let models = [
         ("no_signal_is_lost", no_signal_is_lost as fn(_)),
+        ("no_signal_slips_past_a_watcher", no_signal_slips_past_a_watcher),
         ("no_torn_state_is_read", no_torn_state_is_read),
     ];
     let trials = models.map(|(name, model)| {

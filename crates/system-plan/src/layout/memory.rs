@@ -117,6 +117,7 @@ impl Layout {
             vcpus: cores.len(),
             cores: std::array::from_fn(|vcpu| cores.get(vcpu).copied().unwrap_or(0)),
             shares_vmm_core: !self.system.is_alone_on(vm, vm.cores.of_vmm()),
+            may_spin: self.system.may_spin(vm),
             unused_physical_timers: (0..cores.len())
                 .filter(|&vcpu| has_open_timers && cores[vcpu] != 0)
                 .map(|vcpu| 1 << vcpu)

@@ -22,10 +22,10 @@ pub use daemon::Daemon;
 pub use vhost_net::VhostNet;
 pub use vhost_vsock::VhostVsock;
 
-use crate::Settings;
 use crate::memory::Memory;
 use crate::sandbox::Sandbox;
 use crate::signals::Signal;
+use crate::{Port, Settings};
 
 pub type Config = [u8; CONFIG_BYTES];
 
@@ -74,6 +74,7 @@ pub struct Site<'a> {
     pub settings: &'a Settings,
     pub memory: &'a Memory,
     pub sandbox: &'a Sandbox,
+    pub port: &'a dyn Port,
 }
 
 impl Site<'_> {

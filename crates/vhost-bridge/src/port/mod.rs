@@ -6,11 +6,11 @@ mod module;
 use std::fs::File;
 use std::io;
 
-use sel4_virt_sys::Link;
+use sel4_virt_sys::{Link, Ring};
 use vmm_sys_util::eventfd::EventFd;
 
 pub use local::{LocalFront, LocalPort};
-pub use module::ModulePort;
+pub use module::{ModulePort, Watch};
 
 /// The bridge's end of one link.
 ///
@@ -27,4 +27,10 @@ pub trait Port {
 
     /// From now on, `signal` is raised when `eventfd` is written.
     fn bind_call(&self, signal: u32, eventfd: &EventFd) -> io::Result<()>;
+
+    /// Lets the port find a queue's requests itself, and spare the driver its kicks, until the
+    /// result is dropped. The ring has been checked, and uses `EVENT_IDX`.
+    fn watch(&self, _signal: u32, _ring: &Ring) -> io::Result<Option<Watch>> {
+        Ok(None)
+    }
 }

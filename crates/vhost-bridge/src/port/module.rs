@@ -2,10 +2,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use sel4_virt_sys::Link;
-use sel4_virt_sys::module::{Binding, DEVICE_DIRECTORY};
+use sel4_virt_sys::module::{Binding, DEVICE_DIRECTORY, WatchedRing};
+use sel4_virt_sys::{Link, Ring};
 use vm_control::Desk;
 use vmm_sys_util::eventfd::EventFd;
 
@@ -15,8 +16,21 @@ use crate::sys::{self, Mapped};
 /// A link to another VM's VMM, through the `sel4-virt` kernel module.
 pub struct ModulePort {
     link: Mapped<Link>,
-    link_file: File,
+    link_file: Arc<File>,
     window: File,
+}
+
+/// Until this is dropped, the module may write to a ring.
+pub struct Watch {
+    link_file: Arc<File>,
+    signal: u32,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let none = WatchedRing { signal: self.signal, ..WatchedRing::default() };
+        sys::set_ring(&self.link_file, &none).expect("the module has taken this signal before");
+    }
 }
 
 fn open(label: &str, role: &str) -> Result<File> {
@@ -30,7 +44,7 @@ impl ModulePort {
     pub fn open(label: &str) -> Result<Self> {
         let (link_file, window) = (open(label, "link")?, open(label, "window")?);
         let link = sys::map_link(&link_file).context("cannot map the link page")?;
-        Ok(Self { link, link_file, window })
+        Ok(Self { link, link_file: link_file.into(), window })
     }
 
     /// The window of a link to a managed guest's VMM, for the rest of the process's life.
@@ -55,5 +69,12 @@ impl Port for ModulePort {
 
     fn bind_call(&self, signal: u32, eventfd: &EventFd) -> io::Result<()> {
         Ok(sys::bind_call(&self.link_file, &Binding { signal, eventfd: eventfd.as_raw_fd() })?)
+    }
+
+    fn watch(&self, signal: u32, ring: &Ring) -> io::Result<Option<Watch>> {
+        let (available_index, available_event) = (ring.available_index(), ring.available_event());
+        let watched = WatchedRing { signal, is_present: 1, available_index, available_event };
+        sys::set_ring(&self.link_file, &watched)?;
+        Ok(Some(Watch { link_file: self.link_file.clone(), signal }))
     }
 }

@@ -78,6 +78,34 @@ fn a_vm_too_busy_to_poll_is_interrupted_and_later_may_poll_again() {
 }
 
 #[test]
+fn a_vm_that_spins_goes_on_polling_and_is_interrupted_if_it_gets_busy_while_it_watches() {
+    let mut service = service();
+    hypercall(&mut service, HYPERCALL_WAIT);
+    kick(&mut service);
+    let link = service.machine.served.bridge_end();
+    link.take();
+    link.set_watching(true);
+    for _ in 0..5 {
+        service.machine.events.has_idled.store(1, Relaxed);
+        assert_eq!(tick(&mut service), [TIMER]);
+    }
+    assert!(tick(&mut service).contains(&UPCALL));
+}
+
+#[test]
+fn a_kick_wakes_no_service_vm_that_is_watching() {
+    for (is_watching, wakes) in [(false, 1), (true, 0)] {
+        let mut guest = Guest::new(1);
+        guest.start_virtio();
+        guest.vm.kernel.woken_peers.clear();
+        guest.machine.link.bridge_end().set_watching(is_watching);
+        guest.write_virtio(virtio_mmio_front::register::QUEUE_NOTIFY, 0u32);
+        assert_eq!(guest.machine.link.bridge_end().take(), 1);
+        assert_eq!(guest.vm.kernel.woken_peers.len(), wakes);
+    }
+}
+
+#[test]
 fn after_a_call_devices_stay_masked_until_the_guest_is_idle_or_time_is_up() {
     for guest_goes_idle in [true, false] {
         let mut service = service();

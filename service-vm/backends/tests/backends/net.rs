@@ -1,5 +1,5 @@
-use backends::{DeviceModel, Progress};
-use fake_driver::{Buffer, Used};
+use backends::{DeviceModel, Progress, answer_net_commands};
+use fake_driver::{Buffer, Driver, Used, Window};
 
 use fake_driver::rigs::{MERGED, NetRig, pattern, queued, ring};
 
@@ -170,4 +170,26 @@ fn buffers_that_were_walked_but_not_filled_serve_the_next_start() {
     rig.net.start(0, ring(&rig.rx), MERGED).unwrap();
     rig.arrive(&pattern(70));
     assert_eq!(received(&mut rig, &buffers), [delivered(60, 1), delivered(70, 1)].concat());
+}
+
+#[test]
+fn the_control_queue_takes_a_count_of_pairs_and_refuses_all_else() {
+    let window = Window::default();
+    let mut driver = Driver::new(&window, 8);
+    let mut ring = ring(&driver);
+    let commands: [(&[u8], _); 6] = [
+        (&[4, 0, 2, 0], (Some(2), 0)),
+        (&[4, 0, 0, 1], (Some(256), 1)),
+        (&[4, 1, 2, 0], (None, 1)),
+        (&[1, 0, 2, 0], (None, 1)),
+        (&[4, 0, 2], (None, 1)),
+        (&[4, 0, 2, 0, 0], (None, 1)),
+    ];
+    for (command, expected) in commands {
+        let (status, mut asked) = (window.writable(1), None);
+        let head = driver.add(&[window.readable(command), status]);
+        let progress = answer_net_commands(&mut ring, |count| *asked.insert(count) <= 4);
+        assert_eq!((progress, driver.take()), (Progress::Idle, Some(Used { head, len: 1 })));
+        assert_eq!((asked, window.read(status)[0]), expected, "{command:?}");
+    }
 }

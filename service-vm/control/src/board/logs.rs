@@ -203,7 +203,9 @@ impl Board {
 
 fn save(streams: &[Stream]) -> Result<()> {
     let _lock = lock("logs")?;
-    streams.iter().filter(|stream| stream.has_news()).try_for_each(Stream::save)
+    // One stream's failure must not hold up the rest.
+    let outcomes = Vec::from_iter(streams.iter().filter(|it| it.has_news()).map(Stream::save));
+    outcomes.into_iter().collect()
 }
 
 /// Decides when the logs are saved.
