@@ -50,11 +50,6 @@ pub(crate) fn clean_and_invalidate(address: u64, len: u64) {
     unsafe { asm!("dsb sy", options(nostack)) };
 }
 
-pub fn wait_for_interrupt() {
-    // SAFETY: it only waits.
-    unsafe { asm!("wfi", options(nomem, nostack)) };
-}
-
 /// Faults, which stops this PD and tells its parent.
 pub fn abort() -> ! {
     // SAFETY: it does not return.

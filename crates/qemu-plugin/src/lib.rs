@@ -15,8 +15,8 @@ use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-/// Where seL4 is mapped when it runs as a hypervisor.
-const KERNEL: Range<u64> = 0x80_0000_0000..0x81_0000_0000;
+/// Where seL4 16 and 17 have their code when they run as a hypervisor.
+const KERNELS: [Range<u64>; 2] = [0x80_0000_0000..0x81_0000_0000, 0xff_c000_0000..0xff_c020_0000];
 
 /// In each turn of the kernel's waiting loops.
 const DMB_ISHLD: u32 = 0xd503_39bf;
@@ -79,7 +79,8 @@ extern "C" fn on_translation(_id: u64, block: Handle) {
     // SAFETY: the block and its instructions are valid during this call. An instruction's host
     // address is null, or that of its four aligned bytes in the board's RAM.
     unsafe {
-        if !KERNEL.contains(&qemu_plugin_tb_vaddr(block)) {
+        let address = qemu_plugin_tb_vaddr(block);
+        if !KERNELS.iter().any(|kernel| kernel.contains(&address)) {
             return;
         }
         for index in 0..qemu_plugin_tb_n_insns(block) {

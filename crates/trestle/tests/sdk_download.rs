@@ -11,7 +11,7 @@ use trestle::host::sdk::{FOLDER, Release};
 fn archive() -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join(FOLDER)).unwrap();
-    fs::write(folder.path().join(FOLDER).join("VERSION"), "2.3.0\n").unwrap();
+    fs::write(folder.path().join(FOLDER).join("VERSION"), "2.4.0\n").unwrap();
     Command::new("tar").current_dir(&folder).args(["-cz", FOLDER]).output().unwrap().stdout
 }
 
@@ -26,7 +26,7 @@ fn serve(good: &[u8], body: &[u8]) -> (Release, Cache, TempDir) {
         BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
         stream.write_all(&response).unwrap();
     });
-    let sha256 = format!("{:x}", Sha256::digest(good));
+    let sha256 = Some(format!("{:x}", Sha256::digest(good)));
     let folder = tempfile::tempdir().unwrap();
     (
         Release { file_name: "sdk.tar.gz".into(), url, sha256 },
@@ -51,7 +51,7 @@ fn a_good_download_is_unpacked_into_the_cache() {
     let good = archive();
     let (release, cache, _folder) = serve(&good, &good);
     assert_eq!(release.install(&cache).unwrap(), cache.root().join(FOLDER));
-    assert_eq!(fs::read_to_string(cache.root().join(FOLDER).join("VERSION")).unwrap(), "2.3.0\n");
+    assert_eq!(fs::read_to_string(cache.root().join(FOLDER).join("VERSION")).unwrap(), "2.4.0\n");
 }
 
 #[test]
@@ -74,4 +74,14 @@ fn an_archive_put_in_the_cache_by_hand_is_used() {
     let (release, cache, _folder) = serve(&good, &[]);
     fs::write(cache.root().join("sdk.tar.gz"), &good).unwrap();
     assert!(release.install(&cache).unwrap().join("VERSION").exists());
+}
+
+#[test]
+fn an_archive_that_cannot_be_checked_is_left_to_the_user() {
+    let good = archive();
+    let (release, cache, _folder) = serve(&good, &good);
+    let error = Release { sha256: None, ..release }.install(&cache).unwrap_err().to_string();
+    let place = cache.root().join(FOLDER);
+    assert!(error.contains("no SHA-256") && error.contains(place.to_str().unwrap()), "{error}");
+    assert!(!place.exists());
 }

@@ -167,7 +167,7 @@ fn build_image_writes_an_image_its_versions_and_a_disk(lab: &Lab) -> Result<()> 
     assert_ended(&build("out")?, 0, "");
     let versions = fs::read_to_string(lab.path("out.versions"))?;
     assert!(
-        ["busybox\t1:", "linux-source-6.12\t6.12.", "/release\t2.3.0"]
+        ["busybox\t1:", "linux-source-6.12\t6.12.", &format!("/release\t{}", lab.sdk()?.version())]
             .iter()
             .all(|line| versions.contains(line))
     );

@@ -41,7 +41,7 @@ pub fn doctor() -> Result<bool> {
             .map(|sdk| format!("{}, in {}", sdk.version(), sdk.folder().display()))
             .map_err(|error| format!("{error:#}")),
         None => Err(format!(
-            "run-qemu downloads it, and `--hypervisor kvm` runs without it. By hand:\n{}",
+            "run-qemu downloads it on x86-64, and `--hypervisor kvm` runs without it. By hand:\n{}",
             Release::for_this_machine().instructions(&cache)
         )),
     };

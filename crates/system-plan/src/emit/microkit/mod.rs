@@ -29,13 +29,8 @@ const TIME_SLICE_MICROSECONDS: u32 = 10_000;
 /// The same holds for a vCPU that is alone on its core.
 const PD_BUDGET_MICROSECONDS: u32 = 1_000_000;
 
-/// An idle core wakes this often.
-const IDLE_SLICE_MICROSECONDS: u32 = 60_000_000;
-/// Microkit's limit.
-const MOST_PDS: usize = 63;
-
-pub const PROGRAMS: [&str; 7] =
-    ["components-pd", "console-pd", "idle-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
+pub const PROGRAMS: [&str; 6] =
+    ["components-pd", "console-pd", "supervisor-pd", "tick-pd", "timer-pd", "vmm-pd"];
 
 struct Builder<'a> {
     layout: &'a Layout,
@@ -60,7 +55,6 @@ pub fn describe(
     builder.add_components();
     builder.add_doorbells();
     images.iter().enumerate().for_each(|(vm, images)| builder.add_vmm(vm, images, access));
-    builder.add_idlers();
     builder.description
 }
 
@@ -215,16 +209,6 @@ impl Builder<'_> {
         let ends = [(pd.name.clone(), channel::TIMER), ("timer".into(), timers_channel)];
         self.description.channels.push(Channel { ends });
         self.description.pds.push(pd);
-    }
-
-    /// One for each of seL4's cores, as far as there is room. They only save power.
-    fn add_idlers(&mut self) {
-        let cores = if self.layout.is_smp() { self.layout.board.cores } else { 1 };
-        for core in (0..cores).rev().take(MOST_PDS - self.description.pds.len()) {
-            let pd = self.new_pd(&format!("idle.{core}"), "idle-pd", priority::IDLE, ());
-            let (budget, period) = (IDLE_SLICE_MICROSECONDS, IDLE_SLICE_MICROSECONDS);
-            self.description.pds.push(Pd { core, budget, period, ..pd });
-        }
     }
 
     /// Returns its name. It logs through the port of its VMM, which has stopped by then.

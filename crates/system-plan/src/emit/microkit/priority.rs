@@ -6,7 +6,6 @@ use crate::system::{Schedule, System, Vm};
 /// Above every band, as each of them waits for its alarms.
 pub const TIMER: u8 = 254;
 pub const TICK: u8 = 253;
-pub const IDLE: u8 = 0;
 
 /// The two below it are for a VM that has had more than its share.
 pub fn vcpu(schedule: &Schedule) -> u8 {

@@ -14,9 +14,9 @@ use super::cache::Cache;
 use super::process::command;
 
 /// The default: the newest on which the system tests have passed.
-pub const VERSION: &str = "2.3.0";
+pub const VERSION: &str = "2.4.0";
 const FOLDER_PREFIX: &str = "microkit-sdk-";
-pub const FOLDER: &str = "microkit-sdk-2.3.0";
+pub const FOLDER: &str = "microkit-sdk-2.4.0";
 const VERSION_FILE: &str = "VERSION";
 const TOOL: &str = "bin/microkit";
 

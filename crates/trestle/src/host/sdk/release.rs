@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use sha2::{Digest, Sha256};
 
 use super::{FOLDER, VERSION};
@@ -16,34 +16,37 @@ use crate::status::Step;
 pub struct Release {
     pub file_name: String,
     pub url: String,
-    pub sha256: String,
+    /// Without one, the user has to check and unpack the archive.
+    pub sha256: Option<String>,
 }
 
 impl Release {
     pub fn for_this_machine() -> Self {
         let (platform, sha256) = if cfg!(target_arch = "aarch64") {
-            ("aarch64", "98a18bd5d90386c7a72a541083a8e1a3129ae83bf27d71c65759b36344718841")
+            ("aarch64", None)
         } else {
-            ("x86-64", "e12e507f72c87cbf5c514df9e9b0c66103b42298852f44c045d5729ea3de4f89")
+            ("x86-64", Some("10bc305713965a01e52b6c7567cea4952b0cc4dde4befa2e6e72b8dce2715f6b"))
         };
         let file_name = format!("{FOLDER}-linux-{platform}.tar.gz");
         let official =
             format!("https://github.com/seL4/microkit/releases/download/{VERSION}/{file_name}");
         let url = std::env::var("MICROKIT_SDK_URL").unwrap_or(official);
-        Self { file_name, url, sha256: sha256.into() }
+        Self { file_name, url, sha256: sha256.map(String::from) }
     }
 
     /// Unpacks it into the cache, from a copy that the user has put there or else from its URL.
     pub fn install(&self, cache: &Cache) -> Result<PathBuf> {
         let by_hand = cache.root().join(&self.file_name);
         let installed = cache.entry(FOLDER, |folder| {
+            let expected =
+                self.sha256.as_ref().context("Trestle has no SHA-256 for this archive")?;
             let download = tempfile::NamedTempFile::new_in(folder)?;
             let archive =
                 if by_hand.exists() { &by_hand } else { self.download(cache, download.path())? };
             let mut hash = Sha256::new();
             std::io::copy(&mut File::open(archive)?, &mut hash)?;
             let hash = format!("{:x}", hash.finalize());
-            ensure!(hash == self.sha256, "the archive's SHA-256 is {hash}, not {}", self.sha256);
+            ensure!(hash == *expected, "the archive's SHA-256 is {hash}, not {expected}");
             let mut tar = command("tar");
             tar.args(["--extract", "--gzip", "--no-same-owner", "--strip-components=1", "--file"]);
             tar.arg(archive).current_dir(folder).read().map(drop)
@@ -57,10 +60,13 @@ impl Release {
     }
 
     pub fn instructions(&self, cache: &Cache) -> String {
-        let place = cache.root().join(&self.file_name);
+        let (action, name) = match self.sha256 {
+            Some(_) => ("save it as", self.file_name.as_str()),
+            None => ("unpack it, once you have checked its signature, as", FOLDER),
+        };
+        let (url, place) = (&self.url, cache.root().join(name));
         format!(
-            "Get {}\nand save it as {}, or set MICROKIT_SDK to an unpacked SDK.",
-            self.url,
+            "Get {url}\nand {action} {}, or set MICROKIT_SDK to an unpacked SDK.",
             place.display()
         )
     }
