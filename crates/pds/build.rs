@@ -1,7 +1,6 @@
 /// QEMU's breakpoints match an address in any address space, so each program has addresses of its
 /// own, away from those of Microkit's initialiser and of guests' programs.
-const BASES: [(&str, u64); 7] = [
-    ("idle-pd", 0x0980_0000),
+const BASES: [(&str, u64); 6] = [
     ("components-pd", 0x0a00_0000),
     ("supervisor-pd", 0x0b00_0000),
     ("console-pd", 0x0c00_0000),
