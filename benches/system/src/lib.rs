@@ -35,6 +35,9 @@ pub struct Arguments {
     /// How many boots each median is taken over
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     boots: u32,
+    /// How often each timed workload runs in a boot
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    turns: u32,
     /// How long each timed workload runs
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
@@ -66,39 +69,55 @@ impl Arguments {
 
     fn measure(&self, rows: &[rows::Row]) -> Result<Results> {
         let (bench, mut results) = (Bench::set_up(self.seconds)?, Results::default());
-        results.method =
-            format!("{}, {} boots, {} s a workload", bench.emulator()?, self.boots, self.seconds);
-        // Subjects take turns, so that a drift in the host's speed falls on all of them alike.
-        for boot in 1..=self.boots {
+        let Self { boots, turns, seconds, .. } = *self;
+        results.method = format!(
+            "{}, {boots} boots, {turns} turns in each, {seconds} s a turn",
+            bench.emulator()?
+        );
+        for boot in 1..=boots {
             for mode in Mode::ALL.into_iter().filter(|&mode| !mode.is_counted() || boot == 1) {
-                let subjects = Subject::ALL
-                    .iter()
-                    .filter(|it| self.subject.is_empty() || self.subject.contains(it));
-                for &subject in subjects {
-                    let mut wanted = rows
-                        .iter()
-                        .filter(|row| row.mode == mode && row.subjects.contains(&subject))
-                        .peekable();
-                    if wanted.peek().is_none() {
-                        continue;
+                let rows = Vec::from_iter(rows.iter().filter(|row| row.mode == mode));
+                for group in Subject::GROUPS {
+                    let is_chosen =
+                        |it: &Subject| self.subject.is_empty() || self.subject.contains(it);
+                    let has_rows = |it: &Subject| rows.iter().any(|row| row.subjects.contains(it));
+                    let subjects =
+                        Vec::from_iter(group.iter().copied().filter(is_chosen).filter(has_rows));
+                    let together = if mode == Mode::Timed { group.len() } else { 1 };
+                    for subjects in subjects.chunks(together) {
+                        self.compare(&bench, (subjects, mode), &rows, &mut results)?;
+                        self.save(&results)?;
                     }
-                    let mut rig = bench
-                        .boot(subject, mode)
-                        .with_context(|| format!("cannot boot {subject}"))?;
-                    for row in wanted {
-                        let value = rig
-                            .measure(row)
-                            .with_context(|| format!("{} on {subject}", row.name))?;
-                        say(format_args!(
-                            "boot {boot}: {} on {subject}: {value:.2} {}",
-                            row.name, row.unit
-                        ));
-                        results.add(row.name, subject, value);
-                    }
-                    self.save(&results)?;
                 }
             }
         }
         Ok(results)
+    }
+
+    /// The subjects take turns at each row, so that a change in the host's speed falls on all alike.
+    fn compare(
+        &self,
+        bench: &Bench,
+        (subjects, mode): (&[Subject], Mode),
+        rows: &[&rows::Row],
+        results: &mut Results,
+    ) -> Result<()> {
+        let boot = |&subject: &Subject| {
+            let rig =
+                bench.boot(subject, mode).with_context(|| format!("cannot boot {subject}"))?;
+            rig.freeze().map(|()| rig)
+        };
+        let mut rigs = subjects.iter().map(boot).collect::<Result<Vec<_>>>()?;
+        let turns = if mode == Mode::Timed { self.turns } else { 1 };
+        for row in rows.iter().flat_map(|row| (0..turns).map(move |_| row)) {
+            for rig in rigs.iter_mut().filter(|rig| row.subjects.contains(&rig.subject)) {
+                let (name, subject) = (row.name, rig.subject);
+                let value = rig.measure(row).with_context(|| format!("{name} on {subject}"))?;
+                rig.freeze()?;
+                say(format_args!("{name} on {subject}: {value:.2} {}", row.unit));
+                results.add(name, subject, value);
+            }
+        }
+        Ok(())
     }
 }

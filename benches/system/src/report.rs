@@ -59,15 +59,8 @@ impl Results {
     pub fn text(&self, rows: &[Row]) -> String {
         let rows: Vec<&Row> =
             rows.iter().filter(|row| self.samples.contains_key(row.name)).collect();
-        let (main, variants) = Subject::ALL.split_at(5);
-        let (variants, several_cores) = variants.split_at(3);
-        let tables = [
-            self.table(&rows, main),
-            self.table(&rows, variants),
-            self.table(&rows, several_cores),
-            self.targets(&rows),
-            self.chart(&rows),
-        ];
+        let mut tables = Vec::from(Subject::GROUPS.map(|subjects| self.table(&rows, subjects)));
+        tables.extend([self.targets(&rows), self.chart(&rows)]);
         format!("{}. Medians ± half the range.\n\n{}", self.method, tables.join("\n"))
     }
 

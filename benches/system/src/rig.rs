@@ -20,7 +20,7 @@ use trestle::run::qmp::Monitor;
 use trestle::run::state::State;
 use trestle::run::{Launch, Machine, Platform, Screen};
 
-use crate::namespace::{self, Namespace};
+use crate::namespace::{HOST, NETDEV, Namespace};
 use crate::programs::{DISK_MIB, SERVERS};
 use crate::rows::Row;
 use crate::subject::{self, Subject, VM};
@@ -73,7 +73,7 @@ impl Mode {
 pub struct Bench {
     pub builder: Builder,
     sel4: Platform,
-    namespace: Namespace,
+    servers: HostPackages,
     pub seconds: u32,
 }
 
@@ -87,6 +87,7 @@ pub struct Rig<'a> {
     pub folder: TempDir,
     /// Whether the disk has been written once, as that costs more than writing it again.
     pub is_disk_filled: bool,
+    _network: Namespace,
 }
 
 impl Bench {
@@ -95,16 +96,14 @@ impl Bench {
         let sdk = Sdk::get(&cache).context("Trestle's figures come from seL4 and no other host")?;
         tools::install(&cache, &[tools::BUILD_TOOLS, tools::RUN_TOOLS, &[("ip", "iproute2")]])?;
         let servers = HostPackages::get(&cache, &SERVERS)?;
+        Ok(Self { builder: Builder::new(cache)?, sel4: Platform::Sel4(sdk), servers, seconds })
+    }
+
+    fn network_with_servers(&self) -> Result<Namespace> {
         let mut namespace = Namespace::new()?;
-        namespace.serve(servers.command("iperf3").args(["--server", "--bind", namespace::HOST]))?;
-        namespace.serve(servers.command("netserver").args([
-            "-D",
-            "-N",
-            "-4",
-            "-L",
-            namespace::HOST,
-        ]))?;
-        Ok(Self { builder: Builder::new(cache)?, sel4: Platform::Sel4(sdk), namespace, seconds })
+        namespace.serve(self.servers.command("iperf3").args(["--server", "--bind", HOST]))?;
+        namespace.serve(self.servers.command("netserver").args(["-D", "-N", "-4", "-L", HOST]))?;
+        Ok(namespace)
     }
 
     pub fn emulator(&self) -> Result<String> {
@@ -141,7 +140,7 @@ impl Bench {
             Some(layout) => state.peripherals(layout, &trestle::storage::Reimport::Nothing)?,
             None => Peripherals::new(&raw, state.board_mac()?),
         };
-        peripherals.network = namespace::NETDEV.into();
+        peripherals.network = NETDEV.into();
         let monitor = format!("unix:{},server=on,wait=off", folder.path().join("qmp").display());
         peripherals.extra_arguments = vec!["-qmp".into(), monitor];
         peripherals.extra_arguments.extend(match mode {
@@ -166,7 +165,8 @@ impl Bench {
                 subject::kvm_with_qemu(&self.builder, cores, packages, &peripherals)?
             }
         };
-        self.namespace.enter(&mut launch.qemu)?;
+        let network = self.network_with_servers()?;
+        network.enter(&mut launch.qemu)?;
 
         let mut begun = Instant::now();
         let mut machine =
@@ -189,6 +189,7 @@ impl Bench {
             layout,
             folder,
             is_disk_filled,
+            _network: network,
         })
     }
 }
@@ -203,8 +204,14 @@ fn ask_qemu(folder: &Path, command: &str) -> Result<Value> {
 }
 
 impl Rig<'_> {
+    /// Stops the emulated board and its clock, until it is next measured.
+    pub fn freeze(&self) -> Result<()> {
+        ask_qemu(self.folder.path(), "stop").map(drop)
+    }
+
     pub fn measure(&mut self, row: &Row) -> Result<f64> {
         self.machine.deadline = Some(Instant::now() + PATIENCE);
+        ask_qemu(self.folder.path(), "cont")?;
         (row.measure)(self).with_context(|| consoles(self.folder.path()))
     }
 

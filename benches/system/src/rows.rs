@@ -7,7 +7,7 @@ use crate::rig::{Mode, Rig};
 use crate::subject::Subject::{self, *};
 use crate::workloads::Requests;
 
-const MAIN: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow];
+const MAIN: &[Subject] = Subject::MAIN;
 const WITH_BACKENDS: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow, TrestleOther];
 const ON_SEL4: &[Subject] = &[Service, Trestle, TrestleWindow, TrestleApart];
 
@@ -127,7 +127,7 @@ fn with_targets() -> Vec<Row> {
             .targets(kvm(1.0), kvm(3.0))
             .window(0.07)
     };
-    const IMAGES: &[Subject] = Subject::ALL.split_at(8).0;
+    let images = &[MAIN, Subject::VARIANTS].concat();
     let disk_and_tcp = [
         row("tcp-tx", "Mbit/s", |rig| rig.iperf3(""))
             .on(WITH_BACKENDS)
@@ -138,16 +138,16 @@ fn with_targets() -> Vec<Row> {
             .targets(kvm(1.0), kvm(2.0))
             .window(0.11),
         row("tcp-rr", "1/s", |rig| rig.round_trips()).on(WITH_BACKENDS).targets(kvm(1.0), kvm(2.0)),
-        iops("read-4k-qd1", "randread", 1).on(IMAGES).targets(kvm(1.0), kvm(3.3)),
-        iops("read-4k-qd32", "randread", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.15),
-        iops("write-4k-qd32", "randwrite", 32).on(IMAGES).targets(kvm(1.5), kvm(2.5)).window(0.14),
+        iops("read-4k-qd1", "randread", 1).on(images).targets(kvm(1.0), kvm(3.3)),
+        iops("read-4k-qd32", "randread", 32).on(images).targets(kvm(1.5), kvm(2.5)).window(0.15),
+        iops("write-4k-qd32", "randwrite", 32).on(images).targets(kvm(1.5), kvm(2.5)).window(0.14),
         streaming("read-1m", "read"),
         streaming("write-1m", "write"),
     ];
     let others = [
         row("cpu-2-threads", "events/s", |rig| rig.sysbench("cpu --threads=2"))
-            .on(&[Trestle, TrestleWide])
-            .must(TrestleWide, (1.7, Some(Trestle))),
+            .on(&[TrestleApart, TrestleWide])
+            .must(TrestleWide, (1.7, Some(TrestleApart))),
         row("cpu", "events/s", |rig| rig.sysbench("cpu"))
             .mode(Mode::Counted)
             .targets(native(0.98), native(0.99)),

@@ -51,20 +51,13 @@ impl fmt::Display for Subject {
 }
 
 impl Subject {
-    pub const ALL: [Self; 12] = [
-        Self::Native,
-        Self::Kvm,
-        Self::Service,
-        Self::Trestle,
-        Self::TrestleWindow,
-        Self::TrestleOther,
-        Self::TrestleRelayed,
-        Self::TrestleSparse,
-        Self::KvmTwoCores,
-        Self::TrestleApart,
-        Self::TrestleWindowApart,
-        Self::TrestleWide,
-    ];
+    pub const MAIN: &[Self] =
+        &[Self::Native, Self::Kvm, Self::Service, Self::Trestle, Self::TrestleWindow];
+    pub const VARIANTS: &[Self] = &[Self::TrestleOther, Self::TrestleRelayed, Self::TrestleSparse];
+    pub const ON_SEVERAL_CORES: &[Self] =
+        &[Self::KvmTwoCores, Self::TrestleApart, Self::TrestleWindowApart, Self::TrestleWide];
+    /// Each is one table of the results, and its subjects are up at the same time.
+    pub const GROUPS: [&[Self]; 3] = [Self::MAIN, Self::VARIANTS, Self::ON_SEVERAL_CORES];
 
     /// The guest's. Its service VM is on core 0.
     fn cores(self) -> &'static [u8] {
