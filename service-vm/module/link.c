@@ -47,25 +47,31 @@ bool deliver_all_kicks(struct service *service)
 	return any;
 }
 
-static int deliver_call(wait_queue_entry_t *waiter, unsigned int mode, int sync, void *key)
+void raise_calls(struct link *link, u32 calls)
 {
-	struct call *call = container_of(waiter, struct call, waiter);
-	struct link *link = call->link;
 	u32 raised;
 
-	if (!(key_to_poll(key) & EPOLLIN))
-		return 0;
 	guard(spinlock_irqsave)(&link->call_lock);
 	/* The used ring is written before we look whether a call is still pending. */
 	virt_mb();
 	raised = READ_ONCE(*word(link, SEL4_VIRT_CALLS_RAISED));
-	if ((raised ^ READ_ONCE(*word(link, SEL4_VIRT_CALLS_TAKEN))) & call->bit)
-		return 0;
-	virt_store_release(word(link, SEL4_VIRT_CALLS_RAISED), raised ^ call->bit);
+	calls &= ~(raised ^ READ_ONCE(*word(link, SEL4_VIRT_CALLS_TAKEN)));
+	if (!calls)
+		return;
+	virt_store_release(word(link, SEL4_VIRT_CALLS_RAISED), raised ^ calls);
 	/* A guest on this core could not run before the rest of our batch anyway. */
 	if (!link->shares_core || !is_polling(link->service))
 		ring_doorbell(link->service);
 	link->service->has_worked = true;
+}
+
+/* Called with interrupts off. */
+static int deliver_call(wait_queue_entry_t *waiter, unsigned int mode, int sync, void *key)
+{
+	struct call *call = container_of(waiter, struct call, waiter);
+
+	if (key_to_poll(key) & EPOLLIN && !hold_call(call->link, call->bit))
+		raise_calls(call->link, call->bit);
 	return 0;
 }
 

@@ -18,10 +18,11 @@ struct call {
 	u32 bit;
 };
 
-/* Two words of a queue, in the guest's window. */
+/* Three words of a queue, in the guest's window. */
 struct ring {
 	__le16 *available_index;
 	__le16 *available_event;
+	__le16 *used_index;
 	u16 seen;
 };
 
@@ -45,6 +46,8 @@ struct link {
 	/* A bit for each of the rings that is valid. Under kick_lock. */
 	unsigned long watchable;
 	struct ring rings[SIGNALS];
+	/* A bit for each call that waits for the end of its guest's batch. */
+	unsigned long held;
 };
 
 static inline u32 *word(struct link *link, size_t offset)
@@ -52,6 +55,8 @@ static inline u32 *word(struct link *link, size_t offset)
 	return page_word(link->page, offset);
 }
 
+void raise_calls(struct link *link, u32 calls);
+bool hold_call(struct link *link, u32 bit);
 long set_ring(struct link *link, const void __user *argument);
 
 #endif

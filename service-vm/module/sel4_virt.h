@@ -8,6 +8,7 @@
 
 #define SEL4_VIRT_KICKS_RAISED 4
 #define SEL4_VIRT_CALLS_TAKEN 8
+#define SEL4_VIRT_GUEST_IS_BUSY 20
 #define SEL4_VIRT_CALLS_RAISED 2052
 #define SEL4_VIRT_KICKS_TAKEN 2056
 #define SEL4_VIRT_WATCHING 2064
@@ -31,6 +32,7 @@ struct sel4_virt_ring {
 	__u32 is_present;
 	__u64 available_index;
 	__u64 available_event;
+	__u64 used_index;
 };
 
 #define SEL4_VIRT_BIND_KICK _IOW(0xb8, 1, struct sel4_virt_binding)

@@ -19,9 +19,7 @@
 #include "service.h"
 
 #define DEVICE_INTERRUPTS 32
-static uint spin_us = 2000;
-module_param(spin_us, uint, 0644);
-#define SPIN_NANOSECONDS (spin_us * NSEC_PER_USEC)
+#define SPIN_NANOSECONDS (2 * NSEC_PER_MSEC)
 /* An emulator takes a global lock to read the clock. */
 #define LOOKS_FOR_EACH_CLOCK_READ 256
 
@@ -121,17 +119,18 @@ static bool spin(struct service *service)
 
 	WRITE_ONCE(*page_word(service->events, SEL4_VIRT_HAS_IDLED), true);
 	start_watching(service);
-	if (has_work(service))
-		return true;
-	if (service->owes_doorbell)
-		ring_doorbell(service);
 	do {
+		release_calls(service, now >= service->hold_until);
 		for (int look = 0; look < LOOKS_FOR_EACH_CLOCK_READ; look++) {
 			if (has_work(service))
 				return true;
+			release_calls(service, false);
+			if (service->owes_doorbell)
+				ring_doorbell(service);
 			cpu_relax();
 		}
-	} while (local_clock() < service->spin_until);
+		now = local_clock();
+	} while (now < service->spin_until);
 	return stop_watching(service);
 }
 

@@ -26,6 +26,8 @@ struct service {
 	/* An interrupt is finished, and the VMM has not been told. */
 	bool owes_doorbell;
 	u64 spin_until;
+	/* Zero if no call is held back. */
+	u64 hold_until;
 };
 
 static inline u32 *page_word(void *page, size_t offset)
@@ -55,6 +57,7 @@ static inline void ring_doorbell(struct service *service)
 int init_window_mapping(void);
 int add_link(struct service *service, struct device *parent, struct device_node *node);
 void start_watching(struct service *service);
+void release_calls(struct service *service, bool is_time_up);
 
 /* Each returns whether it has woken a backend. */
 bool deliver_all_kicks(struct service *service);

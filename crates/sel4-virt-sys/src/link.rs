@@ -12,7 +12,7 @@ use crate::{Offer, Session};
 pub const CONTROL: u32 = 31;
 
 const VERSION: u32 = 1;
-const STATE_WORDS: usize = 506;
+const STATE_WORDS: usize = 505;
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -26,6 +26,8 @@ pub(crate) struct Half {
     dozing: AtomicU32,
     /// The writer is spinning on its own core, and finds signals without being woken.
     pub(crate) watching: AtomicU32,
+    /// None of the writer's vCPUs is idle. It is only a hint.
+    pub(crate) busy: AtomicU32,
     /// Odd while `state` is being written.
     sequence: AtomicU32,
     state: [AtomicU32; STATE_WORDS],
@@ -128,6 +130,14 @@ impl<Own: IntoBytes + Immutable, Peer: FromBytes + IntoBytes> End<'_, Own, Peer>
         // Either the peer's last look finds what we have raised, or we see that it has stopped.
         fence(SeqCst);
         self.peer.watching.load(Relaxed) != 0
+    }
+
+    pub fn set_busy(&self, is_busy: bool) {
+        self.own.busy.store(is_busy.into(), Relaxed);
+    }
+
+    pub fn is_peer_busy(&self) -> bool {
+        self.peer.busy.load(Relaxed) != 0
     }
 
     /// Replaces this side's state. The caller then raises [`CONTROL`].

@@ -15,7 +15,7 @@ pub struct Binding {
     pub eventfd: i32,
 }
 
-/// A queue with `EVENT_IDX`, by the guest-physical addresses of two of its words.
+/// A queue with `EVENT_IDX`, by the guest-physical addresses of three of its words.
 #[derive(Default)]
 #[repr(C)]
 pub struct WatchedRing {
@@ -24,6 +24,7 @@ pub struct WatchedRing {
     pub is_present: u32,
     pub available_index: u64,
     pub available_event: u64,
+    pub used_index: u64,
 }
 
 pub const IOCTL_TYPE: u8 = 0xb8;
@@ -32,6 +33,7 @@ pub const IOCTL_BIND_KICK: u8 = 1;
 /// The module raises the signal when the eventfd is written.
 pub const IOCTL_BIND_CALL: u8 = 2;
 /// The module may turn the driver's kicks off, and kick for it when the available index moves.
+/// It may also hold a call back while the queue has more requests in flight.
 pub const IOCTL_SET_RING: u8 = 3;
 
 /// `hvc` with this in x7 makes the VMM pass on calls and finished interrupts. seL4's own call
@@ -46,3 +48,4 @@ pub const KICKS_TAKEN: usize = offset_of!(Link, bridge) + offset_of!(Half, taken
 pub const CALLS_RAISED: usize = offset_of!(Link, bridge) + offset_of!(Half, raised);
 pub const CALLS_TAKEN: usize = offset_of!(Link, front) + offset_of!(Half, taken);
 pub const WATCHING: usize = offset_of!(Link, bridge) + offset_of!(Half, watching);
+pub const GUEST_IS_BUSY: usize = offset_of!(Link, front) + offset_of!(Half, busy);

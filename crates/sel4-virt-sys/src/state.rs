@@ -99,6 +99,11 @@ impl Ring {
         self.available + 2
     }
 
+    /// The address of the count of requests that are complete.
+    pub fn used_index(&self) -> u64 {
+        self.used + 2
+    }
+
     /// The address of the count at which the driver is to kick, with `EVENT_IDX`.
     pub fn available_event(&self) -> u64 {
         self.used + 4 + 8 * u64::from(self.size)

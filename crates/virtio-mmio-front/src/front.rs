@@ -137,6 +137,11 @@ impl<'a> Front<'a> {
         self.link.is_peer_dozing()
     }
 
+    /// A service VM on another core spares a busy guest some of its interrupts.
+    pub fn set_guest_busy(&self, is_busy: bool) {
+        self.link.set_busy(is_busy);
+    }
+
     /// True if a backend may be using the window.
     pub fn is_lent(&self) -> bool {
         self.is_lent

@@ -7,7 +7,7 @@ pub mod atomic {
 
     const HALF_WORDS: usize = 512;
     /// The models use only the start of each half, and every atomic slows loom down.
-    const USED_WORDS: usize = 8;
+    const USED_WORDS: usize = 9;
 
     thread_local! {
         /// All of a model's threads share this, as loom runs them on one.

@@ -72,8 +72,13 @@ impl Port for ModulePort {
     }
 
     fn watch(&self, signal: u32, ring: &Ring) -> io::Result<Option<Watch>> {
-        let (available_index, available_event) = (ring.available_index(), ring.available_event());
-        let watched = WatchedRing { signal, is_present: 1, available_index, available_event };
+        let watched = WatchedRing {
+            signal,
+            is_present: 1,
+            available_index: ring.available_index(),
+            available_event: ring.available_event(),
+            used_index: ring.used_index(),
+        };
         sys::set_ring(&self.link_file, &watched)?;
         Ok(Some(Watch { link_file: self.link_file.clone(), signal }))
     }

@@ -35,6 +35,8 @@ pub struct Transports<'a> {
     /// A device that was working has failed for good.
     has_lost_device: bool,
     is_guest_on: bool,
+    /// What the links say.
+    is_guest_busy: Option<bool>,
     kicks: OwedKicks,
 }
 
@@ -62,6 +64,7 @@ impl<'a> Transports<'a> {
             absent: 0,
             has_lost_device: false,
             is_guest_on: false,
+            is_guest_busy: None,
             kicks: OwedKicks::default(),
         }
     }
@@ -118,6 +121,12 @@ impl<'a> Transports<'a> {
                 }
                 self.kicks.note(transport, host);
             }
+        }
+    }
+
+    pub fn set_guest_busy(&mut self, is_busy: bool) {
+        if self.is_guest_busy.replace(is_busy) != Some(is_busy) {
+            self.all.iter().for_each(|it| it.front.set_guest_busy(is_busy));
         }
     }
 

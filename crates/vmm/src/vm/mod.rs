@@ -289,6 +289,8 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
             }
         }
         let is_idle = !self.vcpus.iter().any(|state| state.is_busy());
+        let has_idle_vcpu = self.vcpus.iter().any(|state| matches!(state, Vcpu::Parked { .. }));
+        self.devices.virtio.set_guest_busy(!is_idle && !has_idle_vcpu);
         match &mut self.events {
             Some(events) if is_idle => deadline = deadline.min(events.doze_until()),
             Some(events) => events.stop_dozing(&mut self.kernel),

@@ -106,6 +106,15 @@ fn a_kick_wakes_no_service_vm_that_is_watching() {
 }
 
 #[test]
+fn a_guest_shows_as_busy_until_one_of_its_vcpus_is_idle() {
+    let mut guest = Guest::new(2);
+    guest.start_virtio();
+    assert!(guest.machine.link.bridge_end().is_peer_busy());
+    guest.wait_for_interrupt(1);
+    assert!(!guest.machine.link.bridge_end().is_peer_busy());
+}
+
+#[test]
 fn after_a_call_devices_stay_masked_until_the_guest_is_idle_or_time_is_up() {
     for guest_goes_idle in [true, false] {
         let mut service = service();
