@@ -22,11 +22,11 @@
 #define OUT_OF_REACH 0x8000
 #define HOLD_NANOSECONDS (4 * NSEC_PER_MSEC)
 
-static __le16 *window_word(struct link *link, u64 address)
+static __le16 *window_word(struct link *link, u64 offset)
 {
-	bool is_inside = address - link->window_base < link->window_size;
-
-	return is_inside && IS_ALIGNED(address, sizeof(__le16)) ? phys_to_virt(address) : NULL;
+	if (offset >= link->window_size || !IS_ALIGNED(offset, sizeof(__le16)))
+		return NULL;
+	return phys_to_virt(link->window_base + offset);
 }
 
 long set_ring(struct link *link, const void __user *argument)

@@ -15,7 +15,7 @@ pub struct Binding {
     pub eventfd: i32,
 }
 
-/// A queue with `EVENT_IDX`, by the guest-physical addresses of three of its words.
+/// A queue with `EVENT_IDX`, by the offsets in the window of three of its words.
 #[derive(Default)]
 #[repr(C)]
 pub struct WatchedRing {

@@ -130,7 +130,8 @@ fn watch(index: usize, session: &Session, site: Site) -> Result<Option<Watch>> {
     if !has_requests || session.features & feature::EVENT_IDX == 0 {
         return Ok(None);
     }
-    site.port.watch(index.try_into()?, &session.rings[index]).context("cannot watch the queue")
+    let (signal, ring) = (index.try_into()?, &session.rings[index]);
+    site.port.watch(signal, ring, site.memory.window).context("cannot watch the queue")
 }
 
 #[derive(Default)]

@@ -6,7 +6,7 @@ mod module;
 use std::fs::File;
 use std::io;
 
-use sel4_virt_sys::{Link, Ring};
+use sel4_virt_sys::{Link, Ring, Window};
 use vmm_sys_util::eventfd::EventFd;
 
 pub use local::{LocalFront, LocalPort};
@@ -30,7 +30,7 @@ pub trait Port {
 
     /// Lets the port find a queue's requests itself, and spare the driver its kicks, until the
     /// result is dropped. The ring has been checked, and uses `EVENT_IDX`.
-    fn watch(&self, _signal: u32, _ring: &Ring) -> io::Result<Option<Watch>> {
+    fn watch(&self, _signal: u32, _ring: &Ring, _window: Window) -> io::Result<Option<Watch>> {
         Ok(None)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sel4_virt_sys::module::{Binding, DEVICE_DIRECTORY, WatchedRing};
-use sel4_virt_sys::{Link, Ring};
+use sel4_virt_sys::{Link, Ring, Window};
 use vm_control::Desk;
 use vmm_sys_util::eventfd::EventFd;
 
@@ -71,13 +71,13 @@ impl Port for ModulePort {
         Ok(sys::bind_call(&self.link_file, &Binding { signal, eventfd: eventfd.as_raw_fd() })?)
     }
 
-    fn watch(&self, signal: u32, ring: &Ring) -> io::Result<Option<Watch>> {
+    fn watch(&self, signal: u32, ring: &Ring, window: Window) -> io::Result<Option<Watch>> {
         let watched = WatchedRing {
             signal,
             is_present: 1,
-            available_index: ring.available_index(),
-            available_event: ring.available_event(),
-            used_index: ring.used_index(),
+            available_index: ring.available_index() - window.base,
+            available_event: ring.available_event() - window.base,
+            used_index: ring.used_index() - window.base,
         };
         sys::set_ring(&self.link_file, &watched)?;
         Ok(Some(Watch { link_file: self.link_file.clone(), signal }))
