@@ -18,6 +18,7 @@ mod sel4;
 pub mod sources;
 pub mod u_boot;
 pub mod update;
+mod vcpu_cores;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -9,7 +9,7 @@ use system_plan::emit::microkit::{ImageStore, Region, check_capabilities};
 use system_plan::{Access, Layout};
 
 use super::loader::LoaderImage;
-use super::{Builder, Output};
+use super::{Builder, Output, vcpu_cores};
 use crate::application::Sealed;
 use crate::host::files::write;
 use crate::host::process::CommandOutcome;
@@ -18,6 +18,7 @@ use crate::host::sdk::Sdk;
 /// Microkit's names of the kernel for one core, and of that for several.
 pub const KERNEL_CONFIGS: [&str; 2] = ["release", "smp-release"];
 const LINKED: &str = "linked.img";
+const SPEC: &str = "spec.json";
 /// Not zeroes, which would take no room.
 const PADDING: &[u8] = &[0xa5; 64 << 10];
 
@@ -123,12 +124,14 @@ impl Builder {
                 fs::File::options().write(true).open(output.path(file))?.set_len(region.size)?;
             }
         }
+        let spans_cores = layout.system.vms.iter().any(|vm| vm.cores.distinct().len() > 1);
         let link = |xml: String| {
             write(output.path("system.xml"), xml)?;
             let mut microkit = sdk.tool();
             microkit.current_dir(output.path("")).args(["system.xml", "--output", LINKED]);
             microkit.args(["--board", &layout.board.sdk_board, "--config", config]);
             microkit.arg("--search-path").arg(self.programs.folder());
+            microkit.args(["--capdl-json", SPEC].iter().filter(|_| spans_cores));
             microkit.read()?;
             LoaderImage::new(fs::read(output.path(LINKED))?, &kernel)
         };
@@ -138,6 +141,10 @@ impl Builder {
             description.regions.push(Region::file("padding", PADDING.len() as u64));
             image = link(description.to_string())?;
             ensure!(image.would_start()?, "Microkit cannot start an image of this size");
+        }
+        if spans_cores {
+            let (spec, wanted) = (fs::read(output.path(SPEC))?, vcpu_cores::wanted(&description));
+            vcpu_cores::correct(&mut image.bytes, &spec, &wanted)?;
         }
         write(output.path(Output::SEL4_IMAGE), image.bytes)?;
         self.cache.pins.check(&output.inputs).map(|()| output)
