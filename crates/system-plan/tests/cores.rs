@@ -18,12 +18,12 @@ fn layout(service: &str, guest: &str) -> Result<Layout, String> {
 fn the_report_says_what_runs_on_each_core() {
     let report = Report { layout: &layout("", "cores = [2, 1, 1]").unwrap() }.to_string();
     let expected = "Cores
-  0: io (vCPU 0 and VMM), Trestle's console and timer
+  0: io (vCPU 0 and VMM; watches its guests' queues), Trestle's console and timer
   1: g (vCPUs 1, 2)
   2: g (vCPU 0 and VMM)
   3: idle
 ";
-    assert!(report.contains(expected), "{report}");
+    assert!(report.contains(expected) && report.contains("3 vCPUs on cores 2, 1, 1"), "{report}");
 }
 
 #[test]

@@ -55,7 +55,11 @@ impl Layout {
     }
 
     fn check_core(&self, core: &Spanned<u8>) -> Result<(), Error> {
-        let message = format!("{} has cores 0 to {}", self.board.name, self.board.cores - 1);
+        let message = format!(
+            "{} has cores 0 to {}, and no core {core}",
+            self.board.name,
+            self.board.cores - 1
+        );
         (*core.get_ref() < self.board.cores)
             .then_some(())
             .ok_or_else(|| self.system.source.at(core, message))

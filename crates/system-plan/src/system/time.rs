@@ -68,10 +68,14 @@ impl Schedule {
         if let Some(budget) =
             budget.as_ref().filter(|it| !(least..period).contains(&it.get_ref().0))
         {
+            let reason = match threads {
+                1 => String::new(),
+                _ => format!("; {threads} vCPUs on one core divide it"),
+            };
             return Err(source.at(
                 budget,
                 format!(
-                    "this budget must be at least {least:?}, and less than its period, {period:?}"
+                    "this budget must be at least {least:?}, and less than its period, {period:?}{reason}"
                 ),
             ));
         }

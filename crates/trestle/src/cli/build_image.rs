@@ -199,7 +199,11 @@ fn write_loadable(layout: &Layout, built: &Output, target: &Path) -> Result<()> 
     if layout.is_smp() {
         let plugin = with_suffix(target, ".plugin");
         replace(&plugin, |new| Ok(fs::write(new, crate::run::qemu::PLUGIN)?))?;
-        say(format_args!("wrote {}, for QEMU's -plugin", plugin.display()));
+        say(format_args!(
+            "wrote {}; give QEMU that as -plugin, and -smp {}",
+            plugin.display(),
+            layout.board.cores
+        ));
     }
     let (target, address) = (target.display(), layout.board.load_address);
     say(format_args!(
