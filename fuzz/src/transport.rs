@@ -30,6 +30,7 @@ pub fn run(bytes: &[u8]) {
     rig.start();
     assert_eq!(page.get(STATUS) & (status::DRIVER_OK | status::NEEDS_RESET), status::DRIVER_OK);
     link.bridge_end().set_dozing(false);
+    link.bridge_end().set_watching(false);
     assert!(rig.write(QUEUE_NOTIFY, 4, 0).wake_bridge);
     assert_eq!(link.bridge_end().take(), 1);
 }

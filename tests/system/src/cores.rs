@@ -190,7 +190,7 @@ fn a_service_vm_spans_cores_and_its_idle_vcpus_sleep(lab: &Lab) -> Result<()> {
 
 fn a_budget_caps_a_guest_on_each_of_its_cores(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(
-        "[vm.guest]\nmemory = '96M'\ncores = [1, 2]\nbudget = '40ms'\nperiod = '100ms'
+        "[vm.guest]\nmemory = '160M'\ncores = [1, 2]\nbudget = '40ms'\nperiod = '100ms'
          packages = ['rt-tests']",
     )?;
     // A thread that never sleeps sees its clock jump for the rest of each period. A busy host can
