@@ -69,7 +69,7 @@ fn config(input: &mut Input) -> VmConfig {
     };
     let restart = input.pick(&[Restart::Always, Restart::OnFailure, Restart::Never]);
     let cores = input.pick(&[[0; _], [0; _], [0, 1, 2, 3], [2, 1, 1, 2]]);
-    VmConfig { restart, cores, watches_boot: input.one_in(2), ..config }
+    VmConfig { restart, cores, is_smp: cores != [0; _], watches_boot: input.one_in(2), ..config }
 }
 
 fn value(input: &mut Input) -> u64 {

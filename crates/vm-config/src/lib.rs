@@ -31,6 +31,8 @@ pub struct VmConfig {
     pub vcpus: usize,
     /// The core of each vCPU. The VMM runs on that of the first.
     pub cores: [u8; MAX_VCPUS],
+    /// The system uses several cores, so the VMM can be woken while a vCPU is exiting.
+    pub is_smp: bool,
     /// Another VM or a component runs on the VMM's core.
     pub shares_vmm_core: bool,
     /// Its one vCPU has a core to itself and no budget, so waiting there costs nobody any time.

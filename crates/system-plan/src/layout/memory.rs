@@ -116,6 +116,7 @@ impl Layout {
             name: vm.name.get_ref().clone(),
             vcpus: cores.len(),
             cores: std::array::from_fn(|vcpu| cores.get(vcpu).copied().unwrap_or(0)),
+            is_smp: self.is_smp(),
             shares_vmm_core: !self.system.is_alone_on(vm, vm.cores.of_vmm()),
             may_spin: self.system.may_spin(vm),
             unused_physical_timers: (0..cores.len())

@@ -104,6 +104,7 @@ impl Guest<'static> {
     pub fn running_on(cores: &[u8]) -> Self {
         let (vcpus, mut config) = (cores.len(), config(cores.len()));
         config.cores[..vcpus].copy_from_slice(cores);
+        config.is_smp = cores.iter().any(|&core| core != 0);
         let mut guest = Self::with(config);
         (1..vcpus)
             .for_each(|vcpu| assert_eq!(guest.call(0, [psci::CPU_ON, vcpu as u64, RAM.base.0]), 0));

@@ -44,7 +44,7 @@ impl<K: Kernel, I: InterruptController> Vm<'_, K, I> {
         }
         self.kernel.suspend(vcpu);
         self.vcpus[vcpu] = Vcpu::Parked { until: 0 };
-        if self.config.is_remote(vcpu) {
+        if self.config.is_smp {
             // That may have dropped the news of its timer, or of the end of an interrupt.
             self.interrupts.recall(vcpu, &mut self.kernel);
             if !self.interrupts.is_forwarded(vcpu, Line::Timer) {

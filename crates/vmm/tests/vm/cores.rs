@@ -12,7 +12,7 @@ const SGI: u16 = 3;
 const MILLISECOND: u64 = TICKS_PER_SECOND / 1000;
 
 fn started(config: VmConfig) -> Guest<'static> {
-    let mut guest = Guest::with(VmConfig { cores: [0, 1, 0, 0], ..config });
+    let mut guest = Guest::with(VmConfig { cores: [0, 1, 0, 0], is_smp: true, ..config });
     if guest.machine.desk.is_some() {
         guest.tell(Verb::Start).unwrap();
     }
@@ -76,10 +76,12 @@ fn a_reboot_forgets_what_a_spare_was_run_for() {
 
 #[test]
 fn a_pause_that_drops_a_timers_exit_does_not_stop_the_timer() {
-    let mut guest = started(managed(0, None));
-    guest.cpu(1).timer_is_masked = true;
-    guest.tell(Verb::Pause).and(guest.tell(Verb::Resume)).unwrap();
-    assert!(!guest.cpu(1).timer_is_masked);
+    for vcpu in [0, 1] {
+        let mut guest = started(managed(0, None));
+        guest.cpu(vcpu).timer_is_masked = true;
+        guest.tell(Verb::Pause).and(guest.tell(Verb::Resume)).unwrap();
+        assert!(!guest.cpu(vcpu).timer_is_masked);
+    }
 }
 
 #[test]
