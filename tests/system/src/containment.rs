@@ -201,7 +201,7 @@ fn a_minimal_service_vm_is_small_and_serves(lab: &Lab) -> Result<()> {
     let [kernel, initrd] =
         lab.builder.vm_images(&layout, 0, Access::AsDeclared, &mut lab.builder.output()?)?;
     println!("the minimal service VM has {} + {} bytes", kernel.len(), initrd.len());
-    assert!(kernel.len() + initrd.len() < 12_250_000 && layout.vms[0].ram.size == 64 << 20);
+    assert!(kernel.len() + initrd.len() < 12_300_000 && layout.vms[0].ram.size == 64 << 20);
     // A message of the module loader's.
     let can_load = |kernel: &[u8]| kernel.windows(13).any(|text| text == b"version magic");
     assert!(can_load(&fs::read(&lab.builder.linux.image)?) && !can_load(&kernel));

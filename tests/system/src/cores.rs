@@ -152,6 +152,8 @@ fn four_cores_boot_on_one_busy_core_of_the_host(lab: &Lab) -> Result<()> {
 fn a_slot_on_two_cores_pauses_under_load_and_starts_with_one(lab: &Lab) -> Result<()> {
     let mut machine = lab.boot(&system("manages = ['guest']", "packages = ['fio']"))?;
     let (disk, tcp) = (DiskLoad::start(&mut machine, "")?, TcpLoad::start(&mut machine)?);
+    // QEMU translates a program anew for each address, and is slow to wipe such pages.
+    machine.run("guest", "echo 0 >/proc/sys/kernel/randomize_va_space")?;
     machine.run("guest", "taskset 2 sh -c 'while usleep 100; do :; done' &")?;
     let pauses =
         "for _ in $(seq 200); do trestlectl pause guest && trestlectl resume guest || exit; done";
