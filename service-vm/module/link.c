@@ -241,6 +241,15 @@ static const struct vm_operations_struct window_area_operations = {
 	.fault = window_fault,
 };
 
+/* Null unless the area maps a window. */
+struct page *window_page(struct vm_area_struct *area, unsigned long address)
+{
+	if (area->vm_ops != &window_area_operations)
+		return NULL;
+	return pfn_to_page(PHYS_PFN(window_of(area->vm_file)->window_base) +
+			   linear_page_index(area, address));
+}
+
 static int window_mmap(struct file *file, struct vm_area_struct *area)
 {
 	u64 pages = PHYS_PFN(window_of(file)->window_size);

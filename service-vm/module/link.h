@@ -55,6 +55,7 @@ static inline u32 *word(struct link *link, size_t offset)
 	return page_word(link->page, offset);
 }
 
+struct page *window_page(struct vm_area_struct *area, unsigned long address);
 void raise_calls(struct link *link, u32 calls);
 bool hold_call(struct link *link, u32 bit);
 long set_ring(struct link *link, const void __user *argument);

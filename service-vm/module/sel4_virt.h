@@ -38,5 +38,6 @@ struct sel4_virt_ring {
 #define SEL4_VIRT_BIND_KICK _IOW(0xb8, 1, struct sel4_virt_binding)
 #define SEL4_VIRT_BIND_CALL _IOW(0xb8, 2, struct sel4_virt_binding)
 #define SEL4_VIRT_SET_RING _IOW(0xb8, 3, struct sel4_virt_ring)
+#define SEL4_VIRT_WRAP_IMAGE _IO(0xb8, 4)
 
 #endif

@@ -240,7 +240,8 @@ static struct platform_driver service_driver = {
 /* There is no exit function: other drivers' interrupts come through this one. */
 static int __init sel4_virt_init(void)
 {
-	int error = init_window_mapping() ?: platform_driver_register(&service_driver);
+	int error = init_window_mapping() ?: platform_driver_register(&service_driver) ?:
+		    add_unpinned_device();
 
 	/* Those drivers have been waiting, and init needs their devices next. */
 	wait_for_device_probe();

@@ -55,6 +55,7 @@ static inline void ring_doorbell(struct service *service)
 }
 
 int init_window_mapping(void);
+int add_unpinned_device(void);
 int add_link(struct service *service, struct device *parent, struct device_node *node);
 void start_watching(struct service *service);
 void release_calls(struct service *service, bool is_time_up);

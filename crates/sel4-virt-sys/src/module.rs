@@ -7,6 +7,8 @@ use crate::link::{Half, Link};
 
 /// The module's devices are `/dev/sel4-virt/NAME/link` and `/dev/sel4-virt/NAME/window`.
 pub const DEVICE_DIRECTORY: &str = "/dev/sel4-virt";
+/// Any user may open it.
+pub const UNPINNED_DEVICE: &str = "/dev/sel4-virt-unpinned";
 
 /// The argument of the ioctls that bind. A binding lasts until the link is closed.
 #[repr(C)]
@@ -35,6 +37,9 @@ pub const IOCTL_BIND_CALL: u8 = 2;
 /// The module may turn the driver's kicks off, and kick for it when the available index moves.
 /// It may also hold a call back while the queue has more requests in flight.
 pub const IOCTL_SET_RING: u8 = 3;
+/// On [`UNPINNED_DEVICE`], takes a file that is open for direct I/O, and returns another for it.
+/// That one transfers only to and from windows, and does not pin their pages.
+pub const IOCTL_WRAP_IMAGE: u8 = 4;
 
 /// `hvc` with this in x7 makes the VMM pass on calls and finished interrupts. seL4's own call
 /// numbers are negative.

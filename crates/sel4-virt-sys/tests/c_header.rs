@@ -22,6 +22,7 @@ fn the_modules_header_agrees_with_this_crate() {
         ("SEL4_VIRT_WATCHING", WATCHING.to_string()),
         ("_IOC_TYPE(SEL4_VIRT_SET_RING)", IOCTL_TYPE.to_string()),
         ("_IOC_NR(SEL4_VIRT_SET_RING)", IOCTL_SET_RING.to_string()),
+        ("SEL4_VIRT_WRAP_IMAGE", format!("_IO({IOCTL_TYPE}, {IOCTL_WRAP_IMAGE})")),
         ("sizeof(struct sel4_virt_ring)", size_of::<WatchedRing>().to_string()),
         (
             "__builtin_offsetof(struct sel4_virt_ring, available_event)",

@@ -157,7 +157,7 @@ pub struct Backend {
     pub launch: Launch,
     pub recovery: Recovery,
     pub hang: Hang,
-    /// Added to the command if that flag is set: `read_only`, or `is_on_card`.
+    /// Added to the command if that flag is set: `read_only`, `is_on_card` or `is_on_sel4`.
     #[serde(default)]
     pub arguments_if: BTreeMap<String, Argv>,
     /// Set if it can do without kicks, and added to the command to make it.

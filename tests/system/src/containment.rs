@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
+use nix::errno::Errno;
 use service_manifest::ServedDevice;
 use system_plan::{Access, Layout};
 
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         case!(Sel4, a_hostile_guest_takes_no_more_than_its_share).long(),
         case!(Sel4, a_service_vm_that_scribbles_on_its_links_harms_nobody_else),
         case!(Sel4, no_call_on_a_window_hangs_the_service_vm),
+        case!(Sel4, unpinned_io_reaches_only_what_its_caller_has),
         case!(Sel4, a_backend_reaches_only_its_own_files),
         case!(Sel4, backends_have_their_own_limits_and_are_killed_first),
         case!(Sel4, a_minimal_service_vm_is_small_and_serves),
@@ -122,6 +124,33 @@ fn no_call_on_a_window_hangs_the_service_vm(lab: &Lab) -> Result<()> {
     let results = machine.run("io", "window-calls /dev/sel4-virt/guest.0/window")?;
     assert_eq!(results, "Err(TimedOut)\n0\nall returned\n");
     DiskLoad::start(&mut machine, "")?.finish(&mut machine)?;
+    assert!(!machine.run("io", "dmesg")?.contains("Call trace"));
+    machine.shut_down()
+}
+
+fn unpinned_io_reaches_only_what_its_caller_has(lab: &Lab) -> Result<()> {
+    lab.build_program("unpinned-calls")?;
+    let system = Lab::system("window", NEIGHBOUR).replace(
+        "[service.io]",
+        "[service.io]\nfiles = { '/usr/bin/unpinned-calls' = 'unpinned-calls' }",
+    );
+    let mut machine = lab.boot(&system)?;
+    machine.run("io", "head -c 8192 /dev/urandom >/data/test; head -c 4096 /data/test >/first")?;
+    let results = machine.run("io", "unpinned-calls /dev/sel4-virt/guest.0/window /data/test")?;
+    let [fault, bad_file, invalid] =
+        [Errno::EFAULT, Errno::EBADF, Errno::EINVAL].map(|it| it as i32);
+    let expected = [
+        "read: Ok(4096)".to_owned(),
+        "write: Ok(4096)".to_owned(),
+        format!("past the window: Err({fault})"),
+        format!("outside a window: Err({fault})"),
+        format!("into a read-only page: Err({fault})"),
+        format!("to a read-only image: Err({bad_file})"),
+        format!("a buffered image: Err({invalid})"),
+        format!("a wrapper: Err({invalid})"),
+    ];
+    assert_eq!(Vec::from_iter(results.lines()), expected);
+    machine.run("io", "cat /first /first | cmp - /data/test")?;
     assert!(!machine.run("io", "dmesg")?.contains("Call trace"));
     machine.shut_down()
 }

@@ -8,7 +8,7 @@ use service_manifest::{
 
 use crate::layout::networks::{bridge_name, lease_file};
 use crate::system::{Device, Nic};
-use crate::{Layout, device_type};
+use crate::{Hypervisor, Layout, device_type};
 
 const NET_CONTROL_QUEUE: Queue =
     Queue { carries: Carries::Requests, entries: 8, entries_with_large_pages: 8 };
@@ -28,6 +28,7 @@ fn served_device(layout: &Layout, link: u32, guest: usize, number: usize) -> Ser
     values
         .extend(device.nic.as_ref().map(|nic| ("mtu".into(), layout.mtu(nic.network).to_string())));
     values.insert("is_on_card".into(), layout.board.card.is_some().to_string());
+    values.insert("is_on_sel4".into(), (layout.hypervisor == Hypervisor::Sel4).to_string());
     // Each queue has its own relay, so several would multiply a limit.
     let is_spread = backend.queues_for_each_vcpu && device.limits == Limits::default();
     let vcpus = if is_spread { layout.vms[guest].config.vcpus } else { 1 };

@@ -28,6 +28,9 @@ struct Arguments {
     /// Never free a discarded part's blocks, for a medium that gains nothing by it
     #[arg(long)]
     keep_blocks: bool,
+    /// Transfer through the sel4-virt module, which is faster but needs its windows
+    #[arg(long)]
+    unpinned: bool,
     /// Serve virtio-scsi, with one request queue, in place of virtio-blk
     #[arg(long)]
     scsi: bool,
@@ -41,6 +44,7 @@ fn main() -> anyhow::Result<Infallible> {
         .with_serial(arguments.serial.unwrap_or_default())
         .keeping_blocks(arguments.keep_blocks)
         .with_sector_size(arguments.sector_size);
+    let image = if arguments.unpinned { image.without_pinning()? } else { image };
     if arguments.scsi {
         return serve(Scsi::new(image)?, &arguments.options);
     }

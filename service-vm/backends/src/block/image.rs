@@ -35,6 +35,8 @@ pub struct Image {
     pub(super) direct: File,
     /// The same file through the page cache, for the transfers that direct I/O cannot take.
     pub(super) buffered: File,
+    /// The same file again, for direct transfers alone.
+    pub(super) unpinned: Option<File>,
     pub(super) read_only: bool,
     pub(super) sector_size: u32,
     file_len: u64,
@@ -71,6 +73,7 @@ impl Image {
         let mut image = Self {
             direct: file,
             buffered,
+            unpinned: None,
             read_only,
             sector_size: SectorSize::default() as u32,
             file_len,
@@ -136,13 +139,14 @@ impl Image {
     pub(super) fn takes_direct_io(
         &self,
         offset: u64,
-        mut segments: impl Iterator<Item = iovec>,
+        segments: impl Iterator<Item = iovec>,
     ) -> bool {
-        offset.is_multiple_of(self.media_block_size.into())
-            && segments.all(|segment| {
-                segment.iov_base.addr().is_multiple_of(self.memory_alignment as usize)
-                    && segment.iov_len.is_multiple_of(self.media_block_size as usize)
-            })
+        // Both alignments are powers of two.
+        let (addresses, lengths) = segments.fold((0, 0), |(addresses, lengths), segment| {
+            (addresses | segment.iov_base.addr(), lengths | segment.iov_len)
+        });
+        (offset | lengths as u64).is_multiple_of(self.media_block_size.into())
+            && addresses.is_multiple_of(self.memory_alignment as usize)
     }
 
     /// Whether a direct write to these bytes would need a sync to outlive the service VM.

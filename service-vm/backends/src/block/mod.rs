@@ -10,6 +10,7 @@ mod protocol;
 mod queue;
 mod scsi;
 mod serial;
+mod unpinned;
 mod uring;
 mod virtio_blk;
 mod zeroing;

@@ -18,6 +18,7 @@ use crate::buffers::{Buffers, MAX_SEGMENTS};
 
 const DIRECT: Fixed = Fixed(0);
 const BUFFERED: Fixed = Fixed(1);
+const FOR_SYNCING: Fixed = Fixed(2);
 const OPERATIONS: [u8; 5] = [
     opcode::Read::CODE,
     opcode::Readv::CODE,
@@ -63,8 +64,11 @@ impl Uring {
             .setup_r_disabled()
             .setup_cqsize(depth.max(SUBMISSIONS))
             .build(SUBMISSIONS)?;
+        let direct = image.unpinned.as_ref().unwrap_or(&image.direct);
+        let [direct, buffered, for_syncing] =
+            [direct, &image.buffered, &image.direct].map(AsRawFd::as_raw_fd);
         // A lock on standard input is thereby held until a killed process's I/O has ended.
-        let files = [image.direct.as_raw_fd(), image.buffered.as_raw_fd(), io::stdin().as_raw_fd()];
+        let files = [direct, buffered, for_syncing, io::stdin().as_raw_fd()];
         ring.submitter().register_files(&files)?;
         // seccomp does not see what goes through the ring.
         let allowed = OPERATIONS.map(Restriction::sqe_op).into_iter();
@@ -90,7 +94,7 @@ impl Uring {
         }
         let first = self.segments.len();
         for segment in buffers.segments(transfer.data.clone()).take(MAX_SEGMENTS) {
-            // The kernel pins each segment in a walk of its own, and a window's buffers often adjoin.
+            // The kernel has work to do for each segment, and a window's buffers often adjoin.
             match self.segments[first..].last_mut() {
                 Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == segment.iov_base => {
                     last.iov_len += segment.iov_len;
@@ -124,7 +128,7 @@ impl Uring {
 
     pub fn sync_data(&mut self, tag: Tag) -> io::Result<()> {
         self.make_room(0)?;
-        self.push(tag, opcode::Fsync::new(DIRECT).flags(FsyncFlags::DATASYNC).build())
+        self.push(tag, opcode::Fsync::new(FOR_SYNCING).flags(FsyncFlags::DATASYNC).build())
     }
 
     fn make_room(&mut self, segments: usize) -> io::Result<()> {
