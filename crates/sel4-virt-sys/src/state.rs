@@ -96,12 +96,12 @@ impl Ring {
 
     /// The address of the count of requests that the driver has made.
     pub fn available_index(&self) -> u64 {
-        self.available + 2
+        self.available.saturating_add(2)
     }
 
     /// The address of the count of requests that are complete.
     pub fn used_index(&self) -> u64 {
-        self.used + 2
+        self.used.saturating_add(2)
     }
 
     /// The address of the count at which the driver is to kick, with `EVENT_IDX`.

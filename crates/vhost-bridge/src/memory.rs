@@ -11,9 +11,6 @@ use sel4_virt_sys::{Ring, Window};
 use vhost::VhostUserMemoryRegionInfo;
 use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap};
 
-/// Where the index lies in an available or a used ring.
-const INDEX_OFFSET: u64 = 2;
-
 pub struct Memory {
     pub window: Window,
     pub window_file: File,
@@ -69,16 +66,15 @@ impl Memory {
     }
 
     pub fn used_index(&self, ring: &Ring) -> Result<u16> {
-        self.index(ring.used)
+        self.index(ring.used_index())
     }
 
     /// True if every request that the driver has made has been completed.
     pub fn is_idle(&self, ring: &Ring) -> bool {
-        matches!((self.index(ring.used), self.index(ring.available)), (Ok(a), Ok(b)) if a == b)
+        matches!((self.used_index(ring), self.index(ring.available_index())), (Ok(a), Ok(b)) if a == b)
     }
 
-    fn index(&self, part: u64) -> Result<u16> {
-        let address = GuestAddress(part.saturating_add(INDEX_OFFSET));
-        Ok(u16::from_le(self.guest.load(address, Acquire)?))
+    fn index(&self, address: u64) -> Result<u16> {
+        Ok(u16::from_le(self.guest.load(GuestAddress(address), Acquire)?))
     }
 }

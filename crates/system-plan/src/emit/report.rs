@@ -108,7 +108,7 @@ impl Report<'_> {
         let role = if vm.is_service { "service VM" } else { "guest" };
         let (memory, vcpus) = (vm.memory.get_ref(), vm.cores.vcpus());
         let plural = if vcpus == 1 { "" } else { "s" };
-        let is_on_one_core = vm.cores.distinct().len() == 1;
+        let is_on_one_core = !vm.cores.are_several();
         let listed = if is_on_one_core { &vm.cores.of_vcpus()[..1] } else { vm.cores.of_vcpus() };
         let cores = Numbered("core", listed.into());
         let inside = format!("{name}: {role}, {memory}, {vcpus} vCPU{plural} on {cores}");
@@ -157,7 +157,7 @@ impl Report<'_> {
             let vms = vms.map(|vm| {
                 let vcpus = Numbered("vCPU", Vec::from_iter(vm.cores.vcpus_on(core)));
                 let vmm = if vm.cores.of_vmm() == core { " and VMM" } else { "" };
-                let watches = vm.is_service && system.may_spin(vm);
+                let watches = system.may_spin(vm);
                 let watching = if watches { "; watches its guests' queues" } else { "" };
                 format!("{} ({vcpus}{vmm}{watching})", vm.name)
             });

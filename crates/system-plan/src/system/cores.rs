@@ -42,6 +42,10 @@ impl Cores {
         self.of_vcpus().iter().copied().collect()
     }
 
+    pub fn are_several(&self) -> bool {
+        self.distinct().len() > 1
+    }
+
     pub fn vcpus_on(&self, core: u8) -> impl Iterator<Item = usize> {
         (0..self.vcpus()).filter(move |&vcpu| self.of_vcpus()[vcpu] == core)
     }

@@ -212,9 +212,10 @@ impl System {
             && vm.cores.of_vcpus().iter().all(|&core| self.is_alone_on(vm, core))
     }
 
-    /// True if the VM can wait for work by spinning, at no cost to another VM or to its budget.
+    /// True for a service VM that can wait for work by spinning, at no cost to another VM or to its budget.
     pub fn may_spin(&self, vm: &Vm) -> bool {
-        vm.cores.of_vcpus().len() == 1 && self.has_own_cores(vm) && vm.schedule.budget.is_none()
+        let is_alone = vm.cores.vcpus() == 1 && self.has_own_cores(vm);
+        vm.is_service && is_alone && vm.schedule.budget.is_none()
     }
 
     pub fn name(&self) -> &str {

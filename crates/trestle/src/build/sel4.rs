@@ -124,7 +124,7 @@ impl Builder {
                 fs::File::options().write(true).open(output.path(file))?.set_len(region.size)?;
             }
         }
-        let spans_cores = layout.system.vms.iter().any(|vm| vm.cores.distinct().len() > 1);
+        let spans_cores = layout.system.vms.iter().any(|vm| vm.cores.are_several());
         let link = |xml: String| {
             write(output.path("system.xml"), xml)?;
             let mut microkit = sdk.tool();
