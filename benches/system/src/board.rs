@@ -15,7 +15,7 @@ use trestle::run::Machine;
 use trestle::status::say;
 
 use crate::programs::{self, POSIXAIO};
-use crate::report::Results;
+use crate::results::Results;
 use crate::rig::PATIENCE;
 use crate::rows::Row;
 use crate::subject::Subject;

@@ -33,7 +33,7 @@ pub fn layout(subject: Subject, vsock: &str) -> Result<Layout> {
         "[service.{HOST}]\nmemory = '384M'\npassthrough = ['storage']\npackages = ['socat']\n"
     );
     // QEMU gives its guests no watchdog.
-    let watchdog = if subject == Subject::Kvm { "\nwatchdog = 'off'" } else { "" };
+    let watchdog = if subject == Subject::KvmMmio { "\nwatchdog = 'off'" } else { "" };
     for guest in GUESTS {
         text += &format!(
             "[vm.{guest}]\nmemory = '160M'\nshared_memory = '{sharing}'\npackages = ['socat']{watchdog}
@@ -41,7 +41,7 @@ pub fn layout(subject: Subject, vsock: &str) -> Result<Layout> {
         );
     }
     let system = System::parse("the benchmark's system", &text, None)?;
-    let hypervisor = if subject == Subject::Kvm { Hypervisor::Kvm } else { Hypervisor::Sel4 };
+    let hypervisor = if subject == Subject::KvmMmio { Hypervisor::Kvm } else { Hypervisor::Sel4 };
     Ok(Layout::new(system, Board::emulated("qemu-virt").map_err(Error::msg)?, hypervisor)?)
 }
 

@@ -1,28 +1,35 @@
 //! `cargo xtask bench`: the same workloads on each subject, side by side in one run.
 
 mod board;
+mod chart;
 mod crowd;
 mod namespace;
 mod new_disks;
 mod programs;
 mod report;
+mod results;
 mod rig;
 mod rows;
 mod scenes;
 mod subject;
+mod target;
 mod workloads;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
-use report::Results;
+use results::Results;
 use rig::{Bench, Mode};
 use subject::Subject;
+use trestle::host::files::write;
 use trestle::status::say;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Measure every row on every subject, which takes over an hour
+    #[arg(long, conflicts_with = "only")]
+    all: bool,
     /// Measure only these rows
     #[arg(long, value_name = "ROW", value_delimiter = ',', value_parser = PossibleValuesParser::new(rows::all().into_iter().map(|row| row.name)))]
     only: Vec<String>,
@@ -32,14 +39,17 @@ pub struct Arguments {
     /// Also write the results here
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Also draw the headline rows here, as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// How many boots each median is taken over
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     boots: u32,
     /// How often each timed workload runs in a boot
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
     turns: u32,
     /// How long each timed workload runs
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
     #[command(flatten)]
     board: board::Arguments,
@@ -47,24 +57,39 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<u8> {
-        let mut rows = rows::all();
-        rows.retain(|row| self.only.is_empty() || self.only.iter().any(|name| name == row.name));
+        let rows = self.chosen_rows();
         // A file that cannot be written should fail now, and not after half an hour.
-        self.save(&Results::default())?;
+        self.save(&Results::default(), &rows)?;
         let results = match self.board.serial {
             Some(_) => self.board.measure(&rows, self.boots, self.seconds)?,
             None => self.measure(&rows)?,
         };
-        self.save(&results)?;
-        print!("{}", results.text(&rows));
+        self.save(&results, &rows)?;
+        print!("{}", report::text(&results, &rows));
+        let misses = results.misses(&rows);
+        ensure!(misses.is_empty(), "short of what they must reach: {}", misses.join(", "));
         Ok(0)
     }
 
-    fn save(&self, results: &Results) -> Result<()> {
-        let write = |file: &PathBuf| {
-            std::fs::write(file, results.json()).with_context(|| file.display().to_string())
+    /// Each with the subjects that are chosen for it.
+    fn chosen_rows(&self) -> Vec<rows::Row> {
+        let is_headline_run = !self.all && self.only.is_empty() && self.board.serial.is_none();
+        let mut rows = rows::all();
+        rows.retain(|row| row.is_headline || !is_headline_run);
+        rows.retain(|row| self.only.is_empty() || self.only.iter().any(|name| name == row.name));
+        let is_chosen = |subject: &Subject| match self.subject.as_slice() {
+            [] => !is_headline_run || Subject::HEADLINE.contains(subject),
+            named => named.contains(subject),
         };
-        self.json.as_ref().map_or(Ok(()), write)
+        rows.iter_mut().for_each(|row| row.subjects.retain(is_chosen));
+        rows
+    }
+
+    fn save(&self, results: &Results, rows: &[rows::Row]) -> Result<()> {
+        let files = [(&self.json, results.json()), (&self.chart, chart::svg(results, rows))];
+        files
+            .into_iter()
+            .try_for_each(|(file, text)| file.iter().try_for_each(|it| write(it, &text)))
     }
 
     fn measure(&self, rows: &[rows::Row]) -> Result<Results> {
@@ -76,17 +101,15 @@ impl Arguments {
         );
         for boot in 1..=boots {
             for mode in Mode::ALL.into_iter().filter(|&mode| !mode.is_counted() || boot == 1) {
-                let rows = Vec::from_iter(rows.iter().filter(|row| row.mode == mode));
+                let in_mode = Vec::from_iter(rows.iter().filter(|row| row.mode == mode));
                 for group in Subject::GROUPS {
-                    let is_chosen =
-                        |it: &Subject| self.subject.is_empty() || self.subject.contains(it);
-                    let has_rows = |it: &Subject| rows.iter().any(|row| row.subjects.contains(it));
-                    let subjects =
-                        Vec::from_iter(group.iter().copied().filter(is_chosen).filter(has_rows));
+                    let has_rows =
+                        |it: &Subject| in_mode.iter().any(|row| row.subjects.contains(it));
+                    let subjects = Vec::from_iter(group.iter().copied().filter(has_rows));
                     let together = if mode == Mode::Timed { group.len() } else { 1 };
                     for subjects in subjects.chunks(together) {
-                        self.compare(&bench, (subjects, mode), &rows, &mut results)?;
-                        self.save(&results)?;
+                        self.compare(&bench, (subjects, mode), &in_mode, &mut results)?;
+                        self.save(&results, rows)?;
                     }
                 }
             }

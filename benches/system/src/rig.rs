@@ -155,15 +155,12 @@ impl Bench {
             | Mode::NewDisks => Vec::new(),
         });
         let mut launch = match (&layout, subject) {
-            (Some(layout), Subject::Kvm) => {
+            (Some(layout), Subject::KvmMmio) => {
                 crowd::kvm_with_qemu(&self.builder, layout, &peripherals)?
             }
             (Some(layout), _) => self.launch(layout, &peripherals)?,
             (None, Subject::Native) => subject::native(&self.builder, packages, &peripherals)?,
-            (None, _) => {
-                let cores = if subject == Subject::KvmTwoCores { 2 } else { 1 };
-                subject::kvm_with_qemu(&self.builder, cores, packages, &peripherals)?
-            }
+            (None, _) => subject::kvm_with_qemu(&self.builder, subject, packages, &peripherals)?,
         };
         let network = self.network_with_servers()?;
         network.enter(&mut launch.qemu)?;

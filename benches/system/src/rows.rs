@@ -5,14 +5,12 @@ use anyhow::Result;
 use crate::new_disks;
 use crate::rig::{Mode, Rig};
 use crate::subject::Subject::{self, *};
+use crate::target::{Base, Target};
 use crate::workloads::Requests;
 
-const MAIN: &[Subject] = Subject::MAIN;
-const WITH_BACKENDS: &[Subject] = &[Native, Kvm, Service, Trestle, TrestleWindow, TrestleOther];
+const WITH_BACKENDS: &[Subject] =
+    &[Native, Kvm, KvmMmio, Service, Trestle, TrestleWindow, TrestleOther];
 const ON_SEL4: &[Subject] = &[Service, Trestle, TrestleWindow, TrestleApart];
-
-/// A factor of another subject's figure, or with none a plain limit.
-pub type Bound = (f64, Option<Subject>);
 
 type Measure = Box<dyn Fn(&mut Rig) -> Result<f64>>;
 
@@ -22,10 +20,11 @@ pub struct Row {
     pub mode: Mode,
     pub subjects: Vec<Subject>,
     pub measure: Measure,
-    /// What `trestle` must reach, and its goal.
-    pub targets: Option<[Bound; 2]>,
-    /// What other subjects must reach.
-    pub musts: Vec<(Subject, Bound)>,
+    /// The default run has it.
+    pub is_headline: bool,
+    pub musts: Vec<(Subject, Target)>,
+    /// For `trestle`, beyond what it must reach.
+    pub goal: Option<Target>,
 }
 
 fn row(
@@ -38,10 +37,11 @@ fn row(
         name,
         unit,
         mode: Mode::Timed,
-        subjects: MAIN.into(),
+        subjects: Subject::MAIN.into(),
         measure,
-        targets: None,
+        is_headline: false,
         musts: Vec::new(),
+        goal: None,
     }
 }
 
@@ -54,23 +54,21 @@ impl Row {
         Self { mode, ..self }
     }
 
-    fn targets(self, must: Bound, goal: Bound) -> Self {
-        Self { targets: Some([must, goal]), ..self }
-    }
-
-    fn must(mut self, subject: Subject, bound: Bound) -> Self {
-        self.musts.push((subject, bound));
+    fn must(mut self, subject: Subject, target: Target) -> Self {
+        self.musts.push((subject, target));
         self
     }
 
-    fn window(self, share_of_native: f64) -> Self {
-        self.must(TrestleWindow, (share_of_native, Some(Native)))
+    /// With what `trestle-window` and `trestle` must reach, and the goal.
+    fn headline(self, [window, all]: [Target; 2], goal: Target) -> Self {
+        let row = self.must(TrestleWindow, window).must(Trestle, all);
+        Self { is_headline: true, goal: Some(goal), ..row }
     }
 
     /// Also with the service VM on a core of its own.
     fn also_apart(mut self) -> Self {
-        self.subjects.extend([KvmTwoCores, TrestleApart, TrestleWindowApart]);
-        self.must(TrestleApart, (1.0, Some(KvmTwoCores)))
+        self.subjects.extend([KvmTwoCores, KvmMmioTwoCores, TrestleApart, TrestleWindowApart]);
+        self.must(TrestleApart, Target::of(1.0, KvmMmioTwoCores))
     }
 
     /// Rates are better high; times and counts, low.
@@ -86,23 +84,29 @@ pub fn all() -> Vec<Row> {
     rows.extend(in_scenes());
     rows.extend(on_new_disks());
     rows.extend(from_papers());
-    for (names, requests) in [
-        (["exits-qd1", "instructions-qd1"], Requests::Reads { depth: 1 }),
-        (["exits-qd32", "instructions-qd32"], Requests::Reads { depth: 32 }),
-        (["exits-rr", "instructions-rr"], Requests::RoundTrips),
-    ] {
-        let unit = "a request";
-        rows.push(
-            row(names[0], unit, move |rig| rig.per_request(requests, Rig::exits)).on(ON_SEL4),
-        );
-        rows.push(
-            row(names[1], unit, move |rig| rig.per_request(requests, Rig::instructions))
-                .mode(Mode::Counted),
-        );
-    }
+    rows.extend(for_each_request());
     // Last, as the other rows should not run on what has been restarted.
     rows.extend(pauses());
     rows
+}
+
+fn for_each_request() -> Vec<Row> {
+    let unit = "a request";
+    let exits = |name, requests| {
+        row(name, unit, move |rig| rig.per_request(requests, Rig::exits)).on(ON_SEL4)
+    };
+    let instructions = |name, requests| {
+        row(name, unit, move |rig| rig.per_request(requests, Rig::instructions)).mode(Mode::Counted)
+    };
+    let [alone, in_batches] = [1, 32].map(|depth| Requests::Reads { depth });
+    vec![
+        exits("exits-qd1", alone),
+        instructions("instructions-qd1", alone).must(Trestle, Target::plain(40_000.0)),
+        exits("exits-qd32", in_batches),
+        instructions("instructions-qd32", in_batches),
+        exits("exits-rr", Requests::RoundTrips),
+        instructions("instructions-rr", Requests::RoundTrips),
+    ]
 }
 
 fn pauses() -> [Row; 4] {
@@ -118,47 +122,44 @@ fn pauses() -> [Row; 4] {
 }
 
 fn with_targets() -> Vec<Row> {
-    let (kvm, native) = (|factor| (factor, Some(Kvm)), |factor| (factor, Some(Native)));
+    let (kvm, native) = (|factor| Target::of(factor, Kvm), |factor| Target::of(factor, Native));
+    let tcp = |name, options| row(name, "Mbit/s", move |rig| rig.iperf3(options)).on(WITH_BACKENDS);
     let iops = |name, pattern, depth| {
-        row(name, "IO/s", move |rig| Ok(rig.direct(pattern, "4k", depth)?.0))
+        row(name, "IO/s", move |rig| Ok(rig.direct(pattern, "4k", depth)?.0)).on(&[
+            Subject::MAIN,
+            Subject::VARIANTS,
+        ]
+        .concat())
     };
-    let streaming = |name, pattern| {
-        row(name, "MiB/s", move |rig| Ok(rig.direct(pattern, "1m", 4)?.1))
-            .targets(kvm(1.0), kvm(3.0))
-            .window(0.07)
-    };
-    let images = &[MAIN, Subject::VARIANTS].concat();
+    let streaming =
+        |name, pattern| row(name, "MiB/s", move |rig| Ok(rig.direct(pattern, "1m", 4)?.1));
     let disk_and_tcp = [
-        row("tcp-tx", "Mbit/s", |rig| rig.iperf3(""))
+        tcp("tcp-tx", "").headline([1.5, 1.6].map(kvm), kvm(2.0)),
+        tcp("tcp-rx", "-R").headline([1.4, 2.0].map(kvm), kvm(2.5)),
+        row("tcp-rr", "1/s", |rig| rig.round_trips())
             .on(WITH_BACKENDS)
-            .targets(kvm(1.0), native(0.9))
-            .window(0.13),
-        row("tcp-rx", "Mbit/s", |rig| rig.iperf3("-R"))
-            .on(WITH_BACKENDS)
-            .targets(kvm(1.0), kvm(2.0))
-            .window(0.11),
-        row("tcp-rr", "1/s", |rig| rig.round_trips()).on(WITH_BACKENDS).targets(kvm(1.0), kvm(2.0)),
-        iops("read-4k-qd1", "randread", 1).on(images).targets(kvm(1.0), kvm(3.3)),
-        iops("read-4k-qd32", "randread", 32).on(images).targets(kvm(1.5), kvm(2.5)).window(0.15),
-        iops("write-4k-qd32", "randwrite", 32).on(images).targets(kvm(1.5), kvm(2.5)).window(0.14),
-        streaming("read-1m", "read"),
-        streaming("write-1m", "write"),
+            .headline([1.3, 1.3].map(kvm), kvm(2.0)),
+        iops("read-4k-qd1", "randread", 1).headline([1.9, 2.0].map(kvm), kvm(4.4)),
+        iops("read-4k-qd32", "randread", 32).headline([1.7, 2.0].map(kvm), native(0.9)),
+        iops("write-4k-qd32", "randwrite", 32).headline([1.7, 2.0].map(kvm), native(0.9)),
+        streaming("read-1m", "read").headline([0.5, 2.0].map(kvm), kvm(3.0)),
+        streaming("write-1m", "write").headline([0.7, 2.0].map(kvm), kvm(3.0)),
     ];
     let others = [
         row("cpu-2-threads", "events/s", |rig| rig.sysbench("cpu --threads=2"))
             .on(&[TrestleApart, TrestleWide])
-            .must(TrestleWide, (1.7, Some(TrestleApart))),
+            .must(TrestleWide, Target::of(1.7, TrestleApart)),
         row("cpu", "events/s", |rig| rig.sysbench("cpu"))
             .mode(Mode::Counted)
-            .targets(native(0.98), native(0.99)),
-        row("timer", "µs", |rig| rig.cyclictest()).targets(kvm(1.5), kvm(1.0)),
-        row("idle", "%", |rig| rig.idle())
-            .on(&[MAIN, &[TrestleApart]].concat())
-            .mode(Mode::Bare)
-            .targets((3.0, None), (1.0, None)),
+            .must(Trestle, native(0.98)),
+        row("timer", "µs", |rig| rig.cyclictest()).headline([kvm(1.0); 2], kvm(0.5)),
         row("boot", "s", |rig| Ok(rig.boot_time.as_secs_f64()))
             .mode(Mode::Bare)
-            .targets(kvm(1.0), kvm(0.5)),
+            .headline([kvm(0.75); 2], kvm(0.4)),
+        row("idle", "%", |rig| rig.idle())
+            .on(&[Subject::MAIN, &[TrestleApart]].concat())
+            .mode(Mode::Bare)
+            .headline([Target::plain(1.0); 2], kvm(1.0)),
     ];
     disk_and_tcp.map(Row::also_apart).into_iter().chain(others).collect()
 }
@@ -171,7 +172,9 @@ fn untuned() -> Vec<Row> {
         row("tcp-rx-8", "Mbit/s", |rig| rig.iperf3("-P 8 -R")),
         row("mixed-16k-qd8", "IO/s", |rig| Ok(rig.direct("randrw", "16k", 8)?.0)),
         row("boot-warm", "s", |rig| Ok(rig.boot_time.as_secs_f64())).mode(Mode::Warm),
-        row("console", "KiB/s", |rig| rig.console()).mode(Mode::Bare),
+        row("console", "KiB/s", |rig| rig.console())
+            .mode(Mode::Bare)
+            .must(Trestle, Target::of(0.5, Native)),
         row("rebuild", "s", |rig| rig.rebuild()).on(&[Trestle]),
     ]
 }
@@ -202,7 +205,7 @@ fn in_a_crowd() -> Vec<Row> {
     });
     let mode =
         |row: &Row| if row.name.starts_with("vhost-") { Mode::KernelCrowd } else { Mode::Crowd };
-    rows.map(|row| Row { mode: mode(&row), ..row }.on(&[Kvm, Trestle, TrestleWindow])).collect()
+    rows.map(|row| Row { mode: mode(&row), ..row }.on(&[KvmMmio, Trestle, TrestleWindow])).collect()
 }
 
 fn in_scenes() -> Vec<Row> {
@@ -229,7 +232,8 @@ fn on_new_disks() -> Vec<Row> {
     let pairs = new_disks::JOBS.iter().enumerate().flat_map(|(disk, job)| {
         let [first, again] = job.rows;
         [
-            row(first, "IO/s", move |rig| rig.write_new_disk(disk)),
+            row(first, "IO/s", move |rig| rig.write_new_disk(disk))
+                .must(Trestle, Target { factor: 0.7, base: Base::Row(again) }),
             row(again, "IO/s", move |rig| rig.rewrite_disk(disk)),
         ]
     });

@@ -20,8 +20,10 @@ const ADDRESS: [u8; 4] = [192, 168, 50, 2];
 pub enum Subject {
     /// Linux on the emulated board
     Native,
-    /// A guest of Linux/KVM, with Debian's QEMU and vhost-net
+    /// A guest of Linux/KVM, with Debian's QEMU, vhost-net and virtio-pci
     Kvm,
+    /// Like kvm, with virtio-mmio as on Trestle
+    KvmMmio,
     /// A service VM on seL4
     Service,
     /// A guest on seL4 with shared_memory = "all"
@@ -36,6 +38,8 @@ pub enum Subject {
     TrestleSparse,
     /// Like kvm, on a board with two cores
     KvmTwoCores,
+    /// Like kvm-mmio, on a board with two cores
+    KvmMmioTwoCores,
     /// Like trestle, with the service VM and the guest on a core each
     TrestleApart,
     /// The same, with the default window
@@ -51,11 +55,25 @@ impl fmt::Display for Subject {
 }
 
 impl Subject {
-    pub const MAIN: &[Self] =
-        &[Self::Native, Self::Kvm, Self::Service, Self::Trestle, Self::TrestleWindow];
+    pub const MAIN: &[Self] = &[
+        Self::Native,
+        Self::Kvm,
+        Self::KvmMmio,
+        Self::Service,
+        Self::Trestle,
+        Self::TrestleWindow,
+    ];
+    /// Those of the default run.
+    pub const HEADLINE: &[Self] =
+        &[Self::Native, Self::Kvm, Self::KvmMmio, Self::Trestle, Self::TrestleWindow];
     pub const VARIANTS: &[Self] = &[Self::TrestleOther, Self::TrestleRelayed, Self::TrestleSparse];
-    pub const ON_SEVERAL_CORES: &[Self] =
-        &[Self::KvmTwoCores, Self::TrestleApart, Self::TrestleWindowApart, Self::TrestleWide];
+    pub const ON_SEVERAL_CORES: &[Self] = &[
+        Self::KvmTwoCores,
+        Self::KvmMmioTwoCores,
+        Self::TrestleApart,
+        Self::TrestleWindowApart,
+        Self::TrestleWide,
+    ];
     /// Each is one table of the results, and its subjects are up at the same time.
     pub const GROUPS: [&[Self]; 3] = [Self::MAIN, Self::VARIANTS, Self::ON_SEVERAL_CORES];
 
@@ -81,7 +99,11 @@ impl Subject {
         folder: &std::path::Path,
     ) -> Result<Option<Layout>> {
         let (sharing, disk, net) = match self {
-            Self::Native | Self::Kvm | Self::KvmTwoCores => return Ok(None),
+            Self::Native
+            | Self::Kvm
+            | Self::KvmMmio
+            | Self::KvmTwoCores
+            | Self::KvmMmioTwoCores => return Ok(None),
             Self::Service | Self::Trestle | Self::TrestleApart | Self::TrestleWide => {
                 ("all", "image = 'raw.img'", "")
             }
@@ -149,10 +171,16 @@ pub fn native(builder: &Builder, packages: &[&str], peripherals: &Peripherals) -
 
 pub fn kvm_with_qemu(
     builder: &Builder,
-    cores: u8,
+    subject: Subject,
     packages: &[&str],
     peripherals: &Peripherals,
 ) -> Result<Launch> {
+    let (cores, transport) = match subject {
+        Subject::KvmMmio => (1, "mmio"),
+        Subject::KvmTwoCores => (2, "pci"),
+        Subject::KvmMmioTwoCores => (2, "mmio"),
+        _ => (1, "pci"),
+    };
     let mut output = builder.output()?;
     let mut guest = software(packages);
     guest.init.agent = Some("/dev/ttyAMA1".into());
@@ -164,7 +192,13 @@ pub fn kvm_with_qemu(
     host.write("/guest/kernel", std::fs::read(&builder.linux.image)?);
     host.write("/guest/initrd", builder.initramfs(&guest, &mut output)?);
     host.write("/guest/run", include_str!("../scripts/kvm-guest.sh"));
-    host.init.daemons.push(vec!["/guest/run".into(), direct_cmdline(), console, agent]);
+    host.init.daemons.push(vec![
+        "/guest/run".into(),
+        direct_cmdline(),
+        console,
+        agent,
+        transport.into(),
+    ]);
     let cmdline = format!("{} hugepages=256", direct_cmdline());
     let linux = BareLinux { software: &host, cmdline: &cmdline, cores };
     Launch::linux(builder, output, linux, vec![member("host"), member(VM)], peripherals)
