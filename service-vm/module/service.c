@@ -7,6 +7,7 @@
  * hypercall. The VMM interrupts the VM only if that has not been idle since its
  * last timer tick. A VM with a core to itself spins for a while before it waits.
  */
+#include <clocksource/arm_arch_timer.h>
 #include <linux/context_tracking.h>
 #include <linux/io.h>
 #include <linux/irq.h>
@@ -134,6 +135,14 @@ static bool spin(struct service *service)
 	return stop_watching(service);
 }
 
+static void say_when_to_wake(struct service *service)
+{
+	u64 control = read_sysreg(cntv_ctl_el0) & (ARCH_TIMER_CTRL_ENABLE | ARCH_TIMER_CTRL_IT_MASK);
+	u64 *wake_at = service->events + SEL4_VIRT_WAKE_AT;
+
+	WRITE_ONCE(*wake_at, control == ARCH_TIMER_CTRL_ENABLE ? read_sysreg(cntv_cval_el0) : U64_MAX);
+}
+
 static int idle(struct cpuidle_device *cpu, struct cpuidle_driver *driver, int state)
 {
 	struct service *service = container_of(driver, struct service, idle_driver);
@@ -143,6 +152,7 @@ static int idle(struct cpuidle_device *cpu, struct cpuidle_driver *driver, int s
 	is_busy = service->may_spin && spin(service);
 	if (!is_busy && !deliver_all_kicks(service) && !pending_interrupts(service)) {
 		service->owes_doorbell = false;
+		say_when_to_wake(service);
 		ct_idle_enter();
 		hypercall(SEL4_VIRT_HYPERCALL_WAIT);
 		ct_idle_exit();

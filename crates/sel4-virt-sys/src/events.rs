@@ -1,6 +1,6 @@
 //! The page through which a service VM takes its real devices' interrupts.
 
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
@@ -18,5 +18,8 @@ pub struct EventPage {
     pub polling: AtomicU32,
     /// Set by a VM that spins when it is idle, and so does not exit. The VMM clears it at each tick.
     pub has_idled: AtomicU32,
-    _unused: [AtomicU32; 1019],
+    _padding: AtomicU32,
+    /// When the VM's timer is due, as the VM says before it waits. Asking seL4 would take a call.
+    pub wake_at: AtomicU64,
+    _unused: [AtomicU32; 1016],
 }

@@ -18,6 +18,7 @@ fn the_modules_header_agrees_with_this_crate() {
         ("SEL4_VIRT_INTERRUPTS_FINISHED", offset_of!(EventPage, finished).to_string()),
         ("SEL4_VIRT_POLLING", offset_of!(EventPage, polling).to_string()),
         ("SEL4_VIRT_HAS_IDLED", offset_of!(EventPage, has_idled).to_string()),
+        ("SEL4_VIRT_WAKE_AT", offset_of!(EventPage, wake_at).to_string()),
         ("SEL4_VIRT_GUEST_IS_BUSY", GUEST_IS_BUSY.to_string()),
         ("SEL4_VIRT_WATCHING", WATCHING.to_string()),
         ("_IOC_TYPE(SEL4_VIRT_SET_RING)", IOCTL_TYPE.to_string()),

@@ -113,6 +113,10 @@ impl<'a> Events<'a> {
         true
     }
 
+    pub(crate) fn wake_at(&self) -> u64 {
+        self.page.wake_at.load(Relaxed)
+    }
+
     pub(crate) fn doze_until(&self) -> u64 {
         self.doze_until.unwrap_or(u64::MAX)
     }

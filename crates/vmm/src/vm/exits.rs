@@ -72,16 +72,18 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
     }
 
     fn hypercall(&mut self, vcpu: usize, pc: u64, number: u64) {
-        let waits = match (&mut self.events, number) {
-            (Some(_), HYPERCALL_DOORBELL) => false,
+        let sleeps_until = match (&mut self.events, number) {
+            (Some(_), HYPERCALL_DOORBELL) => None,
             (Some(events), HYPERCALL_WAIT) if self.config.vcpus == 1 => {
-                !self.interrupts.has_outstanding(vcpu) && events.wait(&self.kernel)
+                let waits = !self.interrupts.has_outstanding(vcpu) && events.wait(&self.kernel);
+                let has_fired = self.interrupts.is_forwarded(vcpu, Line::Timer);
+                waits.then(|| if has_fired { u64::MAX } else { events.wake_at() })
             }
             _ => return self.undertake(vcpu, Errand::Raise(Exception::Undefined)),
         };
-        if waits {
+        if let Some(until) = sleeps_until {
             self.resume_at = Some(pc.wrapping_add(4));
-            self.park(vcpu);
+            self.park(vcpu, until);
         } else {
             self.kernel.write_registers(vcpu, &[pc.wrapping_add(4)], true);
         }
@@ -93,9 +95,9 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
         }
     }
 
-    fn park(&mut self, vcpu: usize) {
+    fn park(&mut self, vcpu: usize, until: u64) {
         self.end_step();
-        self.vcpus[vcpu] = Vcpu::Parked { until: self.timer_deadline(vcpu) };
+        self.vcpus[vcpu] = Vcpu::Parked { until };
         self.devices.flush(&mut self.kernel);
     }
 
@@ -197,7 +199,8 @@ impl<'a, K: Kernel, I: InterruptController> Vm<'a, K, I> {
             Trap::WaitForInterrupt if !self.interrupts.has_outstanding(vcpu) => {
                 self.upcall_if(Events::stop_polling);
                 // The PC stays at the WFI, which completes if the vCPU wakes with an interrupt.
-                self.park(vcpu);
+                let until = self.timer_deadline(vcpu);
+                self.park(vcpu, until);
             }
             // A listed interrupt may be pending, or its completion about to arrive.
             Trap::WaitForInterrupt => self.step_over(vcpu, syndrome, true),

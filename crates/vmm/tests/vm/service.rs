@@ -12,6 +12,7 @@ fn service() -> Guest<'static> {
     service.write_gic(0, fake_guest::gicd::CONTROL, 1);
     [UPCALL, TIMER].into_iter().for_each(|id| service.enable(0, id));
     service.vm.kernel.unmasked_passthrough.clear();
+    service.machine.events.wake_at.store(u64::MAX, Relaxed);
     service
 }
 
@@ -62,6 +63,17 @@ fn a_kick_ends_a_wait_with_no_interrupt_and_a_pending_one_prevents_it() {
     );
     hypercall(&mut service, HYPERCALL_WAIT);
     assert_eq!(service.running(), [0]);
+}
+
+#[test]
+fn a_wait_ends_at_the_time_that_the_vm_has_named() {
+    let mut service = service();
+    service.machine.events.wake_at.store(500, Relaxed);
+    hypercall(&mut service, HYPERCALL_WAIT);
+    service.advance_to(499);
+    assert_eq!(service.running(), []);
+    service.advance_to(500);
+    assert_eq!((service.running(), service.cpu(0).pc()), (vec![0], RAM.base.0 + 4));
 }
 
 #[test]
