@@ -43,10 +43,10 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
     /// How many boots each median is taken over
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    boots: u32,
-    /// How often each timed workload runs in a boot
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
+    boots: u32,
+    /// How often each workload is timed in a boot
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     turns: u32,
     /// How long each timed workload runs
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
@@ -131,14 +131,17 @@ impl Arguments {
             rig.freeze().map(|()| rig)
         };
         let mut rigs = subjects.iter().map(boot).collect::<Result<Vec<_>>>()?;
-        let turns = if mode == Mode::Timed { self.turns } else { 1 };
-        for row in rows.iter().flat_map(|row| (0..turns).map(move |_| row)) {
+        // Turn 0 only has QEMU translate the workload.
+        let turns = if mode == Mode::Timed { 0..=self.turns } else { 1..=1 };
+        for (row, turn) in rows.iter().flat_map(|row| turns.clone().map(move |turn| (row, turn))) {
             for rig in rigs.iter_mut().filter(|rig| row.subjects.contains(&rig.subject)) {
                 let (name, subject) = (row.name, rig.subject);
                 let value = rig.measure(row).with_context(|| format!("{name} on {subject}"))?;
                 rig.freeze()?;
-                say(format_args!("{name} on {subject}: {value:.2} {}", row.unit));
-                results.add(name, subject, value);
+                if turn != 0 {
+                    say(format_args!("{name} on {subject}: {value:.2} {}", row.unit));
+                    results.add(name, subject, value);
+                }
             }
         }
         Ok(())

@@ -177,12 +177,17 @@ impl Bench {
         }
         machine.deadline = Some(begun + PATIENCE);
         machine.wait_until_up(VM).with_context(|| consoles(folder.path()))?;
+        let boot_time = begun.elapsed();
+        if mode == Mode::Timed {
+            // Or QEMU would translate each program anew in each turn, while that is being timed.
+            machine.run(VM, "echo 0 >/proc/sys/kernel/randomize_va_space")?;
+        }
         let is_disk_filled = subject != Subject::Service;
         Ok(Rig {
             bench: self,
             subject,
             machine,
-            boot_time: begun.elapsed(),
+            boot_time,
             layout,
             folder,
             is_disk_filled,
