@@ -46,7 +46,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
     boots: u32,
     /// How often each workload is timed in a boot
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
     turns: u32,
     /// How long each timed workload runs
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
